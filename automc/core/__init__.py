@@ -1,0 +1,42 @@
+"""The values that every other package exchanges."""
+
+from automc.core._artifact import Artifact, Manifest, Surgery
+from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
+from automc.core._errors import AutomcError, InputError
+from automc.core._json import from_json, to_json
+from automc.core._metrics import Cost, Metrics, Verdict
+from automc.core._policy import FLOAT_BITS, LayerPolicy, Policy
+from automc.core._space import Choice, Range, Space
+from automc.core._summary import Entry, MlflowRun, Summary, TrialCounts
+from automc.core._trial import Fidelity, Point, Trial
+
+__all__ = [
+    "FLOAT_BITS",
+    "QUIET_ENVIRONMENT",
+    "Artifact",
+    "AutomcError",
+    "Choice",
+    "Cost",
+    "Entry",
+    "Fidelity",
+    "InputError",
+    "LayerPolicy",
+    "Manifest",
+    "Metrics",
+    "MlflowRun",
+    "Point",
+    "Policy",
+    "Range",
+    "Space",
+    "Summary",
+    "Surgery",
+    "Trial",
+    "TrialCounts",
+    "Verdict",
+    "from_json",
+    "silence_telemetry",
+    "to_json",
+]
+
+# `import automc` gets here before any library that automc uses is imported.
+silence_telemetry()

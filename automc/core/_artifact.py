@@ -1,0 +1,39 @@
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from automc.core._policy import Policy
+
+
+@dataclass(frozen=True)
+class Surgery:
+    """What was physically done to a model. Replayed on the original architecture, it gives the compressed one."""
+
+    kept: dict[str, dict[int, tuple[int, ...]]] = field(default_factory=dict)
+    """For each narrowed parameter or buffer, and each of its narrowed axes, the original indices that stay."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """The modules of removed blocks, each with the number of axes of the zero that it now returns."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The outcome of a policy: all that is needed to rebuild the model and to feed it."""
+
+    format: Literal[1] = 1
+    source: str | None = None
+    """The model's `model.source`; None for a model that was passed from Python."""
+    args: dict[str, Any] = field(default_factory=dict)
+    surgery: Surgery = field(default_factory=Surgery)
+    activation_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The calibrated range of each int8 tensor, by its name in the float export."""
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    classes: tuple[int | str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """One model's folder, as a value that can travel between nodes."""
+
+    onnx: bytes
+    safetensors: bytes
+    policy: Policy
+    manifest: Manifest

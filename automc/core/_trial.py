@@ -1,0 +1,45 @@
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from automc.core._metrics import Metrics
+from automc.core._policy import Policy
+
+Point = dict[str, Any]
+"""A value for each dimension of a search space, by the dimension's name."""
+
+Fidelity = Literal["untouched", "repaired", "short", "long"]
+"""The original model; pruned and refitted but not trained; briefly trained; given the long fine-tune."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One finished attempt, as the trial log keeps it."""
+
+    number: int
+    status: Literal["completed", "stopped", "failed"]
+    """`stopped` was ended early, by the scheduler or the clock."""
+    fidelity: Fidelity
+    policy: Policy
+    point: Point = field(default_factory=dict)
+    origin: str = ""
+    """Who proposed it: `baseline`, `solver`, `earlier run` or a controller's name."""
+    parent: int | None = None
+    """The trial whose trained weights it started from."""
+    metrics: Metrics | None = None
+    estimate: bool = False
+    """Scored on part of the validation set. An estimate guides the search and never enters the front."""
+    divergence: float | None = None
+    """How far its outputs are from the original's: far steadier than a score."""
+    reward: float | None = None
+    met: bool = False
+    hardware: str = ""
+    baseline_latency_ms: float | None = None
+    """The baseline's latency, timed in turn with this file's."""
+    started: float = 0.0
+    """Seconds of the search's budget that had been spent when it began."""
+    seconds: float = 0.0
+    examples: int = 0
+    """The training examples that it has seen, its parent's included."""
+    losses: tuple[tuple[int, float], ...] = ()
+    """The training curve: examples seen in this trial, and the mean loss since the entry before."""
+    error: str | None = None
