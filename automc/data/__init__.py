@@ -1,0 +1,6 @@
+"""Readers, transforms and batching."""
+
+from automc.data._load import Data, load_data
+from automc.data._split import Split
+
+__all__ = ["Data", "Split", "load_data"]

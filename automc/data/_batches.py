@@ -1,0 +1,74 @@
+"""Walks a user's Dataset, DataLoader or iterable: every example once, in a repeatable order."""
+
+from collections.abc import Iterable, Iterator, Sized
+from itertools import chain, islice
+from typing import Any
+
+from PIL import Image
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
+
+from automc.core import InputError
+
+_BATCH = 64
+# These choose an order, or weights, for a whole dataset. Any other sampler may be what sets a split apart.
+_WHOLE = (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler)
+
+
+def batches(source: Any) -> tuple[Iterable[Any], int | None]:
+    """Batches of (inputs, targets), and the number of examples where it is known."""
+    if isinstance(source, DataLoader):
+        return _in_order(source)
+    if _is_indexed(source):
+        return _collated(source[row] for row in range(len(source))), len(source)
+    return _collated(iter(source)), None
+
+
+def unpack(item: Any) -> tuple[Any, Any]:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        found = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
+        raise InputError(f"each item must be a pair of (inputs, target), not {found}")
+    return item[0], item[1]
+
+
+def _is_indexed(source: Any) -> bool:
+    return isinstance(source, Sized) and hasattr(source, "__getitem__") and not isinstance(source, IterableDataset)
+
+
+def _collated(items: Iterator[Any]) -> Iterator[Any]:
+    while pairs := [unpack(item) for item in islice(items, _BATCH)]:
+        inputs, targets = map(list, zip(*pairs, strict=True))
+        yield inputs if isinstance(inputs[0], Image.Image) else default_collate(inputs), targets
+
+
+def _in_order(loader: DataLoader) -> tuple[DataLoader, int | None]:
+    """The same data through the same `collate_fn`, with no shuffling, no dropped batch and no workers."""
+    dataset: Any = loader.dataset
+    if not _is_indexed(dataset):
+        return DataLoader(dataset, loader.batch_size, collate_fn=loader.collate_fn), None
+    if loader.batch_sampler is None:
+        # The dataset makes the batches itself.
+        sampler = None if isinstance(loader.sampler, _WHOLE) else loader.sampler
+        return DataLoader(dataset, None, sampler=sampler, collate_fn=loader.collate_fn), None
+    rows = _rows(loader.batch_sampler, len(dataset))
+    return DataLoader(dataset, loader.batch_size or _BATCH, sampler=rows, collate_fn=loader.collate_fn), len(rows)
+
+
+def _rows(batch_sampler: Any, count: int) -> list[int]:
+    sampler = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
+    if isinstance(sampler, _WHOLE):
+        return list(range(count))
+    first, second = (
+        sorted(set(map(int, chain.from_iterable(batch_sampler) if sampler is None else sampler))) for _ in range(2)
+    )
+    if first != second:
+        raise InputError("the sampler draws other examples in each epoch. Pass the Dataset, or a Subset of it")
+    return first

@@ -1,0 +1,49 @@
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from automc.core import InputError
+from automc.data._examples import Examples
+
+# HEIC and JPEG XL cannot be decoded. They are listed so that they are reported, not passed over as stray files.
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".jxl"),
+}
+
+
+def read_folder(root: Path) -> Examples:
+    """A folder with a subfolder of images for each class."""
+    paths: list[Path] = []
+    labels: list[str] = []
+    try:
+        for entry in _visible(root):
+            if entry.is_dir():
+                images = list(_images(Path(entry)))
+                # Passing over an empty class would shift the outputs of all that follow it.
+                if not images:
+                    raise InputError(f"{entry.path} holds no images. Each subfolder of {root} must be a class")
+                paths += images
+                labels += [entry.name] * len(images)
+            elif _is_image(entry):
+                raise InputError(f"{entry.path} has no class. Put each image in a subfolder named after its class")
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
+    return Examples(labels, lambda row: str(paths[row]), lambda: iter(paths))
+
+
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    entries = (entry for entry in os.scandir(folder) if not entry.name.startswith((".", "__MACOSX", "@eaDir")))
+    return sorted(entries, key=lambda entry: entry.name)
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    return Path(entry.name).suffix.lower() in _SUFFIXES
+
+
+def _images(folder: Path) -> Iterator[Path]:
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _images(Path(entry))
+        elif _is_image(entry):
+            yield Path(entry)

@@ -1,0 +1,147 @@
+import io
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from automc.config import ImageConfig
+from automc.core import InputError
+from automc.data._examples import Examples, Picture
+from automc.data._memory import require_memory
+
+# Data is not trusted, and Pillow opens some other formats by running a program.
+_FORMATS = ("PNG", "JPEG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF")
+_CHUNK = 128
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """How a picture becomes the model's input."""
+
+    width: int
+    height: int
+    channels: int
+    resize: str | None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "layout": "NCHW",
+            "color": "RGB" if self.channels == 3 else "grey",
+            "size": [self.height, self.width],
+            "resize": self.resize,
+            "interpolation": "bilinear",
+            "divide_by": 255,
+            "mean": list(self.mean),
+            "std": list(self.std),
+        }
+
+
+def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageFormat:
+    """Fill in what the config leaves open from the pictures themselves, and check that they will fit in memory."""
+    mean, std = config.mean or (0.0,), config.std or (1.0,)
+    channels: int | None = config.channels
+    if channels is None:
+        channels = 1 if 3 not in (len(mean), len(std)) and all(map(_is_grey, splits.values())) else 3
+    for key, values in (("mean", mean), ("std", std)):
+        if len(values) not in (1, channels):
+            raise InputError(f"data.image.{key} has {len(values)} values, for images with {channels} channel(s)")
+
+    if config.size is None:
+        with _opened(next(_pictures(splits["train"])), splits["train"], 0) as image:
+            width, height = ImageOps.exif_transpose(image).size
+    else:
+        width = height = config.size
+    count = sum(len(examples.labels) for examples in splits.values())
+    require_memory(count * height * width * channels, "Lower data.image.size, or use fewer images.")
+    resize = None if config.size is None else config.resize
+    mean, std = (tuple(values) * (channels // len(values)) for values in (mean, std))
+    return ImageFormat(width, height, channels, resize, mean, std)
+
+
+def decode(examples: Examples, form: ImageFormat) -> np.ndarray:
+    """Every picture as 8-bit pixels: N, H, W, C."""
+    pixels = np.empty((len(examples.labels), form.height, form.width, form.channels), np.uint8)
+
+    def fill(start: int, pictures: list[Picture]) -> None:
+        for row, picture in enumerate(pictures, start):
+            with _opened(picture, examples, row) as image:
+                pixels[row].data.cast("B")[:] = _conform(image, form).tobytes()
+
+    threads = min(os.cpu_count() or 1, 8)
+    stream = _pictures(examples)
+    with ThreadPoolExecutor(threads) as pool:
+        # A chunk for each thread at a time, so that the encoded files are never all in memory.
+        for first in range(0, len(pixels), threads * _CHUNK):
+            starts = range(first, first + threads * _CHUNK, _CHUNK)
+            list(pool.map(fill, starts, [list(islice(stream, _CHUNK)) for _ in starts]))
+    return pixels
+
+
+def _pictures(examples: Examples) -> Iterator[Picture]:
+    assert examples.pictures is not None
+    return examples.pictures()
+
+
+@contextmanager
+def _opened(picture: Picture, examples: Examples, row: int) -> Iterator[Image.Image]:
+    """Open a picture, and name its place in any error: Pillow finds most damage only when the pixels are used."""
+    if picture is None:
+        raise InputError(f"{examples.locate(row)}: the image is missing")
+    try:
+        if isinstance(picture, Image.Image):
+            yield picture.copy()
+        else:
+            with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=_FORMATS) as image:
+                yield image
+    except InputError as error:
+        raise InputError(f"{examples.locate(row)}: {error}") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{examples.locate(row)}: this is not an image in any of {', '.join(_FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{examples.locate(row)}: the image cannot be read: {error}") from None
+
+
+def _is_grey(examples: Examples) -> bool:
+    for row, picture in enumerate(_pictures(examples)):
+        with _opened(picture, examples, row) as image:
+            if Image.getmodebase(image.mode) != "L":
+                return False
+    return True
+
+
+def _conform(image: Image.Image, form: ImageFormat) -> Image.Image:
+    ImageOps.exif_transpose(image, in_place=True)
+    mode, size = "RGB" if form.channels == 3 else "L", (form.width, form.height)
+    if image.mode != mode:
+        image = _eight_bit(image).convert(mode)
+    if image.size == size:
+        return image
+    if form.resize is None:
+        raise InputError(
+            f"the image is {image.width}×{image.height}, but the first is {form.width}×{form.height}. "
+            "Set data.image.size to resize them all"
+        )
+    if form.resize == "crop":
+        return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    return image.resize(size, Image.Resampling.BILINEAR)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    if image.mode == "P":
+        # Pillow warns when a palette with transparency goes straight to RGB.
+        return image.convert("RGBA")
+    if image.mode[0] not in "IF":
+        return image
+    # Pillow's own conversion clips deep pixels at 255, which turns most of a 16-bit image white.
+    deep = np.asarray(image)
+    if image.mode == "F" or deep.min() < 0 or deep.max() > 65535:
+        raise InputError("the image has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits")
+    return Image.fromarray(np.rint(deep / 257).astype(np.uint8))

@@ -1,0 +1,70 @@
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map
+
+from automc.core import InputError
+from automc.data._augment import AUGMENTATIONS
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Split:
+    """Examples in memory, ready to be batched.
+
+    They are numpy arrays that are only ever read, so that Ray shares them between workers without a copy.
+    """
+
+    arrays: Any
+    """The inputs: a nest of arrays with a row for each example. Those with four axes are N, H, W, C."""
+    labels: np.ndarray
+    augmentations: tuple[str, ...] = ()
+    normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """The mean and std of each channel, where the inputs are 8-bit pixels."""
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.augmentations or self.size) and not (isinstance(self.arrays, np.ndarray) and self.arrays.ndim == 4):
+            key = "data.augment" if self.augmentations else "data.image.size"
+            raise InputError(f"{key} needs each input to be one image: a tensor of channels × height × width")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def targets(self) -> Tensor:
+        """Each example's output index."""
+        return torch.tensor(self.labels)
+
+    def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Tensor]:
+        """The preprocessed inputs and the targets of some rows. Given a generator, each is augmented from it."""
+        index = rows.numpy()
+        inputs = tree_map(lambda array: self._preprocess(array.take(index, axis=0), augment), self.arrays)
+        return inputs, torch.from_numpy(self.labels.take(index))
+
+    def resized(self, size: int) -> "Split":
+        """The same examples, with each batch resized to a square."""
+        return replace(self, size=size)
+
+    def subset(self, rows: np.ndarray) -> "Split":
+        return replace(self, arrays=tree_map(lambda array: array[rows], self.arrays), labels=self.labels[rows])
+
+    def _preprocess(self, array: np.ndarray, generator: torch.Generator | None) -> Tensor:
+        if array.ndim != 4:
+            return torch.from_numpy(array)
+        if generator is not None:
+            for name in self.augmentations:
+                array = AUGMENTATIONS[name](array, generator)
+        images = torch.from_numpy(array)
+        if self.normalization is not None:
+            # Whole lines of pixels vectorize; an innermost axis of three channels does not.
+            mean, std = (np.tile(values, array.shape[2]) for values in self.normalization)
+            images = images.float()
+            images.flatten(2).mul_(torch.tensor(1 / 255 / std).float()).sub_(torch.tensor(mean / std).float())
+        images = images.permute(0, 3, 1, 2)
+        if self.size is not None and images.shape[2:] != (self.size, self.size):
+            images = functional.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
+        return images.contiguous(memory_format=torch.channels_last)
