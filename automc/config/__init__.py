@@ -1,0 +1,44 @@
+"""The typed config: its schema, YAML and overrides, and the Python code that it names."""
+
+from automc.config._code import code_digest, load_code
+from automc.config._config import Config
+from automc.config._credentials import without_credentials
+from automc.config._dump import dump_config
+from automc.config._json_schema import json_schema
+from automc.config._load import load_config
+from automc.config._sections import (
+    ClusterConfig,
+    DataConfig,
+    GoalConfig,
+    ImageConfig,
+    MethodsConfig,
+    ModelConfig,
+    SearchConfig,
+    SpaceConfig,
+    TargetConfig,
+    TrackingConfig,
+    TrainConfig,
+)
+from automc.config._units import Limit
+
+__all__ = [
+    "ClusterConfig",
+    "Config",
+    "DataConfig",
+    "GoalConfig",
+    "ImageConfig",
+    "Limit",
+    "MethodsConfig",
+    "ModelConfig",
+    "SearchConfig",
+    "SpaceConfig",
+    "TargetConfig",
+    "TrackingConfig",
+    "TrainConfig",
+    "code_digest",
+    "dump_config",
+    "json_schema",
+    "load_code",
+    "load_config",
+    "without_credentials",
+]

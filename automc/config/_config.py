@@ -1,0 +1,93 @@
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, field_validator
+
+from automc.config._document import Document, assign
+from automc.config._fields import Section, Text, Whole
+from automc.config._hyperparameters import default_of, extremes_of, find_dimensions
+from automc.config._problems import validated
+from automc.config._sections import (
+    ClusterConfig,
+    DataConfig,
+    GoalConfig,
+    MethodsConfig,
+    ModelConfig,
+    SearchConfig,
+    SpaceConfig,
+    TargetConfig,
+    TrackingConfig,
+    TrainConfig,
+)
+from automc.config._yaml import plain
+from automc.core import Choice, Range
+
+
+class Config(Section):
+    """An automc search."""
+
+    # The field of a searched hyperparameter holds its default, so that every field has a plain type.
+    _searched: tuple[Choice | Range, ...] = PrivateAttr(default=())
+
+    name: Text = "search"
+    output: Path = Field(default_factory=lambda fields: Path.cwd() / "runs" / fields.get("name", ""))
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    task: Literal["classification"] = "classification"
+    metric: Literal["accuracy"] = "accuracy"
+    model: ModelConfig | None = None
+    data: DataConfig = DataConfig()
+    goal: GoalConfig = Field(default_factory=GoalConfig)
+    target: TargetConfig = TargetConfig()
+    space: SpaceConfig | None = SpaceConfig()
+    methods: MethodsConfig = MethodsConfig()
+    search: SearchConfig = SearchConfig()
+    train: TrainConfig = TrainConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    tracking: TrackingConfig = TrackingConfig()
+
+    @field_validator("name")
+    @classmethod
+    def _can_name_a_folder(cls, name: str) -> str:
+        if name in (".", "..") or set(name) & set("/\\\0"):
+            raise ValueError(f"{name!r} cannot name a folder; `output` chooses where the run goes")
+        return name
+
+    @field_validator("space", mode="before", json_schema_input_type=SpaceConfig | Literal["none"])
+    @classmethod
+    def _parse_none(cls, space: object) -> object:
+        # An empty `space:` could mean either the default or nothing.
+        if space is None:
+            raise ValueError("is empty; write `none` to search no compression, or leave it out for the default")
+        return None if space == "none" else space
+
+    @classmethod
+    def from_document(cls, document: Document) -> Self:
+        document = plain(document)
+        searched = tuple(find_dimensions(document))
+        for dimension in searched:
+            assign(document, dimension.name, default_of(dimension))
+        config = validated(cls, document)
+        for dimension in searched:
+            for value in extremes_of(dimension):
+                config.fixed({dimension.name: value})
+        config._searched = searched
+        return config
+
+    def hyperparameters(self) -> tuple[Choice | Range, ...]:
+        """The ranges and choices, named by dotted key."""
+        return self._searched
+
+    def fixed(self, overrides: Mapping[str, Any]) -> Self:
+        """A config that searches nothing: these hyperparameters are set, and the others take their defaults."""
+        sections: Document = {}
+        for key, value in overrides.items():
+            name = key.partition(".")[0]
+            if name not in sections:
+                sections[name] = getattr(self, name).model_dump()
+            assign(sections, key, plain(value))
+        config = self.model_copy(
+            update={name: validated(type(getattr(self, name)), values, f"{name}.") for name, values in sections.items()}
+        )
+        config._searched = ()
+        return config

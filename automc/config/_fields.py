@@ -1,0 +1,68 @@
+"""The kinds of value that the sections are made of."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+
+from automc.config._code import is_reference
+from automc.config._units import parse_seconds
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class SubkeyError(ValueError):
+    """A problem with one key of the mapping that is being validated."""
+
+    def __init__(self, key: object, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def expecting(words: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"expected {words}, got {value!r}") from None
+
+    return WrapValidator(validate)
+
+
+def _reference(text: str) -> str:
+    if not is_reference(text):
+        raise ValueError(f"expected file.py:name or package.module:name, got {text!r}")
+    return text
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+OneOrMore = BeforeValidator(_listed)
+
+# Numbers are strict, or `true` would pass for 1.
+Whole = Annotated[int, Field(strict=True)]
+Number = Annotated[float, Field(strict=True)]
+Count = Annotated[Whole, Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Reference = Annotated[str, AfterValidator(_reference)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds, json_schema_input_type=str | float)]
+CountOrAuto = Annotated[Count | Literal["auto"], expecting("a whole number from 1, or auto")]
+Bits = Annotated[
+    tuple[Literal[8, 32], ...], Field(min_length=1), OneOrMore, AfterValidator(lambda bits: tuple(sorted(set(bits))))
+]

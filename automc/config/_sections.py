@@ -1,0 +1,193 @@
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from automc.config._fields import (
+    Bits,
+    Count,
+    CountOrAuto,
+    NonNegative,
+    Number,
+    OneOrMore,
+    Positive,
+    Reference,
+    Seconds,
+    Section,
+    SubkeyError,
+    Text,
+    Whole,
+    expecting,
+)
+from automc.config._problems import unknown_key
+from automc.config._units import LIMIT_UNITS, Limit, parse_limit
+
+CostName = Literal["latency", "macs", "flops", "params", "size"]
+OBJECTIVES = ("minimize", "maximize", "reward")
+
+
+class ModelConfig(Section):
+    """The model to compress: `source(**args)`, with `weights` loaded."""
+
+    source: Reference | None = None
+    args: dict[str, Any] = Field(default_factory=dict)
+    weights: Path | None = None
+
+
+class ImageConfig(Section):
+    """How an image becomes the model's input."""
+
+    size: Count | None = None
+    mean: Annotated[tuple[Number, ...], Field(min_length=1), OneOrMore] | None = None
+    std: Annotated[tuple[Positive, ...], Field(min_length=1), OneOrMore] | None = None
+    channels: Literal[1, 3] | None = None
+    resize: Literal["crop", "stretch"] = "crop"
+
+    @model_validator(mode="after")
+    def _statistics_agree(self) -> Self:
+        means, stds = len(self.mean or ()), len(self.std or ())
+        if means != stds:
+            raise ValueError(f"mean and std need equally many values, but have {means} and {stds}")
+        if means > 1 and self.channels not in (None, means):
+            raise ValueError(f"mean and std have {means} values, but channels is {self.channels}")
+        return self
+
+
+class DataConfig(Section):
+    """The examples: files, or a `source` that returns datasets."""
+
+    train: Text | None = None
+    validation: Text | None = None
+    test: Text | None = None
+    label: Text = "label"
+    classes: (
+        Annotated[tuple[Annotated[Whole | str, expecting("a whole number or text")], ...], Field(min_length=2)] | None
+    ) = None
+    image: ImageConfig = ImageConfig()
+    augment: Annotated[tuple[Literal["crop", "flip"], ...], OneOrMore] = ()
+    source: Reference | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.source and (self.train or self.validation or self.test):
+            raise SubkeyError("source", "stands instead of data.train, data.validation and data.test; give one kind")
+        for label, count in Counter(self.classes or ()).items():
+            if count > 1:
+                raise SubkeyError("classes", f"{label!r} is listed {count} times")
+        return self
+
+
+class GoalConfig(Section):
+    """One objective, and any constraints."""
+
+    minimize: CostName | None = None
+    maximize: Literal["score"] | None = None
+    reward: Reference | None = None
+    max_drop: Annotated[NonNegative, expecting("a number of points from 0, such as 1.5")] | None = None
+    limits: dict[CostName, Limit] = Field(default_factory=dict)
+
+    @field_validator("limits", mode="before", json_schema_input_type=dict[CostName, str | float | None])
+    @classmethod
+    def _parse_limits(cls, written: object) -> object:
+        if not isinstance(written, dict):
+            return written
+        limits = {}
+        for cost, value in written.items():
+            if cost not in LIMIT_UNITS:
+                raise SubkeyError(cost, unknown_key(f"goal.limits.{cost}", [f"goal.limits.{c}" for c in LIMIT_UNITS]))
+            try:
+                if value is not None:
+                    limits[cost] = value if isinstance(value, Limit) else parse_limit(cost, value)
+            except ValueError as error:
+                raise SubkeyError(cost, str(error)) from None
+        return limits
+
+    @model_validator(mode="after")
+    def _has_one_objective(self) -> Self:
+        objectives = [name for name in OBJECTIVES if getattr(self, name)]
+        if len(objectives) > 1:
+            raise ValueError(f"takes one objective, but has {' and '.join(objectives)}")
+        # Set past pydantic, so that `model_fields_set` still tells these defaults from what the user wrote.
+        if not objectives:
+            object.__setattr__(self, "minimize", "latency")
+        if self.minimize and "max_drop" not in self.model_fields_set:
+            object.__setattr__(self, "max_drop", 1.0)
+        return self
+
+    def with_custom_reward(self) -> Self:
+        """The constraints that the user wrote, with no objective: a reward passed from Python takes its place."""
+        max_drop = self.max_drop if "max_drop" in self.model_fields_set else None
+        return self.model_copy(update={**dict.fromkeys(OBJECTIVES), "max_drop": max_drop})
+
+
+class TargetConfig(Section):
+    """How the exported file is run and timed."""
+
+    runtime: Literal["onnxruntime"] = "onnxruntime"
+    threads: Count = 1
+    batch_size: Count = 1
+
+
+class SpaceConfig(Section):
+    """The compression that may be chosen."""
+
+    channels: bool = True
+    blocks: bool = True
+    bits: Bits = (8, 32)
+    activation_bits: Bits = (8, 32)
+    sparsity: Literal[False] = False
+    exclude: Annotated[tuple[Text, ...], OneOrMore] = ()
+
+
+class MethodsConfig(Section):
+    """How a policy is applied."""
+
+    prune: Literal["reconstruct", "magnitude"] = "reconstruct"
+    quantize: Literal["uniform"] = "uniform"
+    granularity: Literal["channel"] = "channel"
+    distill: bool = True
+    temperature: Positive = 4.0
+
+
+class SearchConfig(Section):
+    """Who chooses the policies, and for how long."""
+
+    controller: Annotated[
+        Literal["auto", "tpe", "gp", "cmaes", "nsga2", "ddpg", "random"] | Reference,
+        expecting("auto, tpe, gp, cmaes, nsga2, ddpg, random or file.py:MyController"),
+    ] = "auto"
+    time: Seconds = 1200.0
+    trials: Count | None = None
+    parallel: CountOrAuto = "auto"
+    start_from: Path | None = None
+
+
+class TrainConfig(Section):
+    """Fine-tuning."""
+
+    backend: Literal["auto", "ray", "local"] = "auto"
+    workers: CountOrAuto = "auto"
+    epochs: Annotated[NonNegative | Literal["auto"], expecting("a number from 0, or auto")] = "auto"
+    batch_size: Count = 64
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: Positive | None = None
+    weight_decay: NonNegative = 1e-4
+
+    @model_validator(mode="after")
+    def _backend_has_the_workers(self) -> Self:
+        if self.backend == "local" and self.workers not in ("auto", 1):
+            raise SubkeyError("workers", f"the local backend has one worker; {self.workers} need train.backend=ray")
+        return self
+
+
+class ClusterConfig(Section):
+    """The Ray cluster to join. Without an address, a private one starts on this machine."""
+
+    address: Text | None = Field(default=None, repr=False)
+
+
+class TrackingConfig(Section):
+    """The MLflow store."""
+
+    uri: Text | None = Field(default=None, repr=False)
