@@ -1,0 +1,8 @@
+"""What automc keeps on disk: the run folder, its trial log, and the cache."""
+
+from automc.store._cache import Cache
+from automc.store._model_folder import read_artifact
+from automc.store._run_folder import RunFolder
+from automc.store._table import trial_speedup
+
+__all__ = ["Cache", "RunFolder", "read_artifact", "trial_speedup"]

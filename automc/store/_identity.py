@@ -1,0 +1,29 @@
+"""`automc.json`: what a search may not change when it resumes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from automc.core import InputError, from_json, to_json
+from automc.store._atomic import write_file
+
+
+@dataclass(frozen=True)
+class _Record:
+    format: Literal[1]
+    identity: dict[str, str]
+
+
+def write_identity(path: Path, identity: dict[str, str]) -> None:
+    write_file(path, to_json(_Record(1, identity), indent=2))
+
+
+def require_identity(path: Path, identity: dict[str, str]) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is missing, so this search cannot resume. Choose another `output`.")
+    stored = from_json(_Record, path.read_bytes(), path).identity
+    if changed := sorted({key for key, _ in stored.items() ^ identity.items()}):
+        keys = ", ".join(f"`{key}`" for key in changed)
+        raise InputError(
+            f"{path.parent} holds a search with a different {keys}. Undo the change, or choose another `output`."
+        )

@@ -1,0 +1,39 @@
+"""One model's folder: `best/`, or one under `front/`."""
+
+from pathlib import Path
+
+from automc.core import Artifact, InputError, Manifest, Policy, from_json, to_json
+from automc.store._atomic import write_folder
+
+FILES = ("model.onnx", "model.safetensors", "policy.json", "manifest.json")
+
+
+def write_artifact(folder: Path, artifact: Artifact) -> None:
+    contents = (artifact.onnx, artifact.safetensors, to_json(artifact.policy, 2), to_json(artifact.manifest))
+    write_folder(folder, dict(zip(FILES, contents, strict=True)))
+
+
+def read_artifact(folder: Path) -> Artifact:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give a model's folder, such as runs/NAME/best.")
+    if missing := [name for name in FILES if not (folder / name).is_file()]:
+        if (folder / "best").is_dir():
+            raise InputError(f"{folder} is a run folder. Its best model is in {folder / 'best'}.")
+        raise InputError(f"{folder} is not a whole model's folder: it lacks {', '.join(missing)}.")
+    onnx, safetensors, policy, manifest = (_read(folder / name) for name in FILES)
+    return Artifact(
+        onnx=onnx,
+        safetensors=safetensors,
+        policy=from_json(Policy, policy, folder / "policy.json"),
+        manifest=from_json(Manifest, manifest, folder / "manifest.json"),
+    )
+
+
+def _read(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    if not content:
+        raise InputError(f"{path} is damaged: it is empty")
+    return content

@@ -1,0 +1,130 @@
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from automc.core import Artifact, InputError, Summary, Trial, from_json, to_json
+from automc.store._atomic import recover, remove_folder, write_file
+from automc.store._identity import require_identity, write_identity
+from automc.store._model_folder import FILES, read_artifact, write_artifact
+from automc.store._table import render_table
+from automc.store._trial_log import append_trial, read_trials
+
+_IDENTITY = "automc.json"
+_LOCK = ".automc.lock"
+_TRIALS = "trials.jsonl"
+_SUMMARY = "summary.json"
+
+
+class RunFolder:
+    """A search's files. Anyone may read them at any time; only the holder of the claim writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def check(self) -> None:
+        """Refuse a place that automc cannot or should not write into. Creates nothing."""
+        try:
+            nearest = next(path for path in (self.path, *self.path.parents) if path.is_symlink() or path.exists())
+            if not nearest.is_dir():
+                raise self._refusal(f"{nearest} is not a folder")
+            if not os.access(nearest, os.W_OK | os.X_OK):
+                raise self._refusal(f"{nearest} is not writable")
+            names = {path.name for path in self.path.iterdir()} if nearest == self.path else set()
+        except OSError as error:
+            raise self._refusal(f"{self.path} cannot be used: {error.strerror}") from None
+        # The lock is the first file to be made, so it marks a run that was killed before it had an identity.
+        if names and not names & {_IDENTITY, _LOCK}:
+            raise self._refusal(f"{self.path} holds other files, such as {min(names)}")
+
+    @contextmanager
+    def claim(self, identity: dict[str, str]) -> Iterator[None]:
+        """Create or reopen the folder, for this search alone. `identity` maps config keys to values or digests."""
+        self.check()
+        lock = FileLock(self._inside(_LOCK), blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise self._refusal(f"Another search is running in {self.path}") from None
+        except OSError as error:
+            raise self._refusal(f"{self.path} is not writable: {error.strerror}") from None
+        try:
+            if self.trials():
+                require_identity(self._inside(_IDENTITY), identity)
+            else:
+                write_identity(self._inside(_IDENTITY), identity)
+            for folder in (self.path, self._inside("front"), self._inside("baseline")):
+                recover(folder)
+            yield
+        finally:
+            lock.release()
+
+    def append(self, trial: Trial) -> None:
+        append_trial(self._inside(_TRIALS), trial)
+
+    def trials(self) -> list[Trial]:
+        """In the order that they finished. A trial that was recorded again keeps its place, with the later record."""
+        return read_trials(self._inside(_TRIALS))
+
+    def write_summary(self, summary: Summary) -> None:
+        write_file(self._inside(_SUMMARY), to_json(summary, indent=2))
+
+    def summary(self) -> Summary | None:
+        path = self._inside(_SUMMARY)
+        if not path.exists():
+            return None
+        summary = from_json(Summary, path.read_bytes(), path)
+        for entry in (summary.baseline, summary.best, *summary.front):
+            if entry:
+                self._inside(entry.path)
+        return summary
+
+    def write_table(self, trials: Sequence[Trial]) -> None:
+        self.write_text("trials.csv", render_table(trials))
+
+    def write_text(self, name: str, text: str) -> None:
+        write_file(self._inside(name), text.encode())
+
+    @property
+    def log_path(self) -> Path:
+        return self._inside("automc.log")
+
+    def save_baseline(self, onnx: bytes) -> None:
+        write_file(self._inside("baseline/model.onnx"), onnx)
+
+    def keep(self, name: str, artifact: Artifact) -> None:
+        write_artifact(self._front(name), artifact)
+
+    def artifact(self, name: str) -> Artifact:
+        folder = self._front(name)
+        for file in FILES:
+            self._inside(f"front/{name}/{file}")
+        return read_artifact(folder)
+
+    def kept(self) -> set[str]:
+        return {path.name for path in self._inside("front").glob("[!.]*") if path.is_dir()}
+
+    def drop(self, name: str) -> None:
+        remove_folder(self._front(name))
+
+    def set_best(self, name: str) -> None:
+        write_artifact(self._inside("best"), self.artifact(name))
+
+    def _front(self, name: str) -> Path:
+        if not name or name.startswith(".") or Path(name).name != name:
+            raise InputError(f"{name!r} cannot name a model in {self.path / 'front'}")
+        return self._inside(f"front/{name}")
+
+    def _inside(self, relative: str) -> Path:
+        """A run folder may come from anyone, so neither its text nor its links may lead out of it."""
+        path = self.path / relative
+        if "\0" in relative or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path)):
+            raise InputError(f"{self.path} is damaged: {relative!r} leads outside it")
+        return path
+
+    @staticmethod
+    def _refusal(cause: str) -> InputError:
+        return InputError(f"{cause}. Choose another `output`.")

@@ -1,0 +1,7 @@
+"""How a search is shown: in the terminal, in the report and in MLflow."""
+
+from automc.tracking._mlflow_log import MlflowLog
+from automc.tracking._progress import Progress
+from automc.tracking._report import render_report
+
+__all__ = ["MlflowLog", "Progress", "render_report"]
