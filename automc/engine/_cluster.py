@@ -1,0 +1,122 @@
+"""The Ray cluster that a search runs on: the caller's, one at an address, or a private one."""
+
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._common.network_utils import parse_address
+from ray._private import services
+from ray.exceptions import AuthenticationError
+
+from automc.core import QUIET_ENVIRONMENT, InputError
+from automc.engine._cluster_private import private_ray
+from automc.engine._cluster_scope import environment, temporary_folder
+
+_ANSWER_SECONDS = 5
+
+_TUNE_ENVIRONMENT = {
+    # The trial log is the record, so Tune's own logs and snapshots would only cost time.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",
+    "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    # Ctrl-C must reach the caller as KeyboardInterrupt.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    # Relative paths in the user's code keep their meaning inside a trial.
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    node_cpus: tuple[int, ...]
+    node_gpus: tuple[int, ...]
+    scratch: Path
+    """A folder on this machine for Tune's `storage_path`. It is removed on exit."""
+
+
+@contextmanager
+def connect(address: str | None) -> Iterator[Cluster]:
+    """Join the cluster at `address`, or start a private Ray. If Ray is already connected, use that and leave it."""
+    with ExitStack() as stack:
+        scratch = stack.enter_context(temporary_folder())
+        stack.enter_context(environment(_TUNE_ENVIRONMENT))
+        stack.callback(logging.getLogger("ray").setLevel, logging.getLogger("ray").level)
+        logging.getLogger("ray").setLevel(logging.ERROR)
+
+        if not ray.is_initialized():
+            if address is None:
+                # Its workers inherit this process's environment, QUIET_ENVIRONMENT included.
+                stack.enter_context(_driver(stack.enter_context(private_ray(scratch / "ray"))))
+            else:
+                stack.enter_context(_join(address))
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cpus = tuple(int(node.get("CPU", 0)) for node in nodes)
+        gpus = tuple(int(node.get("GPU", 0)) for node in nodes)
+        # A custom searcher otherwise gets one pending trial, and its actors start one after another.
+        stack.enter_context(environment({"TUNE_MAX_PENDING_TRIALS_PG": str(max(1, sum(cpus)))}))
+        yield Cluster(cpus, gpus, scratch)
+
+
+@contextmanager
+def _join(address: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            found = _find(address)
+            # Ray otherwise tries twenty times when what answers is not a Ray head.
+            with environment({"RAY_gcs_server_port_wait_time_s": "1"}):
+                stack.enter_context(_driver(found, runtime_env={"env_vars": QUIET_ENVIRONMENT}))
+        except AuthenticationError as error:
+            raise InputError(
+                f"cluster.address: the Ray cluster at {address} did not accept this machine's token. "
+                "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head node."
+            ) from error
+        except OSError as error:
+            raise InputError(f"cluster.address: no Ray cluster answers at {address} ({error}).") from error
+        yield
+
+
+def _find(address: str) -> str:
+    """Check in seconds what `ray.init` would wait minutes for."""
+    if address == "auto":
+        address = services.get_ray_address_from_environment(address, None)
+    host, port = parse_address(address) or ("", "")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"cluster.address must be `auto` or the head node's HOST:PORT, not {address!r}.")
+    socket.create_connection((host, int(port)), _ANSWER_SECONDS).close()
+    if not services.find_node_ids():
+        raise InputError(
+            f"cluster.address: this machine is not a node of the cluster at {address}. "
+            f"Run `ray start --address={address} --num-cpus=0` here first."
+        )
+    return address
+
+
+@contextmanager
+def _driver(address: str, **options: Any) -> Iterator[None]:
+    try:
+        with _keeping_sigterm():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+        yield
+    finally:
+        with _keeping_sigterm():
+            ray.shutdown()
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """`ray.init` installs a handler of its own, and `ray.shutdown` resets the signal to its default."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,181 @@
+"""Run a function on the workers of a Ray Train `TorchTrainer`.
+
+A stock `fit` starts six helper processes beside its workers, mostly one after another, and each spends seconds
+importing `ray.train`. The subclasses here leave out the four that this use does not need.
+"""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+from fsspec.implementations.memory import MemoryFileSystem
+from pyarrow.fs import FSSpecHandler, PyFileSystem
+from ray import cloudpickle
+from ray._private.state import state
+from ray.core.generated.gcs_pb2 import PlacementGroupTableData
+from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
+from ray.train.backend import Backend
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.torch import TorchTrainer, get_device
+from ray.train.v2._internal.callbacks import AcceleratorSetupCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+from ray.util.placement_group import PlacementGroup
+
+from automc.core import AutomcError, InputError
+
+T = TypeVar("T")
+
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
+
+_TRAIN_ENVIRONMENT = {
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    # How long to queue for cores that other trials hold.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
+}
+
+# Train's controller unpickles the classes below. Importing this module to do so would load torch there.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int, gpus_per_worker: int = 0) -> T:
+    """Run `work` on every worker, with `torch.distributed` initialised, and return rank 0's value.
+
+    The caller should reserve no CPU itself, and the value should hold no GPU tensors.
+    """
+    resources = {"CPU": cpus_per_worker} | ({"GPU": gpus_per_worker} if gpus_per_worker else {})
+    _check_room(workers, resources)
+    _release_abandoned_cores()
+    config = _TorchConfig("nccl" if gpus_per_worker else "gloo")
+
+    def train() -> bytes | None:
+        try:
+            torch.set_num_threads(cpus_per_worker)
+            _join_process_group(config.backend)
+            value = work()
+            # Train refuses to return tensors.
+            return cloudpickle.dumps(value) if ray.train.get_context().get_world_rank() == 0 else None
+        except Exception as error:
+            # The original might not survive pickling.
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+    trainer = _Trainer(
+        train,
+        torch_config=config,
+        scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpus_per_worker > 0, resources_per_worker=resources),
+        run_config=RunConfig(
+            name="train",
+            # Train insists on storage, though nothing is checkpointed through it.
+            storage_path="/automc",
+            storage_filesystem=PyFileSystem(FSSpecHandler(MemoryFileSystem())),
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+        ),
+    )
+    try:
+        return cloudpickle.loads(trainer.fit().return_value)
+    except WorkerGroupError as error:
+        causes = "; ".join(f"worker {rank}: {cause}" for rank, cause in error.worker_failures.items())
+        raise AutomcError(f"Training failed on {causes}") from error
+    except TrainingFailedError as error:
+        raise AutomcError(str(error)) from error
+
+
+def _check_room(workers: int, resources: dict[str, int]) -> None:
+    """Ray would wait for nodes that may never come."""
+    context = ray.get_runtime_context()
+    held = context.get_assigned_resources() if context.get_task_id() else {}
+    room = 0
+    for node in ray.nodes():
+        if node["Alive"]:
+            own = held if node["NodeID"] == context.get_node_id() else {}
+            room += min(
+                int((node["Resources"].get(name, 0) - own.get(name, 0)) // amount) for name, amount in resources.items()
+            )
+    if room < workers:
+        each = " and ".join(f"{amount} {name}" for name, amount in resources.items())
+        raise InputError(f"train.workers asks for {workers} with {each} each, but the cluster has room for {room}.")
+
+
+def _release_abandoned_cores() -> None:
+    """A run whose caller was killed keeps its cores. Train's own cleaner needs the dashboard to notice."""
+    job = ray.get_runtime_context().get_job_id()
+    for row in state._connect_and_get_accessor().get_placement_group_table():
+        group = PlacementGroupTableData.FromString(row)
+        if group.state != group.REMOVED and group.creator_actor_dead and group.creator_job_id.hex() == job:
+            creator = ray.ActorID(group.creator_actor_id)
+            if not creator.is_nil() and state.actor_table(creator.hex()).get("ActorClassName") == "TrainController":
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
+
+
+def _join_process_group(backend: str) -> None:
+    """As Train's torch backend does, but listening on the node's address alone, which may be loopback."""
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    address = ray.util.get_node_ip_address()
+    # Left alone, gloo takes the address of the host's name, which other nodes often cannot reach.
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    if backend == "nccl":
+        torch.cuda.set_device(get_device())
+
+    if rank == 0:
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        host, port = broadcast_from_rank_zero(listener.getsockname()[:2])
+        store = dist.TCPStore(host, port, size, True, _RENDEZVOUS_TIMEOUT, master_listen_fd=listener.detach())
+    else:
+        host, port = broadcast_from_rank_zero(None)
+        store = dist.TCPStore(host, port, size, False, _RENDEZVOUS_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
+class _Backend(Backend):
+    # NCCL needs the workers on a node to see each other's GPUs.
+    share_cuda_visible_devices = True
+
+
+class _TorchConfig(BackendConfig):
+    """Leaves the process group to `_join_process_group`."""
+
+    backend_cls = _Backend
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+
+
+class _ScalingPolicy(FixedScalingPolicy):
+    """Does without the actor that shares a cluster between Train and Ray Data."""
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        # The others serve datasets, checkpoints and the dashboard.
+        return [AcceleratorSetupCallback(self.backend_config, self.scaling_config)]
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        # Train takes these settings from the environment only. A user's own stand.
+        added = {name: value for name, value in _TRAIN_ENVIRONMENT.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            arguments["scaling_policy"] = _ScalingPolicy(self.scaling_config)
+            return super()._initialize_and_run_controller(**arguments)
+        finally:
+            for name in added:
+                os.environ.pop(name, None)
+
+    def _register_sigint_handler(self, controller: Any) -> None:
+        """Train's handler would turn Ctrl-C into exit status 0, and stay installed after the run."""
