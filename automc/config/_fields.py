@@ -8,10 +8,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
 )
+from pydantic_core import core_schema
 
 from automc.config._code import is_reference
 from automc.config._units import parse_seconds
@@ -47,11 +50,20 @@ def _reference(text: str) -> str:
     return text
 
 
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
+class OneOrMore:
+    """Marks a list whose brackets may be left out when it has one item."""
 
+    @staticmethod
+    def __get_pydantic_core_schema__(source: type, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        return core_schema.no_info_before_validator_function(
+            lambda value: value if isinstance(value, list | tuple) else [value], handler(source)
+        )
 
-OneOrMore = BeforeValidator(_listed)
+    @staticmethod
+    def __get_pydantic_json_schema__(schema: core_schema.CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        listed = handler(schema)
+        return {"anyOf": [listed, listed["items"]]}
+
 
 # Numbers are strict, or `true` would pass for 1.
 Whole = Annotated[int, Field(strict=True)]

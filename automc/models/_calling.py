@@ -1,0 +1,17 @@
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+
+def forward(model: nn.Module, inputs: Any) -> list[Tensor]:
+    """Calls a model on a batch: a mapping gives keyword arguments, and a sequence positional ones.
+
+    The outputs come as one flat list, as they do from an exported file.
+    """
+    if isinstance(inputs, Mapping):
+        outputs = model(**inputs)
+    else:
+        outputs = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
