@@ -1,0 +1,75 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import TensorDataset
+
+from tests.data.files import load, noise, pixels, whole
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def pictures(images, **settings):
+    source = [(Image.fromarray(each), 0) for each in images]
+    return load({"train": source, "validation": source[:1]}, **settings).train
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def test_each_example_gets_its_own_crop_and_flip():
+    image = noise(1, side=16)[0, :8]
+    split = pictures([image] * 400, augment=["crop", "flip"])
+    padded = np.pad(image, ((1, 1), (2, 2), (0, 0)))
+    crops = [padded[y : y + 8, x : x + 16] for y in range(3) for x in range(5)]
+    expected = {each.tobytes() for crop in crops for each in (crop, crop[:, ::-1])}
+    assert {each.tobytes() for each in pixels(split, seeded(0))} == expected
+    assert (pixels(split) == image).all()
+
+
+def test_augmentation_draws_only_from_its_generator():
+    split, state = pictures(noise(20), augment=["flip", "crop"]), torch.get_rng_state()
+    assert torch.equal(whole(split, seeded(0)), whole(split, seeded(0)))
+    assert not torch.equal(whole(split, seeded(0)), whole(split, seeded(1)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_tensors_are_augmented_like_pictures():
+    split = pictures(noise(20), augment=["crop", "flip"])
+    source = TensorDataset(whole(split).contiguous(), split.targets)
+    tensors = load({"train": source, "validation": source}, augment=["crop", "flip"]).train
+    assert torch.equal(whole(tensors, seeded(0)), whole(split, seeded(0)))
+    assert whole(tensors).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_resizing_is_antialiased_as_pillow_does_it():
+    images = noise(3, side=32)
+    small = pictures(images).resized(12)
+    expected = np.stack([Image.fromarray(each).resize((12, 12), Image.Resampling.BILINEAR) for each in images])
+    assert np.abs(pixels(small).astype(int) - expected).max() <= 1
+    assert whole(small).dtype == torch.float32
+    assert whole(small).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_split_works_from_read_only_shared_memory():
+    split, buffers = pictures(noise(20), augment=["flip", "crop"]), []
+    header = pickle.dumps(split, protocol=5, buffer_callback=buffers.append)
+    shared = pickle.loads(header, buffers=[bytes(each) for each in buffers])
+    assert len(header) < 1000
+    assert torch.equal(whole(shared, seeded(0)), whole(split, seeded(0)))
+    assert torch.equal(shared.targets, split.targets)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_default_split_is_a_stratified_partition(seed):
+    rng = np.random.default_rng(seed)
+    counts = np.r_[1, rng.integers(2, 80, rng.integers(1, 12))]
+    labels = torch.from_numpy(rng.permutation(np.repeat(np.arange(len(counts)), counts)))
+    data = load({"train": TensorDataset(torch.arange(len(labels)), labels)}, seed)
+    assert sorted(torch.cat([whole(data.train), whole(data.validation)]).tolist()) == list(range(len(labels)))
+    assert torch.equal(data.validation.targets, labels[whole(data.validation)])
+    assert len(data.train.targets.unique()) == len(counts)
+    assert np.abs(np.bincount(data.validation.targets, minlength=len(counts)) - 0.2 * counts).max() < 2
