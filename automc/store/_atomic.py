@@ -29,6 +29,7 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
             _write_to_disk(scratch / name, content)
         if path.exists():
+            remove_folder(replaced)
             path.rename(replaced)
         scratch.rename(path)
     finally:

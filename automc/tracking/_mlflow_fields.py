@@ -8,9 +8,9 @@ from typing import Any
 
 from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
+from automc.config import without_credentials
 from automc.core import Metrics, Summary, Trial
 from automc.store import trial_speedup
-from automc.tracking._wording import without_credentials_in
 
 
 def as_text(values: Mapping[str, Any]) -> dict[str, str]:
@@ -66,4 +66,4 @@ def _name(key: str) -> str:
 
 
 def _text(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else without_credentials_in(str(value))
+    return str(value).lower() if isinstance(value, bool) else without_credentials(str(value))

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from automc.config import without_credentials
 from automc.core import MlflowRun, Summary, Trial
-from automc.tracking._wording import one_line, without_credentials_in
+from automc.tracking._wording import one_line
 
 if TYPE_CHECKING:
     from automc.tracking._mlflow_parent import ParentRun
@@ -55,7 +55,7 @@ class MlflowLog:
             self._abandoned.set()
             cause = f"it took more than {timeout:.3g} s"
         elif self._error:
-            cause = one_line(without_credentials_in(str(self._error)))
+            cause = one_line(without_credentials(str(self._error)))
         else:
             return None
         return f"MLflow at {without_credentials(self._uri)} lacks part of this search, which is whole on disk: {cause}"

@@ -1,12 +1,10 @@
 """The words and figures that the terminal and the report share."""
 
-import re
 from collections.abc import Callable
-from textwrap import shorten
 
-from automc.config import without_credentials
 from automc.core import Entry, Summary, TrialCounts
 
+_LONGEST_LINE = 300
 _OUTCOMES = {
     "running": ("The search is running", "so far the best is"),
     "interrupted": ("The search was interrupted", "so far the best is"),
@@ -84,8 +82,5 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    return shorten(printable(text), 300, placeholder=" …")
-
-
-def without_credentials_in(text: str) -> str:
-    return re.sub(r"\b[\w+]+://\S+", lambda uri: without_credentials(uri[0]), text)
+    line = " ".join(printable(text).split())
+    return line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "…"

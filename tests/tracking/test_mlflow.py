@@ -1,0 +1,148 @@
+import math
+import os
+import random
+import socket
+import time
+from dataclasses import replace
+from urllib.parse import quote
+
+import mlflow
+import numpy as np
+import onnx
+import pytest
+
+from automc.core import Artifact, LayerPolicy, Manifest, MlflowRun, Policy, Summary
+from automc.store import RunFolder
+from automc.tracking import MlflowLog
+
+PATIENCE = 240
+MODEL = '<ir_version: 9, opset_import: ["": 18]> net (float[N, 3] x) => (float[N, 3] y) { y = Add(x, x) }'
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """All tests share one store, which takes seconds to create."""
+    return tmp_path_factory.mktemp("mlflow") / "my runs? 100%20 #1"
+
+
+@pytest.fixture
+def folder(runs, request, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.chdir(tmp_path)
+    folder = RunFolder(runs / request.node.name)
+    with folder.claim({}):
+        onnx_file = onnx.parser.parse_model(MODEL).SerializeToString()
+        folder.keep("1", Artifact(onnx_file, b"weights", Policy(), Manifest()))
+        folder.set_best("1")
+        folder.write_text("report.html", "<p>")
+        yield folder
+
+
+def send(folder, trials, summary, previous=None, params=None):
+    log = MlflowLog(None, folder.path, "net", previous)
+    log.start(params or {}, trials)
+    assert log.finish(summary, PATIENCE) is None
+    return log.run
+
+
+def read(run):
+    client = mlflow.MlflowClient(run.uri)
+    parent = client.get_run(run.run_id)
+    children = client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId = '{run.run_id}'")
+    return client, parent, sorted(children, key=lambda child: int(child.data.tags["trial"]))
+
+
+def test_two_searches_create_the_store_at_once(folder, trials):
+    logs = [MlflowLog(None, folder.path, "net", None) for _ in range(2)]
+    for count, log in enumerate(logs, start=1):
+        log.start({}, trials[:count])
+    assert [log.finish(Summary(status="failed"), PATIENCE) for log in logs] == [None, None]
+    assert [len(read(log.run)[2]) for log in logs] == [1, 2]
+    assert read(logs[0].run)[1].info.status == "FAILED"
+    assert (folder.path.parent / "mlflow.db").is_file()
+
+
+def test_a_search_is_a_parent_with_children_and_a_model(folder, trials, summary, tmp_path, capfd):
+    before = dict(os.environ), mlflow.is_tracking_uri_set()
+    run = send(folder, trials, summary, params={"search": {"time": "5m"}, "tracking.uri": "http://me:secret@host"})
+    assert capfd.readouterr() == ("", "")
+    assert (dict(os.environ), mlflow.is_tracking_uri_set()) == before and mlflow.active_run() is None
+    assert not list(tmp_path.iterdir())
+
+    client, parent, children = read(run)
+    assert parent.data.params == {"search.time": "5m", "tracking.uri": "http://host"}
+    assert (parent.info.status, parent.data.metrics["speedup"]) == ("FINISHED", 2.5)
+    assert [child.info.status for child in children] == ["FINISHED", "FINISHED", "KILLED", "FAILED"]
+    best = children[1].data
+    assert best.params.items() >= {"layers.stem.bits": "8", "removed_blocks": "block", "train.lr": "0.003"}.items()
+    assert best.metrics.items() >= {"score": 92.5, "speedup": 2.5, "reward": 0.9, "loss": 0.5}.items()
+    assert best.tags.items() >= {"best": "true", "front": "true", "fidelity": "long", "estimate": "false"}.items()
+    assert children[3].data.tags["error"] == trials[3].error
+    assert {file.path for file in client.list_artifacts(run.run_id)} == {"best", "report.html", "summary.json"}
+
+    (output,) = parent.outputs.model_outputs
+    # MLflow cannot load in place from a path as odd as this store's, so it is given a plain one to copy to.
+    location = client.get_logged_model(output.model_id).artifact_location
+    model = mlflow.pyfunc.load_model(location, dst_path=str(tmp_path))
+    assert model.metadata.signature.inputs.inputs[0].shape == (-1, 3)
+    assert model.predict(np.ones((2, 3), np.float32))["y"].tolist() == [[2, 2, 2]] * 2
+
+
+def test_a_resume_catches_up_without_duplicates(folder, trials, summary):
+    early = replace(summary, status="interrupted", best=summary.baseline)
+    first = send(folder, trials[:2], early, params={"search.time": "5m"})
+    assert read(first)[1].info.status == "KILLED"
+
+    log = MlflowLog(None, folder.path, "net", first)
+    log.start({"search.time": "9m"}, trials[:3])
+    log.record(trials[3])
+    log.record(replace(trials[1], metrics=replace(trials[1].metrics, latency_ms=1.25)))
+    assert log.finish(summary, PATIENCE) is None and log.run == first
+    client, parent, children = read(first)
+    assert ["best" in child.data.tags for child in children] == [False, True, False, False]
+    assert children[1].data.metrics["latency_ms"] == 1.25
+    assert len(client.get_metric_history(children[1].info.run_id, "loss")) == 2
+    assert len(client.get_metric_history(children[0].info.run_id, "score")) == 1
+    assert parent.data.tags["resumed.search.time"] == "9m" and len(parent.outputs.model_outputs) == 1
+
+
+def test_a_parent_that_is_gone_is_made_again(folder, trials):
+    run = send(folder, trials[:1], Summary(status="interrupted"), MlflowRun("sqlite:///old.db", "net", "0" * 32))
+    assert run.run_id != "0" * 32 and len(read(run)[2]) == 1
+
+
+def test_any_name_and_any_number_fit(folder, trials):
+    rng = random.Random(0)
+    names = {"".join(rng.choices("a./[(é\n", k=rng.choice([1, 2, 3, 300]))) for _ in range(80)}
+    policy = Policy(layers=dict.fromkeys(names, LayerPolicy(4)), overrides={"..": "x" * 9000})
+    trial = replace(trials[1], policy=policy, error="e" * 9000, reward=-math.inf, losses=((1, math.nan),))
+    (child,) = read(send(folder, [trial], Summary(status="failed")))[2]
+    assert len(child.data.params) == 4 * len(names) + 2
+
+
+def test_what_a_broken_store_missed_is_sent_later(folder, trials, tmp_path):
+    send(folder, [], Summary(status="failed"))
+    (tmp_path / "store").touch()
+    uri = f"sqlite:///{quote(str(tmp_path / 'store' / 'mlflow.db'))}"
+    broken, mended = (MlflowLog(uri, folder.path, "net", None) for _ in range(2))
+    mended.start({}, trials[:1])
+    assert "lacks part of this search" in broken.finish(Summary(status="failed"), PATIENCE)
+    (tmp_path / "store").unlink()
+    (tmp_path / "store").symlink_to(folder.path.parent)
+    mended.record(trials[1])
+    assert mended.finish(Summary(status="failed"), PATIENCE) is None
+    assert len(read(mended.run)[2]) == 2
+
+
+def test_a_silent_server_stalls_nothing(folder, trials, summary, monkeypatch):
+    # Without retries, the abandoned thread ends when the socket closes.
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    previous = MlflowRun("http://127.0.0.1", "net", "0" * 32)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        started = time.monotonic()
+        log = MlflowLog(f"http://me:secret@127.0.0.1:{server.getsockname()[1]}", folder.path, "net", previous)
+        log.start({}, trials)
+        warning = log.finish(summary, 0.5)
+        assert time.monotonic() - started < 3
+    assert "more than 0.5 s" in warning and "secret" not in warning
+    assert log.run == previous

@@ -1,0 +1,52 @@
+import io
+import time
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+from automc.core import Summary
+from automc.tracking import Progress
+
+
+def test_without_a_terminal_each_event_is_a_plain_line(capsys, trials, summary):
+    log = io.StringIO()
+    with Progress(600, lambda: 125, Path("run")) as progress, redirect_stderr(log), redirect_stdout(log):
+        progress.phase("Searching")
+        progress.warn("[red]few rows")
+        for trial in trials:
+            progress.trial(trial, summary)
+    out, err = capsys.readouterr()
+    phase, warning, _, best, estimate, failed = err.splitlines()
+    assert (phase, warning) == ("[7m 55s left] Searching", "Warning: [red]few rows")
+    assert "trial 1 (long) accuracy 92.50, 2 ms, 342 kB, 2.50× | 2 completed, 1 stopped, 1 failed | best" in best
+    assert "88.00 (estimate)" in estimate
+    assert "[bold]" in failed and "memory[/x]" in failed
+    assert "\x1b" not in err and not out and not log.getvalue()
+
+
+def test_on_a_terminal_the_clock_ticks_by_itself(capsys, monkeypatch, trials, summary):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    spent, shown = [0], ""
+    with Progress(60, lambda: spent[0], Path("run")) as progress:
+        progress.phase("Searching")
+        progress.trial(trials[3], summary)
+        spent[0], deadline = 18, time.monotonic() + 10
+        while "Searching | 42s left" not in shown:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+            shown += capsys.readouterr().err
+    assert "[bold]" in shown and "best: trial 1" in shown and "left]" not in shown
+
+
+def test_close_works_alone(capsys, summary):
+    Progress(0, lambda: 0, Path("run")).close(replace(summary, status="unmet", reason="Relax [max_drop]."))
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[0].startswith("The goal was not met: the nearest miss is trial 1, 2.50× as fast")
+    assert {"Test accuracy 93.40 –", "MACs 125 M 60 M", "Size 3.42 MB 342 kB", "Relax [max_drop]."} <= set(lines)
+    assert lines[-2:] == ["Model: run/best/model.onnx", "Report: run/report.html"]
+
+
+def test_close_needs_no_model(capsys):
+    Progress(0, lambda: 0, Path("run")).close(Summary(status="interrupted"))
+    assert capsys.readouterr().out.startswith("The search was interrupted, with no model to show.")
