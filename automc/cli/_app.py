@@ -31,7 +31,7 @@ def automc(
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it does not exist.")]) -> None:
-    """Write a starter config, model and weights that run with no download."""
+    """Write a starter that runs with no download."""
     with reporting_failures():
         accuracy = write_starter(folder)
     typer.echo(f"Wrote a digit classifier ({accuracy:.1f}% on validation) and its config to {folder}. Next:\n")

@@ -2,6 +2,7 @@ from automc.config._config import Config
 from automc.config._credentials import without_credentials
 from automc.config._document import assign, lookup
 from automc.config._hyperparameters import as_written
+from automc.config._sections import OBJECTIVES
 from automc.config._units import format_limit
 from automc.config._yaml import format_yaml
 
@@ -10,6 +11,9 @@ def dump_config(config: Config) -> str:
     """YAML with every default and path spelled out. It loads back to an equal config, but for credentials."""
     document = config.model_dump()
     document["space"] = document["space"] or "none"
+    for name in OBJECTIVES:
+        if document["goal"][name] is None:
+            del document["goal"][name]
     document["goal"]["limits"] = {cost: format_limit(cost, limit) for cost, limit in config.goal.limits.items()}
     for dimension in config.hyperparameters():
         assign(document, dimension.name, as_written(dimension))

@@ -26,6 +26,7 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
         for override in overrides:
             _apply(document, override)
         refuse_unsupported(document)
+        _refuse_empty_objective(document)
         anchor_paths(document, Path.cwd())
         for key in _SECTIONS:
             _drop_if_null(document, key)
@@ -57,6 +58,14 @@ def _apply(document: Document, override: str) -> None:
         for name in OBJECTIVES:
             assign(document, f"goal.{name}", None)
     assign(document, key, value)
+
+
+def _refuse_empty_objective(document: Document) -> None:
+    """Whoever wrote `maximize:` and no value did not mean the default, which minimizes."""
+    goal = document.get("goal")
+    written = {name: goal[name] for name in OBJECTIVES if name in goal} if isinstance(goal, dict) else {}
+    if written and all(value is None for value in written.values()):
+        raise InputError(f"goal.{next(iter(written))}: is empty, and the goal has no other objective")
 
 
 def _drop_if_null(document: Document, key: str) -> None:

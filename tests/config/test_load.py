@@ -113,6 +113,12 @@ def test_a_custom_reward_keeps_only_the_constraints_that_were_written(written, k
     assert (goal.minimize, goal.max_drop, goal.limits) == (None, kept, {"macs": Limit(0.5, relative=True)})
 
 
+def test_the_dump_of_a_custom_reward_loads_back_to_the_same_constraints(tmp_path):
+    config = load_config({})
+    config = config.model_copy(update={"goal": config.goal.with_custom_reward()})
+    assert load_config(write(tmp_path, dump_config(config))).goal.with_custom_reward() == config.goal
+
+
 @pytest.mark.parametrize(
     ("override", "words"),
     [
@@ -125,6 +131,7 @@ def test_a_custom_reward_keeps_only_the_constraints_that_were_written(written, k
         ("goal.limits.size=2ms", "goal.limits.size: expected an amount"),
         ("goal.limits.size=1,5MB", "goal.limits.size: expected an amount"),
         ("goal={minimize: size, maximize: score}", "goal: takes one objective"),
+        ("goal.maximize=", "goal.maximize: is empty"),
         ("goal.max_drop=.nan", "goal.max_drop: expected a number"),
         ("search.time=5ms", "search.time: expected a time"),
         ("search.time=-5m", "search.time: expected a time"),
