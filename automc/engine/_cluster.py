@@ -1,6 +1,7 @@
 """The Ray cluster that a search runs on: the caller's, one at an address, or a private one."""
 
 import logging
+import os
 import signal
 import socket
 import threading
@@ -103,7 +104,8 @@ def _find(address: str) -> str:
 @contextmanager
 def _driver(address: str, **options: Any) -> Iterator[None]:
     try:
-        with _keeping_sigterm():
+        # Ray points `breakpoint()` at its own debugger, for good.
+        with _keeping_sigterm(), environment({"PYTHONBREAKPOINT": os.getenv("PYTHONBREAKPOINT", "")}):
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
         yield
     finally:

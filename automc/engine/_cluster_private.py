@@ -21,13 +21,20 @@ from ray._private.parameter import RayParams
 from ray._raylet import AuthenticationTokenLoader
 
 from automc.core import QUIET_ENVIRONMENT
-from automc.engine._cluster_scope import environment, temporary_folder
+from automc.engine._cluster_scope import environment, if_killed, temporary_folder
 
 # Ray's default is 30% of the machine's memory. What does not fit spills to the temporary folder.
 _OBJECT_STORE_BYTES = 2_000_000_000
 # A Unix socket's whole path must fit in 103 bytes.
 _LONGEST_SOCKET_PARENT = 70
 _EXIT_SECONDS = 10
+
+_KILL = """
+import contextlib, os, signal
+for pid in sys.argv[1:]:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(int(pid), signal.SIGKILL)
+"""
 
 _SYSTEM_CONFIG = {
     # Only the dashboard reads these.
@@ -67,6 +74,11 @@ def private_ray(folder: Path) -> Iterator[str]:
         # The raylet insists on a dashboard agent. That of a minimal install serves nothing and collects nothing.
         with _replaced(utils, "get_dashboard_dependency_error", ImportError):
             node = _NodeWithoutDashboard(_parameters(folder, sockets), head=True, shutdown_at_exit=False)
+
+        # The kernel kills the raylet with this process, but its agents would spend a minute trying to report that.
+        (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+        agents = psutil.Process(raylet.process.pid).children()
+        stack.enter_context(if_killed(_KILL, *(str(agent.pid) for agent in agents)))
         yield node.gcs_address
 
 

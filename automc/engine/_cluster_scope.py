@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-# Its input closes when its parent dies. The pause lets Ray's processes die too, and stop writing.
-_JANITOR = "import shutil, sys, time; sys.stdin.read(); time.sleep(3); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+# The pause lets Ray's processes die too, and stop writing.
+_REMOVE_FOLDER = "import shutil, time; time.sleep(3); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
 @contextmanager
@@ -31,15 +31,22 @@ def temporary_folder(parent: str | None = None) -> Iterator[Path]:
     """A folder that is removed after the block, even if this process is killed."""
     with (
         tempfile.TemporaryDirectory(prefix="automc-", dir=parent, ignore_cleanup_errors=True) as folder,
-        subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _JANITOR, folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        ) as janitor,
+        if_killed(_REMOVE_FOLDER, folder),
     ):
+        yield Path(folder)
+
+
+@contextmanager
+def if_killed(code: str, *arguments: str) -> Iterator[None]:
+    """Have another Python run `code` if this process dies inside the block, which closes that one's input."""
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", f"import sys; sys.stdin.read()\n{code}", *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as watcher:
         try:
-            yield Path(folder)
+            yield
         finally:
-            janitor.kill()
+            watcher.kill()

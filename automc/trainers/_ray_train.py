@@ -9,7 +9,9 @@ import socket
 import sys
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import psutil
 import ray
@@ -18,6 +20,7 @@ import torch.distributed as dist
 from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray import cloudpickle
+from ray._common.network_utils import is_localhost
 from ray._private.state import state
 from ray.core.generated.gcs_pb2 import PlacementGroupTableData
 from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
@@ -40,9 +43,6 @@ _TRAIN_ENVIRONMENT = {
     # How long to queue for cores that other trials hold.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
 }
-
-# Train's controller unpickles the classes below. Importing this module to do so would load torch there.
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int, gpus_per_worker: int = 0) -> T:
@@ -126,15 +126,21 @@ def _join_process_group(backend: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     if backend == "nccl":
         torch.cuda.set_device(get_device())
+    dist.init_process_group(backend, store=_store(address, rank, size), rank=rank, world_size=size)
 
-    if rank == 0:
-        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-        host, port = broadcast_from_rank_zero(listener.getsockname()[:2])
-        store = dist.TCPStore(host, port, size, True, _RENDEZVOUS_TIMEOUT, master_listen_fd=listener.detach())
-    else:
+
+def _store(address: str, rank: int, size: int) -> dist.Store:
+    if is_localhost(address):
+        # Even on loopback, a TCPStore asks a DNS server for its peer's name. The file goes with Ray's own.
+        name = broadcast_from_rank_zero(f"store-{uuid4().hex}")
+        folder = ray._private.worker.global_worker.node.get_session_dir_path()
+        return dist.FileStore(str(Path(folder, name)), size)
+    if rank > 0:
         host, port = broadcast_from_rank_zero(None)
-        store = dist.TCPStore(host, port, size, False, _RENDEZVOUS_TIMEOUT)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        return dist.TCPStore(host, port, size, False, _RENDEZVOUS_TIMEOUT)
+    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    host, port = broadcast_from_rank_zero(listener.getsockname()[:2])
+    return dist.TCPStore(host, port, size, True, _RENDEZVOUS_TIMEOUT, master_listen_fd=listener.detach())
 
 
 class _Backend(Backend):
@@ -170,10 +176,13 @@ class _Trainer(TorchTrainer):
         # Train takes these settings from the environment only. A user's own stand.
         added = {name: value for name, value in _TRAIN_ENVIRONMENT.items() if name not in os.environ}
         os.environ.update(added)
+        # The controller unpickles the classes above. Importing this module to do so would load torch there.
+        cloudpickle.register_pickle_by_value(sys.modules[__name__])
         try:
             arguments["scaling_policy"] = _ScalingPolicy(self.scaling_config)
             return super()._initialize_and_run_controller(**arguments)
         finally:
+            cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
             for name in added:
                 os.environ.pop(name, None)
 
