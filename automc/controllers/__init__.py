@@ -1,0 +1,7 @@
+"""Who chooses: Optuna's samplers, an evolution strategy, an actor-critic, or the user's own."""
+
+from automc.controllers._controller import Controller
+from automc.controllers._importances import importances
+from automc.controllers._registry import make_controller
+
+__all__ = ["Controller", "importances", "make_controller"]

@@ -1,0 +1,99 @@
+import math
+from abc import abstractmethod
+from statistics import NormalDist
+
+import numpy as np
+
+from automc.controllers._budget import clip
+from automc.controllers._controller import Controller
+from automc.controllers._coordinates import Coordinates, decode, encode, from_position, step, to_position
+from automc.core import Point, Space, Verdict
+
+_RETRIES = 8
+
+
+class BuiltIn(Controller):
+    """What the built-in controllers share: they begin at `space.start`, keep to the budget and avoid repeats.
+
+    They learn from `history` when next asked, so from the points that ran and never from those before clipping.
+    """
+
+    def __init__(self, space: Space, seed: int) -> None:
+        super().__init__(space, seed)
+        self.start = encode(space.dimensions, space.start)
+        self.steps = np.array([step(dimension) for dimension in space.dimensions])
+        self.history: list[tuple[Coordinates, Verdict | None]] = []
+        self._seen: set[Coordinates] = set()
+        self._loads: list[float] = []
+        self._asked = 0
+
+    @abstractmethod
+    def propose(self, rng: np.random.Generator) -> Coordinates:
+        """The next point, which may be over the budget."""
+
+    def worth(self, proposal: Coordinates, rng: np.random.Generator) -> np.ndarray:
+        """For each dimension, how unwilling clipping should be to lower it."""
+        # Taking back what the proposal has just raised would only lead to the best point again.
+        raised = np.greater(proposal, self.best())
+        return rng.lognormal(0, 1, len(proposal)) * np.where(raised, 100, 1)
+
+    def ask(self) -> Point:
+        # The history's length is in the seed, so that a resumed search does not draw its first points again.
+        rng = np.random.default_rng([self.seed % 2**32, len(self.history), self._asked])
+        self._asked += 1
+        proposal = self.propose(rng) if self._seen and self.start else self.start
+        for _ in range(_RETRIES):
+            clipped = clip(self.space, proposal, self.worth(proposal, rng), rng)
+            if clipped not in self._seen:
+                break
+            proposal = self.at(self.positions(proposal) + rng.normal(0, self.spread(2)))
+        self._seen.add(clipped)
+        return decode(self.space.dimensions, clipped)
+
+    def tell(self, point: Point, verdict: Verdict | None) -> None:
+        coordinates = encode(self.space.dimensions, point)
+        if verdict is not None and not all(map(math.isfinite, (verdict.reward, *verdict.excess.values()))):
+            verdict = None
+        self._seen.add(coordinates)
+        self._loads.append(self.space.load(decode(self.space.dimensions, coordinates)))
+        self.history.append((coordinates, verdict))
+
+    def pick(self, candidates: list[Coordinates]) -> Coordinates:
+        """The first new candidate that fits the budget; the one that fills it best, where load has bought reward."""
+        new = [each for each in dict.fromkeys(candidates) if each not in self._seen] or candidates
+        loads = np.array([self.space.load(decode(self.space.dimensions, each)) for each in new])
+        fitness = self.fitness()
+        pays = len(fitness) > 1 and np.cov(self._loads, fitness)[0, 1] > 0
+        return new[np.where(loads > 1, -loads, loads * pays).argmax()]
+
+    def best(self) -> Coordinates:
+        ranked = [(verdict.rank, coordinates) for coordinates, verdict in self.history if verdict is not None]
+        return max(ranked)[1] if ranked else self.start
+
+    def fitness(self) -> np.ndarray:
+        """One number for each told point, for learners that know no constraints: the reward, less a penalty."""
+        done = [verdict for _, verdict in self.history if verdict is not None]
+        if not done:
+            return np.zeros(len(self.history))
+        rewards = np.array([verdict.reward for verdict in done])
+        misses = np.array([verdict.miss for verdict in done])
+        met = misses == 0
+        # Rewards have no fixed unit, so a miss is priced by how the two vary.
+        variation = np.std([max(verdict.excess.values(), default=0) for verdict in done])
+        price = (rewards.std() or 1) / (variation or 1)
+        ceiling = rewards[met].max() if met.any() else rewards.min()
+        values = np.minimum(rewards, ceiling) - price * misses
+        fitness = np.full(len(self.history), values.min() - values.std())
+        fitness[[verdict is not None for _, verdict in self.history]] = values
+        return fitness
+
+    def spread(self, changes: float) -> np.ndarray:
+        """For each position, the deviation of normal noise that changes about so many options in all."""
+        chance = min(changes / max(len(self.steps), 1), 0.5)
+        return self.steps / 2 / NormalDist().inv_cdf(1 - chance / 2)
+
+    def positions(self, coordinates: Coordinates) -> np.ndarray:
+        return np.array(list(map(to_position, self.space.dimensions, coordinates)))
+
+    def at(self, positions: np.ndarray) -> Coordinates:
+        return tuple(map(from_position, self.space.dimensions, positions))

@@ -1,0 +1,29 @@
+from difflib import get_close_matches
+from pkgutil import resolve_name
+
+from automc.controllers._controller import Controller
+from automc.controllers._custom import Custom
+from automc.core import InputError, Space
+
+# By name, so that only the chosen one's libraries are imported.
+CONTROLLERS = {
+    "auto": "_optuna:Tpe",
+    "tpe": "_optuna:Tpe",
+    "gp": "_optuna:Gp",
+    "nsga2": "_optuna:Nsga2",
+    "random": "_optuna:Random",
+    "cmaes": "_cmaes:CmaEs",
+    "ddpg": "_ddpg:Ddpg",
+}
+
+
+def make_controller(name_or_reference: str, space: Space, seed: int) -> Controller:
+    """A built-in controller by its name, or the user's own from `file.py:Class`."""
+    if name_or_reference in CONTROLLERS:
+        return resolve_name(f"{__package__}.{CONTROLLERS[name_or_reference]}")(space, seed)
+    if ":" in name_or_reference:
+        return Custom(name_or_reference, space, seed)
+    nearest = "".join(f" Did you mean {name!r}?" for name in get_close_matches(name_or_reference, CONTROLLERS, 1))
+    raise InputError(
+        f"search.controller is {name_or_reference!r}, not one of {', '.join(CONTROLLERS)} or file.py:Class.{nearest}"
+    )
