@@ -18,7 +18,7 @@ from ray._common.utils import get_system_memory
 from ray._private import ray_constants, utils
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from automc.core import QUIET_ENVIRONMENT
 from automc.engine._cluster_scope import environment, if_killed, temporary_folder
