@@ -7,7 +7,7 @@ import numpy as np
 from automc.controllers._budget import clip
 from automc.controllers._controller import Controller
 from automc.controllers._coordinates import Coordinates, decode, encode, from_position, step, to_position
-from automc.core import Point, Space, Verdict
+from automc.core import Choice, Point, Space, Verdict
 
 _RETRIES = 8
 
@@ -91,6 +91,16 @@ class BuiltIn(Controller):
         """For each position, the deviation of normal noise that changes about so many options in all."""
         chance = min(changes / max(len(self.steps), 1), 0.5)
         return self.steps / 2 / NormalDist().inv_cdf(1 - chance / 2)
+
+    def jump(self, coordinates: Coordinates, rng: np.random.Generator) -> Coordinates:
+        """Now and then, draw an unordered choice afresh: noise on its position would reach only its neighbours."""
+        chance = min(1 / len(coordinates), 0.25)
+        return tuple(
+            int(rng.integers(len(dimension.options)))
+            if isinstance(dimension, Choice) and not dimension.ordered and rng.random() < chance
+            else coordinate
+            for dimension, coordinate in zip(self.space.dimensions, coordinates, strict=True)
+        )
 
     def positions(self, coordinates: Coordinates) -> np.ndarray:
         return np.array(list(map(to_position, self.space.dimensions, coordinates)))

@@ -90,7 +90,7 @@ class Ddpg(BuiltIn):
 
         with torch.no_grad():
             coordinates, self._latest_states = self._walk(act)
-        return coordinates
+        return self.jump(coordinates, rng)
 
     def worth(self, proposal: Coordinates, rng: np.random.Generator) -> np.ndarray:
         worth = super().worth(proposal, rng)
