@@ -1,5 +1,47 @@
 """Search for a faster or smaller version of a PyTorch model. Only the names in `__all__` are public."""
 
-from automc.core import AutomcError, InputError, Metrics
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["AutomcError", "InputError", "Metrics"]
+from automc.controllers import Controller
+from automc.core import AutomcError, InputError, Metrics, Summary
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["AutomcError", "Controller", "InputError", "Metrics", "load", "search"]
+
+
+def search(
+    config: str | PathLike[str] | Mapping[str, Any],
+    *,
+    model: "nn.Module | None" = None,
+    data: Mapping[str, Any] | None = None,
+    reward: Callable[[Metrics, Metrics], float] | None = None,
+) -> Summary:
+    """Runs or resumes a search. The result has `status`, `baseline`, `best` and `front`.
+
+    `model`, `data` (datasets or loaders, under "train", "validation" and "test") and `reward(candidate, baseline)`
+    take the place of the config's. Bad input raises `InputError`; a goal that is not met is `status == "unmet"`.
+    """
+    started = monotonic()
+    from automc.config import load_config
+
+    loaded = load_config(config if isinstance(config, Mapping) else Path(config))
+    from automc.engine import run_search
+
+    return run_search(loaded, started, model, data, reward)
+
+
+def load(path: str | PathLike[str], model: "nn.Module | None" = None, *, trust_code: bool = False) -> "nn.Module":
+    """A new, trainable module from a model's folder, such as `runs/NAME/best`.
+
+    `model` gives the original architecture, and is left as it is. Without it, `trust_code=True` lets automc import
+    the source that the folder names.
+    """
+    from automc.engine import rebuild
+
+    return rebuild(Path(path), model, trust_code)

@@ -4,6 +4,7 @@ import json
 import shlex
 from importlib.metadata import version
 from pathlib import Path
+from time import monotonic
 from typing import Annotated
 
 import typer
@@ -49,6 +50,7 @@ def search(
 
     Exit status: 0 goal met, 1 failed, 2 bad input, 3 goal not met, 130 interrupted.
     """
+    started = monotonic()
     with reporting_failures():
         from automc.config import load_config
 
@@ -56,7 +58,7 @@ def search(
 
         from automc.engine import run_search
 
-        summary = run_search(loaded)
+        summary = run_search(loaded, started)
     raise typer.Exit(Status[summary.status.upper()].value)
 
 

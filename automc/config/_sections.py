@@ -170,7 +170,7 @@ class TrainConfig(Section):
     workers: CountOrAuto = "auto"
     epochs: Annotated[NonNegative | Literal["auto"], expecting("a number from 0, or auto")] = "auto"
     batch_size: Count = 64
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    optimizer: Literal["auto", "muon", "sgd", "adam", "adamw"] = "auto"
     lr: Positive | None = None
     weight_decay: NonNegative = 1e-4
 

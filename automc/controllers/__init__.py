@@ -2,6 +2,6 @@
 
 from automc.controllers._controller import Controller
 from automc.controllers._importances import importances
-from automc.controllers._registry import make_controller
+from automc.controllers._registry import check_controller, make_controller
 
-__all__ = ["Controller", "importances", "make_controller"]
+__all__ = ["Controller", "check_controller", "importances", "make_controller"]

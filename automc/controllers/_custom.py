@@ -1,9 +1,18 @@
 from collections.abc import Mapping
 
-from automc.config import load_code
 from automc.controllers._controller import Controller
 from automc.controllers._coordinates import decode, encode
 from automc.core import InputError, Point, Space, Verdict
+
+
+def load_controller(reference: str) -> type[Controller]:
+    # The config package is slow to import, and `import automc` should not wait for it.
+    from automc.config import load_code
+
+    kind = load_code(reference, "search.controller")
+    if not (isinstance(kind, type) and issubclass(kind, Controller)):
+        raise InputError(f"search.controller: {reference} must be a subclass of automc.Controller")
+    return kind
 
 
 class Custom(Controller):
@@ -12,9 +21,7 @@ class Custom(Controller):
     def __init__(self, reference: str, space: Space, seed: int) -> None:
         super().__init__(space, seed)
         self._name = f"search.controller: {reference}"
-        kind = load_code(reference, "search.controller")
-        if not (isinstance(kind, type) and issubclass(kind, Controller)):
-            raise InputError(f"{self._name} must be a subclass of automc.Controller")
+        kind = load_controller(reference)
         try:
             self._inner = kind(space, seed)
         except TypeError as error:

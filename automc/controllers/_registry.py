@@ -2,7 +2,7 @@ from difflib import get_close_matches
 from pkgutil import resolve_name
 
 from automc.controllers._controller import Controller
-from automc.controllers._custom import Custom
+from automc.controllers._custom import Custom, load_controller
 from automc.core import InputError, Space
 
 # By name, so that only the chosen one's libraries are imported.
@@ -15,6 +15,12 @@ CONTROLLERS = {
     "cmaes": "_cmaes:CmaEs",
     "ddpg": "_ddpg:Ddpg",
 }
+
+
+def check_controller(name_or_reference: str) -> None:
+    """Refuses a user's controller that cannot be imported, before there is a space to build it from."""
+    if name_or_reference not in CONTROLLERS:
+        load_controller(name_or_reference)
 
 
 def make_controller(name_or_reference: str, space: Space, seed: int) -> Controller:

@@ -10,8 +10,17 @@ class Surgery:
 
     kept: dict[str, dict[int, tuple[int, ...]]] = field(default_factory=dict)
     """For each narrowed parameter or buffer, and each of its narrowed axes, the original indices that stay."""
-    skipped: dict[str, int] = field(default_factory=dict)
-    """The modules of removed blocks, each with the number of axes of the zero that it now returns."""
+    skipped: dict[str, Literal["input", "zero"]] = field(default_factory=dict)
+    """The modules of removed blocks, each with what it now returns: its input, or zeros of that shape."""
+
+    def then(self, later: "Surgery") -> "Surgery":
+        """This surgery, followed by one on its result."""
+        kept = {name: dict(axes) for name, axes in self.kept.items()}
+        for name, axes in later.kept.items():
+            for axis, indices in axes.items():
+                before = kept.setdefault(name, {}).get(axis)
+                kept[name][axis] = tuple(before[index] for index in indices) if before else indices
+        return Surgery(kept, self.skipped | later.skipped)
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -8,9 +9,7 @@ from automc.core._errors import InputError
 T = TypeVar("T")
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def to_json(value: object, indent: int | None = None) -> bytes:

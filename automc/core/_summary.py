@@ -42,6 +42,8 @@ class Summary:
     """Why the search failed, or why the goal was not met."""
     metric: str = ""
     seconds: float = 0.0
+    budget_seconds: float = 0.0
+    budget_trials: int | None = None
     hardware: str = ""
     baseline: Entry | None = None
     best: Entry | None = None

@@ -40,6 +40,12 @@ class Trial:
     seconds: float = 0.0
     examples: int = 0
     """The training examples that it has seen, its parent's included."""
+    throughput: float | None = None
+    """Training examples a second, for each core."""
     losses: tuple[tuple[int, float], ...] = ()
     """The training curve: examples seen in this trial, and the mean loss since the entry before."""
     error: str | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_latency_ms / self.metrics.latency_ms if self.metrics and self.baseline_latency_ms else None

@@ -25,6 +25,8 @@ class Split:
     normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The mean and std of each channel, where the inputs are 8-bit pixels."""
     size: int | None = None
+    channels_last: bool = True
+    """The faster layout for convolutions. A model that calls `view` on its activations cannot take it."""
 
     def __post_init__(self) -> None:
         if (self.augmentations or self.size) and not (isinstance(self.arrays, np.ndarray) and self.arrays.ndim == 4):
@@ -67,4 +69,4 @@ class Split:
         images = images.permute(0, 3, 1, 2)
         if self.size is not None and images.shape[2:] != (self.size, self.size):
             images = functional.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
-        return images.contiguous(memory_format=torch.channels_last)
+        return images.contiguous(memory_format=torch.channels_last if self.channels_last else torch.contiguous_format)

@@ -3,6 +3,5 @@
 from automc.store._cache import Cache
 from automc.store._model_folder import read_artifact
 from automc.store._run_folder import RunFolder
-from automc.store._table import trial_speedup
 
-__all__ = ["Cache", "RunFolder", "read_artifact", "trial_speedup"]
+__all__ = ["Cache", "RunFolder", "read_artifact"]

@@ -20,13 +20,16 @@ class Cache:
         caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         self.root = root or Path(os.environ.get("AUTOMC_CACHE") or Path(caches, "automc"))
 
-    def fetch(self, kind: type[T], key: Sequence[str], compute: Callable[[], T]) -> T:
+    def fetch(
+        self, kind: type[T], key: Sequence[str], compute: Callable[[], T], keep: Callable[[T], bool] = lambda _: True
+    ) -> T:
         """The dataclass stored under `key`, which must name all that `compute` depends on."""
         digest = hashlib.sha256(json.dumps([version("automc"), kind.__qualname__, *key]).encode()).hexdigest()
         path = self.root / f"{digest}.json"
         with suppress(OSError, InputError):
             return from_json(kind, path.read_bytes(), path)
         value = compute()
-        with suppress(OSError):
-            write_file(path, to_json(value))
+        if keep(value):
+            with suppress(OSError):
+                write_file(path, to_json(value))
         return value

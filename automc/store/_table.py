@@ -15,20 +15,13 @@ _COLUMNS = (
 )
 
 
-def trial_speedup(trial: Trial) -> float | None:
-    """How many times as fast as the baseline that was timed beside it."""
-    if trial.metrics and trial.metrics.latency_ms and trial.baseline_latency_ms:
-        return trial.baseline_latency_ms / trial.metrics.latency_ms
-    return None
-
-
 def render_table(trials: Sequence[Trial]) -> str:
     overrides = sorted({key for trial in trials for key in trial.policy.overrides})
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, [*_COLUMNS, *overrides]))
     for trial in sorted(trials, key=lambda trial: trial.number):
-        facts = vars(trial) | {"trial": trial.number, "speedup": trial_speedup(trial)}
+        facts = vars(trial) | {"trial": trial.number, "speedup": trial.speedup}
         facts |= asdict(trial.metrics) if trial.metrics else {}
         writer.writerow(map(_cell, [*map(facts.get, _COLUMNS), *map(trial.policy.overrides.get, overrides)]))
     return text.getvalue()

@@ -10,7 +10,6 @@ from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
 from automc.config import without_credentials
 from automc.core import Metrics, Summary, Trial
-from automc.store import trial_speedup
 
 
 def as_text(values: Mapping[str, Any]) -> dict[str, str]:
@@ -26,7 +25,7 @@ def trial_params(trial: Trial) -> dict[str, str]:
 
 def trial_metrics(trial: Trial) -> dict[str, float]:
     measured = asdict(trial.metrics) if trial.metrics else {}
-    return _known(measured | {"reward": trial.reward, "divergence": trial.divergence, "speedup": trial_speedup(trial)})
+    return _known(measured | {"reward": trial.reward, "divergence": trial.divergence, "speedup": trial.speedup})
 
 
 def trial_tags(trial: Trial) -> dict[str, str]:

@@ -9,7 +9,6 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from automc.core import Summary, Trial
-from automc.store import trial_speedup
 from automc.tracking import _wording as wording
 
 _RECENT_TRIALS = 6
@@ -96,7 +95,7 @@ def _describe(trial: Trial, metric: str) -> str:
     if trial.metrics:
         facts.append(f"{metric} {trial.metrics.score:.2f}{' (estimate)' if trial.estimate else ''}")
         facts += [wording.latency(trial.metrics.latency_ms), wording.size(trial.metrics.size_bytes)]
-    if speedup := trial_speedup(trial):
+    if speedup := trial.speedup:
         facts.append(f"{speedup:.2f}×")
     if trial.error:
         facts.append(trial.error)

@@ -1,0 +1,95 @@
+"""Turns the goal into a problem that cheap trials can answer: the least divergence at the cost that is in reach."""
+
+from dataclasses import replace
+from math import log
+
+import numpy as np
+
+from automc.core import Choice, Point, Range, Space, Trial, Verdict
+from automc.engine._forecast import Candidate, Forecast
+from automc.engine._standings import Standings
+from automc.engine._survey import Survey
+
+# Where the first proposals lie, as multiples of the aim's damage.
+_FIRST_PROPOSALS = (1.0, 0.0, 0.5, 1.6, 0.2)
+
+
+class Aim:
+    def __init__(self, survey: Survey, standings: Standings, core_seconds: float, slack: float) -> None:
+        """`core_seconds` is the training that the winner will get. A point may cost `slack` times the aim."""
+        self._survey, self._standings, self._goal = survey, standings, standings.goal
+        self._core_seconds, self._slack = core_seconds, slack
+        self._forecast = Forecast(survey, standings)
+        self._points = self._forecast.points()
+        self.point = self._forecast.choose(map(Candidate, self._points), core_seconds).point
+        self.cost = survey.costs(self.point, self._goal.costs[0])
+        self._exchange_rate = self._measure_exchange_rate()
+
+    def first_proposals(self) -> list[Point]:
+        """The aim, quantization alone, and points on either side."""
+        menu, damage = self._survey.menu, self._forecast.damage
+        return [
+            self.point
+            if multiple == 1
+            else menu.fullest(int8=True)
+            if multiple == 0
+            else min(self._points, key=lambda point: abs(damage(point) - multiple * damage(self.point)))
+            for multiple in _FIRST_PROPOSALS
+        ]
+
+    def space(self, hyperparameters: tuple[Choice | Range, ...], defaults: Point) -> Space:
+        knobs = [knob for knob in self._survey.menu.knobs if len(knob.options) > 1]
+        layers = self._survey.menu.structure.layers
+        whole = self._survey.menu.fullest(int8=True)
+        cost = self._goal.costs[0]
+        described = np.array(
+            [
+                [
+                    list(layers).index(knob.layer),
+                    knob.is_bits,
+                    knob.block is not None,
+                    log(layers[knob.layer].outputs),
+                    self._survey.costs(whole | {knob.name: knob.options[-1]}, cost)
+                    - self._survey.costs(whole | {knob.name: knob.options[0]}, cost),
+                    log(self._survey.damage.shares[knob.name][knob.options[0]] + 1e-4),
+                ]
+                for knob in knobs
+            ]
+        ).reshape(len(knobs), 6)
+        features = (described - described.min(0, initial=np.inf)) / (np.ptp(described, 0) + 1e-12) if knobs else []
+        choices = [Choice(knob.name, knob.options, True, tuple(row)) for knob, row in zip(knobs, features, strict=True)]
+        start = {knob.name: self.point[knob.name] for knob in knobs} | defaults
+        return Space((*choices, *hyperparameters), start, lambda point: self._load(whole | point))
+
+    def verdict(self, trial: Trial) -> Verdict:
+        """What the controller is told of a trial that has only been repaired."""
+        measured, goal = self._standings.metrics(trial), self._goal
+        forecast = self._forecast.score(Candidate(trial.point), self._core_seconds, trial.divergence)
+        verdict = goal.judge(replace(measured, score=forecast))
+        if goal.custom:
+            return verdict
+        reward = -log(max(trial.divergence or 0.0, 1e-7))
+        if goal.minimized:
+            # Half of a measured latency's say goes to the table, which no busy moment can mislead.
+            cost = (getattr(measured, goal.minimized) * self._forecast.cost(trial.point, goal.minimized)) ** 0.5
+            floor = self._forecast.cost(self.point, goal.minimized) / self._slack**2
+            reward -= self._exchange_rate * log(max(cost, floor, 1e-9))
+        excess = {name: amount for name, amount in verdict.excess.items() if name != "max_drop"}
+        if goal.minimized:
+            excess["aim"] = self._load(trial.point) - 1
+        return Verdict(reward, excess)
+
+    def _load(self, point: Point) -> float:
+        beyond = (
+            self._survey.costs(point, self._goal.minimized) / self.cost / self._slack if self._goal.minimized else 0
+        )
+        return max(beyond, self._forecast.load(point))
+
+    def _measure_exchange_rate(self) -> float:
+        """By how many percent damage grows, near the aim, for each percent of cost that is saved."""
+        costs = np.log([self._survey.costs(point, self._goal.costs[0]) / self.cost for point in self._points])
+        damages = np.log([self._forecast.damage(point) for point in self._points])
+        near = np.abs(costs) < 0.2
+        if np.ptp(costs[near]) < 0.02:
+            return 3.0
+        return float(np.clip(-np.polyfit(costs[near], damages[near], 1)[0], 1.0, 12.0))

@@ -1,0 +1,29 @@
+from collections.abc import Mapping
+from time import monotonic
+
+
+class Clock:
+    """The search's time, which adds up over invocations."""
+
+    def __init__(self, budget: float, started: float) -> None:
+        self.budget = budget
+        self._origin = started
+        self._phases: dict[str, float] = {}
+        self._current: tuple[str, float] = "prepare", started
+
+    def resume(self, spent: float, phases: Mapping[str, float]) -> None:
+        self._origin -= spent
+        self._phases = dict(phases)
+
+    def spent(self) -> float:
+        return monotonic() - self._origin
+
+    def left(self) -> float:
+        return self.budget - self.spent()
+
+    def enter(self, phase: str) -> None:
+        self._phases, self._current = self.phases(), (phase, monotonic())
+
+    def phases(self) -> dict[str, float]:
+        name, since = self._current
+        return self._phases | {name: self._phases.get(name, 0.0) + monotonic() - since}

@@ -1,0 +1,201 @@
+"""The search proper: the solver's proposals, then the controller's, with short fine-tunes for the most promising."""
+
+from collections.abc import Callable
+from math import log
+from statistics import median
+
+from automc.core import AutomcError, Choice, Fidelity, Point, Policy, Range, Space, Trial, Verdict, to_json
+from automc.engine._aim import Aim
+from automc.engine._hyperparameters import acts_before_training, defaults
+from automc.engine._orders import Order, Outcome, Placement
+from automc.engine._schedule import Schedule
+from automc.engine._standings import BASELINE
+from automc.engine._study import Study
+
+_SHORT_FINE_TUNES = 4
+_SHORT_SHARE = 0.3
+_TRIALS_WHEN_ALL_TRAIN = 16
+_SLACK, _MOST_SLACK = 1.06, 4.0
+_REPEATS_TO_GIVE_UP = 12
+_HOPELESS = 1.5
+
+
+class Explorer:
+    def __init__(
+        self,
+        schedule: Schedule,
+        placement: Placement,
+        hyperparameters: tuple[Choice | Range, ...],
+        earlier: list[Policy],
+        finishing_cores: int,
+    ) -> None:
+        self._schedule, self._placement, self._finishing_cores = schedule, placement, finishing_cores
+        self._config, self._ledger, self._menu = schedule.config, schedule.ledger, schedule.survey.menu
+        self._standings = schedule.ledger.standings
+        self._fidelity: Fidelity = "short" if schedule.every_trial_trains else "repaired"
+        # A repaired trial says nothing about a learning rate, so those have a controller of their own.
+        self._joint = tuple(each for each in hyperparameters if self._fidelity == "short" or acts_before_training(each))
+        self._training = tuple(each for each in hyperparameters if each not in self._joint)
+        self._core_seconds = max(schedule.exploring_seconds_left(), 0.0) * placement.parallel
+        self._running: dict[int, Trial] = {}
+        self._known = {to_json(trial.policy): trial for trial in self._history(self._fidelity)}
+        self._slack = _SLACK
+        self._exhausted = False
+        self._aim = self._take_aim()
+        self._first = [("earlier run", self._point_of(policy)) for policy in earlier]
+        self._first += [("solver", point | defaults(self._joint)) for point in self._aim.first_proposals()]
+        self._study: Study | None = None
+        space = Space(self._training, defaults(self._training), lambda _: 0.0)
+        self._tuning = self._training and self._new_study(space, self._judge_training, self._history("short"))
+
+    def finished(self) -> bool:
+        seconds = [trial.seconds for trial in self._history(self._fidelity)[-9:]]
+        out_of_time = self._schedule.exploring_seconds_left() < median(seconds or [0.0])
+        trials = self._schedule.trials_left() - len(self._running.keys() - {BASELINE})
+        return self._exhausted or out_of_time or trials <= self._schedule.trials_for_the_finish
+
+    def next_order(self) -> Order | None:
+        if BASELINE not in self._standings.trials:
+            return None if self._running else self._order("baseline", self._fidelity, defaults(self._joint))
+        while self._first:
+            origin, point = self._first.pop(0)
+            if to_json(self._policy(point)) not in self._known:
+                return self._order(origin, self._fidelity, point)
+        return self._short_fine_tune() or self._proposal()
+
+    def promising(self, trial: Trial) -> bool:
+        if trial.metrics:
+            best = self._ledger.best
+            return (
+                trial.origin in ("solver", "earlier run")
+                or not best
+                or self._standings.rank(trial) > self._standings.rank(best)
+            )
+        at = len(trial.losses) - 1
+        others = [
+            other.losses[at][1]
+            for other in self._history("short")
+            if len(other.losses) > at and _methods(other) == _methods(trial)
+        ]
+        return at < 6 or len(others) < 3 or trial.losses[at][1] < _HOPELESS * median(others)
+
+    def learn(self, outcome: Outcome) -> None:
+        del self._running[outcome.trial.number]
+        if outcome.trial.number == BASELINE and not outcome.artifact:
+            raise AutomcError(f"The baseline could not be trained: {outcome.trial.error or 'time ran out'}")
+        trial = self._ledger.record(outcome.trial, outcome.artifact)
+        if trial.fidelity == self._fidelity:
+            self._known[to_json(trial.policy)] = trial
+            if self._study:
+                self._study.tell(trial)
+            return
+        if self._tuning:
+            self._tuning.tell(trial)
+        aim = self._take_aim()
+        if abs(log(aim.cost / self._aim.cost)) > 0.03:
+            self._aim, self._study = aim, None
+
+    def best_hyperparameters(self) -> Point:
+        """Those of the best fine-tune so far, for the long one."""
+        tuned = [trial for trial in self._history("short") if trial.metrics]
+        if not tuned:
+            return defaults(self._training + self._joint)
+        if self._fidelity == "short":
+            return max(tuned, key=self._standings.rank).policy.overrides
+        return max(tuned, key=lambda trial: self._judge_training(trial).reward).policy.overrides
+
+    def _history(self, fidelity: Fidelity) -> list[Trial]:
+        return [trial for trial in self._standings.trials.values() if trial.fidelity == fidelity]
+
+    def _take_aim(self) -> Aim:
+        schedule = self._schedule
+        seconds = schedule.seconds_left() - max(schedule.exploring_seconds_left(), 0.0) if schedule.has_finish else 0.0
+        return Aim(schedule.survey, self._standings, 0.7 * max(seconds, 0.0) * self._finishing_cores, self._slack)
+
+    def _new_study(self, space: Space, judge: Callable[[Trial], Verdict], history: list[Trial]) -> Study:
+        return Study(self._config.search.controller, space, self._config.seed, judge, history)
+
+    def _judge(self, trial: Trial) -> Verdict:
+        if trial.fidelity == "repaired" and self._menu.knobs:
+            return self._aim.verdict(trial)
+        return self._standings.goal.judge(self._standings.metrics(trial))
+
+    def _judge_training(self, trial: Trial) -> Verdict:
+        """The share of its loss that a fine-tune won back, so that different policies compare."""
+        repaired = self._known[to_json(self._policy(trial.point, self._joint))]
+        if self._standings.imitates:
+            return Verdict(1 - (trial.divergence or 0.0) / max(repaired.divergence or 0.0, 1e-7), {})
+        return Verdict(1 - self._standings.drop(trial) / max(self._standings.drop(repaired), 0.1), {})
+
+    def _proposal(self) -> Order | None:
+        while self._slack < _MOST_SLACK:
+            if self._study is None:
+                self._aim = self._take_aim()
+                space = self._aim.space(self._joint, defaults(self._joint))
+                if not space.dimensions:
+                    break
+                self._study = self._new_study(space, self._judge, self._history(self._fidelity))
+            for _ in range(_REPEATS_TO_GIVE_UP):
+                point = self._menu.fullest() | self._study.ask()
+                known = self._known.get(to_json(self._policy(point)))
+                if known is None:
+                    return self._order(self._config.search.controller, self._fidelity, point)
+                if known.number not in self._running:
+                    self._study.tell(known, point)
+            self._slack, self._study = self._slack * 1.3, None
+        self._exhausted = True
+        return None
+
+    def _short_fine_tune(self) -> Order | None:
+        """Spread over the search: the first tells how much training wins back, and later ones find better policies."""
+        schedule = self._schedule
+        if self._fidelity == "short" or not schedule.has_finish or self._study is None:
+            return None
+        begun = self._history("short") + [trial for trial in self._running.values() if trial.fidelity == "short"]
+        seconds = _SHORT_SHARE * self._core_seconds / _SHORT_FINE_TUNES
+        before, after = schedule.overhead(self._placement)
+        left = schedule.exploring_seconds_left()
+        due = (1 - left * self._placement.parallel / self._core_seconds) * (_SHORT_FINE_TUNES + 1) > len(begun)
+        if len(begun) >= _SHORT_FINE_TUNES or not due or seconds < before + after or left < seconds + after:
+            return None
+        verdicts = self._study.verdicts
+        if not verdicts:
+            return None
+        point = self._standings.trials[max(verdicts, key=lambda number: verdicts[number].rank)].point
+        settings = self._tuning.ask() if self._tuning and begun else defaults(self._training)
+        return self._order("promoted", "short", point | settings, seconds)
+
+    def _order(self, origin: str, fidelity: Fidelity, point: Point, seconds: float | None = None) -> Order:
+        number = BASELINE if origin == "baseline" else self._ledger.new_number()
+        policy = self._policy(point, self._joint + self._training)
+        trial = Trial(number, "stopped", fidelity, policy, point, origin, started=self._ledger.clock.spent())
+        self._running[number] = trial
+        if fidelity == self._fidelity:
+            self._known[to_json(policy)] = trial
+        epochs = self._config.train.epochs
+        before, after = self._schedule.overhead(self._placement)
+        if seconds is None:
+            seconds = self._schedule.exploring_seconds_left(at_most=True) - after
+            if epochs == "auto":
+                seconds = min(seconds, before + self._core_seconds / _TRIALS_WHEN_ALL_TRAIN)
+        return Order(trial, seconds=seconds, epochs=None if epochs == "auto" else epochs)
+
+    def _policy(self, point: Point, dimensions: tuple[Choice | Range, ...] | None = None) -> Policy:
+        names = [each.name for each in (self._joint if dimensions is None else dimensions)]
+        return self._menu.policy(point, {name: point[name] for name in names if name in point})
+
+    def _point_of(self, policy: Policy) -> Point:
+        usable = {each.name: policy.overrides[each.name] for each in self._joint if _allows(each, policy.overrides)}
+        return self._menu.nearest(policy) | defaults(self._joint) | usable
+
+
+def _methods(trial: Trial) -> Point:
+    """Losses compare only under the same distillation."""
+    return {key: value for key, value in trial.policy.overrides.items() if key.startswith("methods.")}
+
+
+def _allows(dimension: Choice | Range, overrides: Point) -> bool:
+    value = overrides.get(dimension.name)
+    if isinstance(dimension, Choice):
+        return dimension.name in overrides and value in dimension.options
+    return isinstance(value, int | float) and dimension.low <= value <= dimension.high

@@ -1,0 +1,144 @@
+"""What a point would be worth after training, by all that the trials so far have shown."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from math import hypot, sqrt
+from statistics import NormalDist, fmean, median
+
+from automc.core import Cost, Metrics, Point, Trial
+from automc.engine._standings import Standings
+from automc.engine._survey import Survey
+from automc.reward import COSTS
+from automc.search_spaces import Recovery, solve
+
+# Equally likely outcomes, in standard deviations.
+_OUTCOMES = [NormalDist().inv_cdf((index + 0.5) / 9) for index in range(9)]
+_DIVERGENCE_DOUBT, _LATENCY_DOUBT, _BYTES_DOUBT = 0.12, 0.02, 0.005
+# A training step takes this many times as long as scoring, and shrinks more slowly than its MACs do.
+_TRAINING_TO_SCORING, _TIME_POWER = 4.5, 0.7
+
+
+@dataclass(frozen=True)
+class Candidate:
+    point: Point
+    parent: Trial | None = None
+    """A trained model to prune further, in place of the original."""
+
+
+class Forecast:
+    def __init__(self, survey: Survey, standings: Standings) -> None:
+        self._survey, self._standings, self._goal = survey, standings, standings.goal
+        self._names = [knob.name for knob in survey.menu.knobs]
+        scored = [trial for trial in standings.attempts if trial.divergence is not None]
+        repaired = [trial for trial in scored if trial.fidelity == "repaired"]
+        self._repaired = {self._key(trial.point): trial for trial in repaired}
+        self._damage = survey.damage.fitted([(trial.point, trial.divergence or 0.0) for trial in repaired])
+        trained = [trial for trial in scored if trial.examples]
+        self._recovery = Recovery.fit(
+            [(self.damage(trial.point), self._practice(trial), trial.divergence or 0.0) for trial in trained]
+        )
+        self._latency_scale = median(
+            [standings.metrics(trial).latency_ms / survey.costs(trial.point, "latency_ms") for trial in scored] or [1.0]
+        )
+        speeds = [
+            trial.throughput * self._work(trial.point)
+            for trial in sorted(trained, key=lambda trial: trial.seconds)[-2:]
+            if trial.throughput
+        ]
+        self._speed = fmean(speeds or [1 / (_TRAINING_TO_SCORING * survey.workload.baseline.seconds_per_example)])
+
+    def damage(self, point: Point) -> float:
+        """The divergence after repair: measured if it has been, else predicted."""
+        trial = self._repaired.get(self._key(point))
+        return max(trial.divergence, 1e-7) if trial and trial.divergence is not None else self._damage(point)
+
+    def points(self, within: Point | None = None, around: Point | None = None) -> list[Point]:
+        """The solver's best at every cost and the points already tried, cut from `within` and holding `around`."""
+        menu = self._survey.menu
+        shares = {
+            knob.name: {
+                option: self._damage.shares[knob.name][option]
+                for option in knob.options
+                if (within is None or knob.is_bits or option <= within[knob.name])
+                and (around is None or option == around[knob.name] or (not knob.is_bits and option > around[knob.name]))
+            }
+            for knob in menu.knobs
+        }
+        widest = {name: max(options) for name, options in shares.items()}
+        in_int8 = widest | {knob.name: min(shares[knob.name]) for knob in menu.knobs if knob.is_bits}
+        costs: list[Callable[[Point], float]] = [partial(self._survey.costs, cost=cost) for cost in self._goal.costs]
+        if len(self._goal.limits) > 1:
+            costs.append(lambda point: sum(self._loads(point)))
+        references = [widest, in_int8] if in_int8 != widest else [widest]
+        solved = [point for cost in costs for point in solve(shares, cost, references)]
+        tried = [dict(zip(self._names, key, strict=True)) for key in self._repaired]
+        return solved + [point for point in tried if all(point[name] in shares[name] for name in shares)]
+
+    def load(self, point: Point) -> float:
+        """The largest share of a limit that the point is predicted to take."""
+        return max(self._loads(point), default=0.0)
+
+    def cost(self, point: Point, cost: Cost) -> float:
+        return self._survey.costs(point, cost) * (self._latency_scale if cost == "latency_ms" else 1)
+
+    def score(self, candidate: Candidate, core_seconds: float, damage: float | None = None) -> float:
+        point, parent, standings = candidate.point, candidate.parent, self._standings
+        examples = core_seconds * self._speed / self._work(point) + self._inherited(candidate)
+        drop = standings.slope * self._recovery(self.damage(point) if damage is None else damage, examples)
+        # A child answers much as its parent does, so it keeps its bad luck. Good luck would not count.
+        return self._goal.baseline.score - drop + (min(standings.luck(parent), 0.0) if parent else 0.0)
+
+    def _metrics(self, candidate: Candidate, core_seconds: float) -> Metrics:
+        point, score, standings = candidate.point, self.score(candidate, core_seconds), self._standings
+        predicted = self._survey.costs.metrics(point, score)
+        latency = predicted.latency_ms * self._latency_scale
+        if tried := self._repaired.get(self._key(point)):
+            measured = standings.metrics(tried)
+            return replace(measured, score=score, latency_ms=sqrt(latency * measured.latency_ms))
+        return replace(predicted, latency_ms=latency)
+
+    def choose(self, candidates: Iterable[Candidate], core_seconds: float, to_beat: Trial | None = None) -> Candidate:
+        """The one with the greatest expected gain over `to_beat`. A miss gains nothing, so this leaves a margin."""
+        incumbent = self._goal.judge(self._standings.metrics(to_beat) if to_beat else self._goal.baseline)
+
+        def worth(candidate: Candidate) -> tuple[float, ...]:
+            likely = self._metrics(candidate, core_seconds)
+            verdicts = [self._goal.judge(self._worse(likely, deviations)) for deviations in _OUTCOMES]
+            gains = [max(verdict.reward - incumbent.reward, 0.0) * verdict.met * incumbent.met for verdict in verdicts]
+            miss, reward = fmean(verdict.miss for verdict in verdicts), fmean(verdict.reward for verdict in verdicts)
+            return fmean(gains), -miss, reward, likely.score
+
+        return max(candidates, key=worth)
+
+    def _worse(self, metrics: Metrics, deviations: float) -> Metrics:
+        drop = self._goal.baseline.score - metrics.score
+        # The closer a model is to the original, the fewer answers are left to chance.
+        chance = min(self._standings.standard_error / 2, sqrt(max(drop, 0.0) * self._standings.standard_error))
+        return replace(
+            metrics,
+            score=metrics.score - deviations * hypot(chance, _DIVERGENCE_DOUBT * drop),
+            latency_ms=metrics.latency_ms * (1 + deviations * _LATENCY_DOUBT),
+            size_bytes=round(metrics.size_bytes * (1 + deviations * _BYTES_DOUBT)),
+        )
+
+    def _key(self, point: Point) -> tuple[int, ...]:
+        return tuple(point[name] for name in self._names)
+
+    def _loads(self, point: Point) -> list[float]:
+        return [self.cost(point, COSTS[name]) / limit for name, limit in self._goal.limits.items()]
+
+    def _work(self, point: Point) -> float:
+        return (self._survey.costs(point, "macs") / max(self._goal.baseline.macs, 1)) ** _TIME_POWER
+
+    def _practice(self, trial: Trial) -> float:
+        """The examples that would have taught it as much, had it been trained in one go."""
+        parent = None if trial.parent is None else self._standings.trials[trial.parent]
+        return trial.examples - (parent.examples if parent else 0) + self._inherited(Candidate(trial.point, parent))
+
+    def _inherited(self, candidate: Candidate) -> float:
+        """The more that is cut from a parent, the less of its training carries over."""
+        if candidate.parent is None:
+            return 0.0
+        share = min(self._damage(candidate.parent.point) / self._damage(candidate.point), 1.0)
+        return 0.9 * share**2 * self._practice(candidate.parent)

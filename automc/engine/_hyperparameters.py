@@ -1,0 +1,28 @@
+"""The hyperparameters that a search varies."""
+
+from automc.config import default_of
+from automc.core import Choice, Point, Range
+from automc.engine._workload import Workload, shaping
+from automc.trainers import LEARNING_RATES, choose_optimizer
+
+
+def searched_hyperparameters(workload: Workload, macs: int) -> tuple[Choice | Range, ...]:
+    """The config's, and the learning rate unless the config sets it or leaves the optimizer open."""
+    config = workload.config
+    searched = config.hyperparameters()
+    if config.train.epochs == 0:
+        return tuple(dimension for dimension in searched if acts_before_training(dimension))
+    if config.train.lr is not None or any(dimension.name == "train.optimizer" for dimension in searched):
+        return searched
+    optimizer: str = config.train.optimizer
+    if optimizer == "auto":
+        optimizer = choose_optimizer(workload.subject.model, macs, config.train.batch_size)
+    return (*searched, Range("train.lr", *LEARNING_RATES[optimizer], log=True))
+
+
+def acts_before_training(dimension: Choice | Range) -> bool:
+    return dimension.name == "methods.prune" or bool(shaping({dimension.name: None}))
+
+
+def defaults(dimensions: tuple[Choice | Range, ...]) -> Point:
+    return {dimension.name: default_of(dimension) for dimension in dimensions}

@@ -1,0 +1,126 @@
+"""Records each trial in the log, and keeps all that derives from the log current."""
+
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import Any
+
+from automc.core import Artifact, AutomcError, Entry, Summary, Trial, TrialCounts
+from automc.engine._clock import Clock
+from automc.engine._standings import BASELINE, Standings
+from automc.reward import describe
+from automc.store import RunFolder
+from automc.tracking import MlflowLog, Progress
+
+_FAILURES_TO_GIVE_UP = 5
+
+
+def _folder_name(number: int) -> str:
+    return f"trial-{number}"
+
+
+class Ledger:
+    def __init__(
+        self,
+        folder: RunFolder,
+        standings: Standings,
+        clock: Clock,
+        mlflow: MlflowLog,
+        progress: Progress,
+        summary: Summary,
+    ) -> None:
+        self.standings, self.clock, self.summary = standings, clock, summary
+        self.best: Trial | None = None
+        self.front: list[Trial] = []
+        self.test_scores: dict[int, float] = {}
+        self._folder, self._mlflow, self._progress = folder, mlflow, progress
+        standings.add(*folder.trials())
+        self._last_number = max(standings.trials, default=BASELINE)
+        self._failures_from_the_start = 0
+        self._choose()
+
+    def new_number(self) -> int:
+        self._last_number += 1
+        return self._last_number
+
+    def artifact(self, trial: Trial) -> Artifact:
+        return self._folder.artifact(_folder_name(trial.number))
+
+    def record(self, trial: Trial, artifact: Artifact | None = None) -> Trial:
+        """Returns the trial as it was logged."""
+        # Files come before the record that promises them.
+        if artifact:
+            self._folder.keep(_folder_name(trial.number), artifact)
+            if trial.number == BASELINE:
+                self._folder.save_baseline(artifact.onnx)
+        (trial,) = self.amend(trial)
+        if trial.number != BASELINE:
+            self._progress.trial(trial, self.summary)
+        if trial.status == "failed" and not any(other.metrics for other in self.standings.attempts):
+            self._failures_from_the_start += 1
+            if self._failures_from_the_start == _FAILURES_TO_GIVE_UP:
+                raise AutomcError(f"The first {_FAILURES_TO_GIVE_UP} trials all failed. The last said: {trial.error}")
+        return trial
+
+    def amend(self, *trials: Trial) -> list[Trial]:
+        """Logs trials, perhaps again, with their verdicts."""
+        self.standings.add(*trials)
+        judged = [self._judged(trial) for trial in trials]
+        self.standings.add(*judged)
+        for trial in judged:
+            self._folder.append(trial)
+            if trial.number != BASELINE:
+                self._mlflow.record(trial)
+        self._choose()
+        self.publish()
+        return judged
+
+    def publish(self, **changes: Any) -> Summary:
+        attempts = self.standings.attempts
+        baseline = self.standings.trials.get(BASELINE)
+        self.summary = replace(
+            self.summary,
+            goal=describe(self.standings.goal),
+            seconds=self.clock.spent(),
+            phases=self.clock.phases(),
+            baseline=replace(self._entry(baseline), path="baseline") if baseline else None,
+            best=replace(self._entry(self.best), path="best") if self.best else None,
+            front=tuple(map(self._entry, self.front)),
+            trials=TrialCounts(**Counter(str(trial.status) for trial in attempts)),
+            mlflow=self._mlflow.run,
+            **changes,
+        )
+        self._folder.write_table(attempts)
+        self._folder.write_summary(self.summary)
+        return self.summary
+
+    def _judged(self, trial: Trial) -> Trial:
+        if trial.metrics is None:
+            return trial
+        verdict = self.standings.goal.judge(self.standings.metrics(trial))
+        return replace(trial, reward=verdict.reward, met=verdict.met)
+
+    def _choose(self) -> None:
+        kept = self._folder.kept()
+        numbers = {number for number in self.standings.trials if _folder_name(number) in kept}
+        if numbers:
+            best, self.front = self.standings.front(numbers)
+            if self.best is None or best.number != self.best.number:
+                self._folder.set_best(_folder_name(best.number))
+            self.best = best
+        # The untouched model stays until the end, in case the final timing leaves nothing better.
+        for name in kept - {_folder_name(trial.number) for trial in self.front} - {_folder_name(BASELINE)}:
+            self._folder.drop(name)
+
+    def _entry(self, trial: Trial) -> Entry:
+        return Entry(
+            **asdict(self.standings.metrics(trial)),
+            test_score=self.test_scores.get(trial.number),
+            trial=trial.number,
+            speedup=trial.speedup or 1.0,
+            path=f"front/{_folder_name(trial.number)}",
+        )
+
+    def close(self) -> None:
+        """Leaves on disk only the front."""
+        if all(trial.number != BASELINE for trial in self.front):
+            self._folder.drop(_folder_name(BASELINE))

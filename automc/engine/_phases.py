@@ -1,0 +1,57 @@
+"""Starts Ray, and runs the search and the finish on it."""
+
+from automc.config import Config
+from automc.controllers import check_controller
+from automc.core import InputError, Policy
+from automc.engine._explorer import Explorer
+from automc.engine._finisher import Finisher
+from automc.engine._hyperparameters import searched_hyperparameters
+from automc.engine._placement import place_finish, place_search
+from automc.engine._schedule import ACTOR_START_SECONDS, Schedule
+from automc.store import RunFolder, read_artifact
+from automc.tracking import Progress
+
+RAY_START_SECONDS = 5.0
+
+
+def check_plan(config: Config) -> list[Policy]:
+    """Refuses a controller or an earlier run that cannot be used. Returns that run's policies, the best first."""
+    check_controller(config.search.controller)
+    if config.search.start_from is None:
+        return []
+    path = config.search.start_from
+    summary = RunFolder(path).summary() if path.is_dir() else None
+    if summary is None or summary.best is None:
+        raise InputError(f"search.start_from: {path} is not the folder of a search that has a result")
+    return [read_artifact(path / entry.path).policy for entry in (summary.best, *summary.front)]
+
+
+def run_phases(schedule: Schedule, earlier: list[Policy], progress: Progress) -> None:
+    config, workload, ledger = schedule.config, schedule.survey.workload, schedule.ledger
+    if schedule.trials_left() <= 0 or schedule.seconds_left() < RAY_START_SECONDS + ACTOR_START_SECONDS:
+        return
+    # Ray takes seconds to import, which bad input and a finished run need not wait for.
+    from automc.engine._cluster import connect
+    from automc.engine._tune import SharedWorkload, run_phase
+
+    progress.phase("Starting Ray")
+    with connect(config.cluster.address) as cluster:
+        searching = place_search(config, cluster.node_cpus, len(workload.baseline.file))
+        finishing = place_finish(config, cluster.node_cpus)
+        shared = SharedWorkload(workload)
+
+        ledger.clock.enter("search")
+        hyperparameters = searched_hyperparameters(workload, ledger.standings.goal.baseline.macs)
+        cores = finishing.threads * max(finishing.train_workers, 1)
+        explorer = Explorer(schedule, searching, hyperparameters, earlier, cores)
+        if not explorer.finished():
+            progress.phase("Searching")
+            # A trial that hangs must leave the finish some time.
+            seconds = (schedule.exploring_seconds_left(at_most=True) + schedule.seconds_left()) / 2
+            run_phase(explorer, shared, searching, seconds + schedule.grace_seconds, cluster.scratch)
+
+        ledger.clock.enter("finish")
+        finisher = Finisher(schedule, finishing, explorer.best_hyperparameters())
+        if ledger.best and schedule.seconds_left() > ACTOR_START_SECONDS and not finisher.finished():
+            progress.phase("Fine-tuning the most promising policy")
+            run_phase(finisher, shared, finishing, schedule.seconds_left() + schedule.grace_seconds, cluster.scratch)

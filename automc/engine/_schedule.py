@@ -1,0 +1,89 @@
+"""How the search's time and its number of trials are shared between exploring and finishing."""
+
+from dataclasses import dataclass
+
+from automc.config import Config
+from automc.engine._ledger import Ledger
+from automc.engine._orders import Placement
+from automc.engine._placement import RAY_TRAIN_START_SECONDS
+from automc.engine._standings import FRONT_SIZE
+from automc.engine._survey import Survey
+
+ACTOR_START_SECONDS = 8.0
+# Training is what turns into accuracy, so exploring gets the smaller share: up to the second, until enough is tried.
+_EXPLORING_SHARES = 0.22, 0.4
+_EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
+_ENOUGH_TRIALS = 56
+_CLOSING_SECONDS = 6.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: Config
+    survey: Survey
+    ledger: Ledger
+    test_examples: int
+    cores_here: int
+
+    @property
+    def every_trial_trains(self) -> bool:
+        epochs = self.config.train.epochs
+        return epochs != 0 and (epochs != "auto" or not self.survey.menu.knobs)
+
+    @property
+    def has_finish(self) -> bool:
+        """A search of hyperparameters alone, for a set number of epochs, returns just what it measured."""
+        epochs = self.config.train.epochs
+        return epochs == "auto" or (epochs != 0 and bool(self.survey.menu.knobs))
+
+    @property
+    def trials_for_the_finish(self) -> int:
+        cap = self.config.search.trials
+        return 0 if not self.has_finish or cap == 1 else 1 if cap and cap < 24 else 3
+
+    @property
+    def final_timing_seconds(self) -> float:
+        return min(max(0.012 * self.config.search.time, 1.0), 10.0)
+
+    @property
+    def grace_seconds(self) -> float:
+        """How late a trial may be before it is stopped."""
+        return 0.04 * self.config.search.time
+
+    def trials_left(self) -> float:
+        cap = self.config.search.trials
+        return float("inf") if cap is None else cap - len(self.ledger.standings.attempts)
+
+    def seconds_left(self) -> float:
+        """For trials: what remains once the closing measurements have their time."""
+        share = sum(1 / (trial.speedup or 1.0) for trial in self.ledger.front if trial.number)
+        files = 1 + share * min(FRONT_SIZE / max(len(self.ledger.front), 1), 1.3)
+        testing = files * self.test_examples * self.survey.workload.baseline.seconds_per_example / self.cores_here
+        closing = _CLOSING_SECONDS + self.final_timing_seconds + min(testing, 0.15 * self.config.search.time)
+        return self.ledger.clock.left() - closing
+
+    def exploring_seconds_left(self, at_most: bool = False) -> float:
+        left = self.seconds_left()
+        if not self.has_finish:
+            return left
+        phases = self.ledger.clock.phases()
+        explored, total = phases.get("search", 0.0), left + phases.get("search", 0.0) + phases.get("finish", 0.0)
+        share = _EXPLORING_SHARES[at_most or len(self.ledger.standings.attempts) < _ENOUGH_TRIALS]
+        if self.every_trial_trains:
+            share = _EXPLORING_SHARE_WHEN_ALL_TRAIN
+        return min(ACTOR_START_SECONDS + share * total - explored, left)
+
+    def finishing_seconds(self) -> float:
+        """All that is left; but a search that its number of trials ends early does not then train for hours."""
+        left = self.seconds_left()
+        if self.config.search.trials and self.trials_left() <= self.trials_for_the_finish:
+            return min(left, ACTOR_START_SECONDS + 2 * self.ledger.clock.phases().get("search", 0.0))
+        return left
+
+    def overhead(self, placement: Placement) -> tuple[float, float]:
+        """The seconds that a trial which trains spends before its training, and after it."""
+        workload = self.survey.workload
+        cheap = sorted(trial.seconds for trial in self.ledger.standings.attempts if trial.estimate)
+        rest = cheap[len(cheap) // 2] if cheap else 1.5
+        scoring = len(workload.subject.validation) * workload.baseline.seconds_per_example / placement.threads
+        return rest + RAY_TRAIN_START_SECONDS * bool(placement.train_workers), 1.0 + rest / 2 + 0.7 * scoring

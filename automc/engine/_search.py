@@ -1,0 +1,150 @@
+"""A search from end to end: prepare, search, finish, report."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from automc.config import Config, dump_config
+from automc.core import Artifact, Policy, Summary, Trial
+from automc.engine._baseline import Measured, measure_baseline
+from automc.engine._clock import Clock
+from automc.engine._closing import score_on_test, time_again
+from automc.engine._inputs import Inputs, load_inputs
+from automc.engine._ledger import Ledger
+from automc.engine._phases import check_plan, run_phases
+from automc.engine._schedule import Schedule
+from automc.engine._standings import BASELINE, Standings
+from automc.engine._survey import Survey, find_menu, survey
+from automc.engine._verdict import conclusion, write_documents
+from automc.models import save_weights
+from automc.reward import Reward
+from automc.runtimes import hardware
+from automc.search_spaces import Menu
+from automc.store import RunFolder
+from automc.tracking import MlflowLog, Progress
+
+_SURVEY_SHARE = 0.15
+_LEAST_WAIT_FOR_MLFLOW = 30.0
+
+
+def run_search(
+    config: Config,
+    started: float,
+    model: nn.Module | None = None,
+    data: Mapping[str, Any] | None = None,
+    reward: Reward | None = None,
+) -> Summary:
+    """`started` is when the command began, on the monotonic clock."""
+    folder, clock = RunFolder(config.output), Clock(config.search.time, started)
+    folder.check()
+    earlier = check_plan(config)
+    progress = Progress(config.search.time, clock.spent, config.output)
+    with progress:
+        progress.phase("Loading the model and the data")
+        inputs = load_inputs(config, model, data, reward)
+        progress.phase("Measuring the baseline")
+        measured = measure_baseline(inputs)
+        menu = find_menu(inputs, measured)
+        with folder.claim(inputs.identity):
+            for warning in measured.warnings:
+                progress.warn(warning)
+            before = folder.summary() if folder.trials() else None
+            if before and _is_finished(before, config):
+                summary = before
+            else:
+                if before:
+                    clock.resume(before.seconds, before.phases)
+                summary = _run(inputs, measured, menu, earlier, folder, clock, progress, before)
+    progress.close(summary)
+    return summary
+
+
+def _is_finished(summary: Summary, config: Config) -> bool:
+    search, trials = config.search, summary.budget_trials
+    more_trials = trials is not None and (search.trials is None or search.trials > trials)
+    return summary.status in ("met", "unmet") and search.time <= summary.budget_seconds and not more_trials
+
+
+def _run(
+    inputs: Inputs,
+    measured: Measured,
+    menu: Menu,
+    earlier: list[Policy],
+    folder: RunFolder,
+    clock: Clock,
+    progress: Progress,
+    before: Summary | None,
+) -> Summary:
+    config = inputs.config
+    folder.write_text("config.yaml", dump_config(config))
+    mlflow = MlflowLog(config.tracking.uri, config.output, config.name, before.mlflow if before else None)
+    summary = Summary(
+        name=config.name,
+        metric=inputs.task.metric,
+        budget_seconds=config.search.time,
+        budget_trials=config.search.trials,
+        hardware=hardware(),
+        warnings=measured.warnings,
+        left_whole=menu.structure.left_whole if config.space else {},
+    )
+    ledger = Ledger(folder, Standings(inputs, measured.metrics), clock, mlflow, progress, summary)
+    ledger.publish()
+    try:
+        progress.phase("Measuring each choice's cost and sensitivity")
+        deadline = clock.spent() + _SURVEY_SHARE * clock.left()
+        surveyed = survey(inputs, measured, menu, lambda: clock.spent() > deadline)
+        if measured.baseline.pretrained:
+            _record_baseline(ledger, surveyed, measured)
+        mlflow.start(config.model_dump(mode="json", exclude_none=True), ledger.standings.attempts)
+        cores, test = torch.get_num_threads(), inputs.data.test
+        schedule = Schedule(config, surveyed, ledger, len(test or ()), cores)
+        with _logged_to(folder.log_path):
+            run_phases(schedule, earlier, progress)
+        clock.enter("report")
+        if ledger.best:
+            progress.phase("Timing the front again" + (", and scoring it on the test set" if test else ""))
+            time_again(surveyed.workload, ledger, schedule.final_timing_seconds)
+            if test:
+                score_on_test(surveyed.workload, ledger, test, cores)
+        ledger.close()
+        ledger.publish(**conclusion(schedule))
+    except BaseException as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        ledger.publish(status="interrupted" if interrupted else "failed", reason=None if interrupted else str(error))
+        raise
+    finally:
+        write_documents(config, ledger, folder)
+        if warning := mlflow.finish(ledger.summary, max(clock.left(), _LEAST_WAIT_FOR_MLFLOW)):
+            progress.warn(warning)
+            ledger.publish(warnings=(*ledger.summary.warnings, warning))
+        ledger.publish()
+    return ledger.summary
+
+
+def _record_baseline(ledger: Ledger, surveyed: Survey, measured: Measured) -> None:
+    """Again on resume, since its files are dropped at the end unless it is on the front."""
+    workload, policy = surveyed.workload, surveyed.menu.policy({})
+    trial = ledger.standings.trials.get(BASELINE) or Trial(
+        BASELINE,
+        "completed",
+        "untouched",
+        policy,
+        origin="baseline",
+        metrics=measured.metrics,
+        divergence=0.0,
+        hardware=hardware(),
+        baseline_latency_ms=measured.metrics.latency_ms,
+    )
+    ledger.record(
+        trial, Artifact(workload.baseline.file, save_weights(workload.subject.model), policy, workload.manifest({}))
+    )
+
+
+@contextmanager
+def _logged_to(path: Path) -> Iterator[None]:
+    with path.open("a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
+        yield

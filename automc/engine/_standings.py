@@ -1,0 +1,76 @@
+"""The finished trials, judged against the goal."""
+
+from dataclasses import replace
+
+from automc.core import Cost, Metrics, Trial
+from automc.engine._inputs import Inputs
+from automc.reward import Goal, choose_front
+from automc.search_spaces import points_per_divergence
+
+BASELINE = 0
+"""The number of the untouched model's record."""
+
+# Each model on the front is kept on disk, timed again and scored on the test set, all within the search's time.
+FRONT_SIZE = 5
+
+
+class Standings:
+    def __init__(self, inputs: Inputs, unlogged_baseline: Metrics) -> None:
+        self.trials: dict[int, Trial] = {}
+        self.goal = Goal(inputs.config.goal, unlogged_baseline, inputs.reward)
+        self.slope = points_per_divergence([])
+        """Points of score lost for each unit of divergence."""
+        self._task, self._examples = inputs.task, len(inputs.subject.validation)
+        config = inputs.config
+        distils = config.methods.distill and all(each.name != "methods.distill" for each in config.hyperparameters())
+        self.imitates = config.space is not None and distils
+        """Whether every trial strives to match the original, so that divergence foretells its score."""
+
+    @property
+    def standard_error(self) -> float:
+        return self._task.standard_error(self.goal.baseline.score, self._examples)
+
+    @property
+    def attempts(self) -> list[Trial]:
+        return [trial for trial in self.trials.values() if trial.number != BASELINE]
+
+    def add(self, *trials: Trial) -> None:
+        self.trials |= {trial.number: trial for trial in trials}
+        if BASELINE in self.trials and (baseline := self.trials[BASELINE].metrics):
+            self.goal = replace(self.goal, baseline=baseline)
+        self.slope = points_per_divergence(
+            # Estimates all share one subset, and so one error.
+            [
+                (trial.divergence, self.drop(trial), self.standard_error * (5 if trial.estimate else 1))
+                for trial in self.attempts
+                if trial.divergence is not None
+            ]
+        )
+
+    def drop(self, trial: Trial) -> float:
+        return self.goal.baseline.score - self.metrics(trial).score
+
+    def metrics(self, trial: Trial) -> Metrics:
+        """With the latency that its speed-up gives, so that trials timed under different loads compare."""
+        assert trial.metrics and trial.speedup
+        return replace(trial.metrics, latency_ms=self.goal.baseline.latency_ms / trial.speedup)
+
+    def luck(self, trial: Trial) -> float:
+        """The points by which its score is probably too high: half of what its divergence does not explain."""
+        if trial.divergence is None or not self.imitates:
+            return 0.0
+        return (self.slope * trial.divergence - self.drop(trial)) / 2
+
+    def rank(self, trial: Trial) -> tuple[float, ...]:
+        """Higher is better. To be chosen over a safer model, one must also meet the goal without its luck."""
+        metrics = self.metrics(trial)
+        steadied = replace(metrics, score=metrics.score - self.luck(trial))
+        verdict, steady = self.goal.judge(metrics), self.goal.judge(steadied)
+        return -verdict.miss, steady.met, (verdict if self.goal.custom else steady).reward, steadied.score
+
+    def front(self, numbers: set[int]) -> tuple[Trial, list[Trial]]:
+        """The best of some fully scored trials, and the front among them."""
+        best = max((self.trials[number] for number in sorted(numbers)), key=self.rank)
+        cost: Cost = self.goal.costs[0]
+        models = {number: self.metrics(self.trials[number]) for number in numbers}
+        return best, [self.trials[number] for number in choose_front(models, cost, best.number, FRONT_SIZE)]

@@ -1,0 +1,126 @@
+"""Finds what can be compressed, and measures each choice's cost and sensitivity. Measurements are cached."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+from automc.core import Choice
+from automc.engine._baseline import Measured
+from automc.engine._inputs import Inputs
+from automc.engine._scoring import predict
+from automc.engine._workload import Workload, spread_rows
+from automc.graph import analyse
+from automc.policies import RANKINGS, Pruner, Ranking
+from automc.reward import Goal
+from automc.runtimes import Session, calibrate, hardware, quantize, serialise, time_in_turn
+from automc.search_spaces import (
+    CostModel,
+    Damage,
+    LatencyModel,
+    LatencyTable,
+    Menu,
+    Sensitivities,
+    build_menu,
+    measure_latencies,
+    measure_sensitivities,
+    useless_widths,
+)
+from automc.store import Cache
+
+# Repair and estimates take as many examples as these amounts of work allow.
+_SAMPLE_MACS, _SAMPLE_SIZES = 8e9, (32, 1024)
+_ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
+_FAITHFUL_DIVERGENCE = 0.01
+
+
+@dataclass(frozen=True)
+class Survey:
+    workload: Workload
+    menu: Menu
+    costs: CostModel
+    damage: Damage
+
+
+@dataclass(frozen=True)
+class _Rankings:
+    groups: dict[str, Ranking]
+
+
+def find_menu(inputs: Inputs, measured: Measured) -> Menu:
+    goal = Goal(inputs.config.goal, measured.metrics, inputs.reward)
+    return build_menu(analyse(inputs.subject.model, inputs.subject.inputs(2)), inputs.config.space, goal.costs)
+
+
+def survey(inputs: Inputs, measured: Measured, menu: Menu, out_of_time: Callable[[], bool]) -> Survey:
+    config, subject, macs = inputs.config, inputs.subject, max(measured.metrics.macs, 1)
+    sample_size = min(int(np.clip(_SAMPLE_MACS / macs, *_SAMPLE_SIZES)), len(subject.train))
+    sample = subject.inputs(sample_size)
+    cache, content = Cache(), [inputs.identity[key] for key in ("model.source", "model.weights", "data")]
+    content += [repr((config.data.image.size, menu.structure.layers))]
+
+    int8 = _int8_file(measured, menu, sample)
+    batch = subject.inputs(config.target.batch_size)
+    files = [(Session(file, config.target.threads), batch) for file in (measured.baseline.file, int8)]
+    float_ms, int8_ms = time_in_turn(files, 0.5)
+    costs = CostModel(menu, measured.metrics, None)
+    if menu.knobs and "latency_ms" in Goal(config.goal, measured.metrics, inputs.reward).costs:
+        key = [repr((menu.structure.layers, menu.knobs)), hardware(), repr(config.target)]
+        table = cache.fetch(
+            LatencyTable, key, lambda: measure_latencies(menu, config.target.batch_size, config.target.threads)
+        )
+        costs = CostModel(menu, measured.metrics, LatencyModel(menu, table, float_ms, int8_ms))
+        if Goal(config.goal, measured.metrics, inputs.reward).costs == ("latency_ms",):
+            menu = menu.without(useless_widths(menu, costs))
+
+    def rank(method: str) -> dict[str, Ranking]:
+        def compute() -> _Rankings:
+            return _Rankings(RANKINGS[method](subject.model, menu.structure, sample))
+
+        return cache.fetch(_Rankings, [*content, method], compute).groups if any(k.group for k in menu.knobs) else {}
+
+    searched = (each for each in config.hyperparameters() if each.name == "methods.prune" and isinstance(each, Choice))
+    rankings = {method: rank(method) for method in next((each.options for each in searched), [config.methods.prune])}
+
+    def probe() -> Sensitivities:
+        pruner, order = Pruner(subject.model, menu.structure, sample), rankings[config.methods.prune]
+        return measure_sensitivities(menu, subject.model, pruner, order, inputs.task, sample, out_of_time)
+
+    key = [*content, config.methods.prune, repr(menu.knobs)]
+    shares = cache.fetch(Sensitivities, key, probe, lambda found: found.complete).divergences if menu.knobs else {}
+
+    workload = Workload(
+        config=config,
+        task=inputs.task,
+        subject=subject,
+        source=inputs.source,
+        baseline=measured.baseline,
+        teacher=_teacher(inputs, measured, int8 if int8_ms < 0.9 * float_ms else None),
+        rankings=rankings,
+        sample_size=sample_size,
+        estimate_size=max(_FEWEST_FOR_AN_ESTIMATE, int(_ESTIMATE_MACS / macs)),
+        preprocessing=inputs.data.preprocessing,
+        classes=inputs.data.classes,
+    )
+    return Survey(workload, menu, costs, Damage(shares))
+
+
+def _int8_file(measured: Measured, menu: Menu, sample: Any) -> bytes:
+    layers = menu.shape(menu.fullest(int8=True)).int8 or menu.structure.layers.keys()
+    ranges = calibrate(measured.graph, layers, tree_map(lambda tensor: tensor[:64], sample), torch.get_num_threads())
+    return serialise(quantize(measured.graph, layers, ranges))
+
+
+def _teacher(inputs: Inputs, measured: Measured, faster: bytes | None) -> bytes | None:
+    baseline, validation = measured.baseline, inputs.subject.validation
+    if not baseline.pretrained:
+        return None
+    if faster:
+        rows = spread_rows(validation, 128)
+        outputs = predict(Session(faster, torch.get_num_threads()), validation, rows)
+        if inputs.task.divergence(outputs, [output[rows] for output in baseline.outputs]) < _FAITHFUL_DIVERGENCE:
+            return faster
+    return baseline.file

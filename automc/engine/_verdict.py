@@ -1,0 +1,48 @@
+"""How a search ended, and the documents that say so."""
+
+from math import ceil
+from typing import Any
+
+from automc.config import Config, dump_config
+from automc.controllers import importances
+from automc.core import AutomcError
+from automc.engine._hyperparameters import searched_hyperparameters
+from automc.engine._ledger import Ledger
+from automc.engine._schedule import Schedule
+from automc.reward import explain_miss
+from automc.store import RunFolder
+from automc.tracking import render_report
+
+_SECONDS_FOR_A_TRIAL = 45
+
+
+def conclusion(schedule: Schedule) -> dict[str, Any]:
+    """The fields of the summary that are known only at the end."""
+    ledger, standings = schedule.ledger, schedule.ledger.standings
+    scored = [trial for trial in standings.attempts if trial.metrics]
+    if not scored and (failed := [trial for trial in standings.attempts if trial.error]):
+        raise AutomcError(f"Every trial failed. The last said: {failed[-1].error}")
+    if not scored or ledger.best is None:
+        needed = ceil((2 * ledger.clock.spent() + _SECONDS_FOR_A_TRIAL) / 60)
+        return {"status": "unmet", "reason": f"No trial fitted in the time. It needs about search.time={needed}m."}
+
+    metrics = standings.metrics(ledger.best)
+    met = standings.goal.judge(metrics).met
+    dimensions = searched_hyperparameters(schedule.survey.workload, standings.goal.baseline.macs)
+    tuned = [(trial.point, trial.reward or 0.0) for trial in scored if trial.fidelity == "short"]
+    return {
+        "status": "met" if met else "unmet",
+        "reason": None if met else explain_miss(standings.goal, metrics),
+        "importances": importances(dimensions, tuned) if dimensions else {},
+    }
+
+
+def write_documents(config: Config, ledger: Ledger, folder: RunFolder) -> None:
+    policy = ledger.best.policy if ledger.best else None
+    folder.write_text("report.html", render_report(ledger.summary, list(ledger.standings.trials.values()), policy))
+    if policy and config.space is None:
+        name = f"{config.name}-best"
+        winner = config.fixed(policy.overrides).model_copy(
+            update={"name": name, "output": config.output.with_name(name)}
+        )
+        folder.write_text("best-config.yaml", dump_config(winner))

@@ -1,0 +1,100 @@
+"""What every trial needs, as one value that is sent to each worker once."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from automc.config import Config
+from automc.core import Manifest
+from automc.data import Split
+from automc.policies import Ranking
+from automc.tasks import Task
+
+_SHAPING_KEYS = ("model.args.", "data.image.size")
+
+
+def shaping(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The hyperparameters that change the model or its input, and not only its training."""
+    return {key: value for key, value in overrides.items() if key.startswith(_SHAPING_KEYS)}
+
+
+def sized(split: Split, overrides: Mapping[str, Any]) -> Split:
+    return split.resized(overrides["data.image.size"]) if "data.image.size" in overrides else split
+
+
+def spread_rows(split: Split, count: int) -> Tensor:
+    """Always the same rows, from all over the split: data is often sorted by label."""
+    return torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:count]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model and its data."""
+
+    model: nn.Module
+    train: Split
+    validation: Split
+
+    def inputs(self, count: int) -> Any:
+        """A batch of training examples, repeated if there are too few."""
+        rows = spread_rows(self.train, count)
+        return self.train.batch(rows[torch.arange(count) % len(rows)])[0]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The untouched model's file, and what it does."""
+
+    file: bytes
+    free_batch: bool
+    outputs: list[Tensor]
+    """On the validation set."""
+    pretrained: bool
+    seconds_per_example: float
+    """To score it, on one core."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    task: Task
+    subject: Subject
+    source: Callable[..., nn.Module] | None
+    baseline: Baseline
+    teacher: bytes | None
+    """The fastest file that answers as the original does."""
+    rankings: dict[str, dict[str, Ranking]]
+    """The subject's, by pruning method."""
+    sample_size: int
+    estimate_size: int
+    preprocessing: dict[str, Any]
+    classes: tuple[int | str, ...]
+
+    def manifest(self, overrides: Mapping[str, Any]) -> Manifest:
+        """That of the subject, or a variant of it, before any surgery."""
+        config = self.config.fixed(overrides)
+        size = config.data.image.size
+        return Manifest(
+            source=config.model.source if config.model and self.source else None,
+            args=config.model.args if config.model and self.source else {},
+            preprocessing=self.preprocessing | ({"size": [size, size]} if size else {}),
+            classes=self.classes,
+        )
+
+    def variant(self, overrides: Mapping[str, Any]) -> Subject:
+        """The subject, with searched model arguments and a searched image size."""
+        config, subject = self.config.fixed(overrides), self.subject
+        subject = replace(
+            subject, train=sized(subject.train, overrides), validation=sized(subject.validation, overrides)
+        )
+        if self.source and config.model and any(key.startswith("model.args.") for key in overrides):
+            torch.manual_seed(config.seed)
+            model = self.source(**deepcopy(config.model.args)).eval()
+            if self.baseline.pretrained:
+                model.load_state_dict(subject.model.state_dict())
+            subject = replace(subject, model=model)
+        return subject

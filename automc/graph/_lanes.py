@@ -1,0 +1,223 @@
+"""Follows every channel through a trace, to learn which channels can only be removed together.
+
+Each layer's output channels start new lanes. A sum joins the lanes that meet in it, a concatenation lines them up,
+and an operation that is not understood fixes them. This is the dependency graph of Fang et al. (DepGraph, 2023), kept
+for each channel instead of each layer, so that padded and concatenated tensors need no offsets.
+"""
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from automc.graph._layers import layer_of
+from automc.graph._trace import Call, Value
+
+Ids = NDArray[np.int64]
+
+_ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "sqrt", "rsqrt", "erf", "maximum", "minimum"),
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid"),
+    *("hardtanh", "hardswish", "hardsigmoid", "clamp", "clip", "clone", "contiguous", "detach", "to", "float"),
+}
+_REARRANGEMENTS = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim"),
+    *("getitem", "expand", "expand_as"),
+}
+_NORMS = {"batch_norm": 1, "instance_norm": 1, "prelu": 1, "layer_norm": -1, "rms_norm": -1}
+
+
+@dataclass(frozen=True)
+class _Lanes:
+    axis: int
+    ids: Ids
+
+
+class _NotUnderstood(Exception):
+    pass
+
+
+class LaneMap:
+    def __init__(self, calls: list[Call]) -> None:
+        self.tensors: dict[tuple[str, int], Ids] = {}
+        """The lane of each index, along each axis of a parameter or buffer that runs over channels."""
+        self.layer_inputs: dict[str, Ids] = {}
+        self.layer_outputs: dict[str, Ids] = {}
+        self._parents: list[int] = []
+        self._fixed: list[tuple[Ids, str]] = []
+        self._lanes: dict[Value, _Lanes] = {}
+        for call in calls:
+            self._follow(call)
+
+    def roots(self, ids: Ids) -> Ids:
+        """One id for all the lanes that have been joined."""
+        return np.array([self._root(lane) for lane in ids.tolist()], dtype=np.int64)
+
+    def fixed(self) -> dict[int, str]:
+        """The roots that must stay, with the reason for each."""
+        return {root: reason for ids, reason in reversed(self._fixed) for root in self.roots(ids).tolist()}
+
+    def _root(self, lane: int) -> int:
+        while self._parents[lane] != lane:
+            self._parents[lane] = self._parents[self._parents[lane]]
+            lane = self._parents[lane]
+        return lane
+
+    def _new(self, count: int, fixed_because: str | None = None) -> Ids:
+        ids = np.arange(len(self._parents), len(self._parents) + count)
+        self._parents.extend(ids.tolist())
+        if fixed_because:
+            self._fixed.append((ids, fixed_because))
+        return ids
+
+    def _join(self, first: Ids, second: Ids) -> None:
+        for one, other in zip(first.tolist(), second.tolist(), strict=True):
+            self._parents[self._root(other)] = self._root(one)
+
+    def _fix(self, values: list[Value], reason: str) -> None:
+        self._fixed += [(self._lanes[value].ids, reason) for value in values if value in self._lanes]
+
+    def _along(self, value: Value, axis: int) -> Ids:
+        """The lanes along one axis of a value; fixed ones, if its channels lie elsewhere."""
+        axis %= len(value.shape)
+        if value in self._lanes and self._lanes[value].axis == axis:
+            return self._lanes[value].ids
+        self._fix([value], "its channels are used as positions")
+        return self._new(value.shape[axis], "its channels are tied to a tensor of fixed width")
+
+    def _own(self, value: Value | None, axis: int, ids: Ids) -> None:
+        if value is None:
+            return
+        if value.stored is None:
+            self._fixed.append((ids, "its channels meet a computed weight"))
+        else:
+            self._join(self.tensors.setdefault((value.stored, axis), ids), ids)
+
+    def _follow(self, call: Call) -> None:
+        try:
+            if name := layer_of(call):
+                self._lanes[call.outputs[0]] = self._layer(call, name)
+            elif any(value in self._lanes for value in call.inputs):
+                self._lanes[call.outputs[0]] = self._operation(call)
+        except _NotUnderstood:
+            self._fix(call.inputs, f"its channels pass through `{call.name}`")
+        self._fix([value for value in call.outputs if value.is_output], "its channels are the model's output")
+
+    def _layer(self, call: Call, name: str) -> _Lanes:
+        source, weight = call.argument(0, "input"), call.argument(1, "weight")
+        axis = len(source.shape) - len(weight.shape) + 1
+        groups = call.argument(6, "groups", 1) if call.name != "linear" else 1
+        inputs = self._along(source, axis)
+        if groups == 1:
+            outputs = self._new(weight.shape[0])
+            self._own(weight, 1, inputs)
+        elif groups == len(inputs):
+            outputs = inputs.repeat(weight.shape[0] // groups)
+        else:
+            outputs = self._new(weight.shape[0], "it is a grouped convolution")
+            self._fixed.append((inputs, "it feeds a grouped convolution"))
+        self._own(weight, 0, outputs)
+        self._own(call.argument(2, "bias"), 0, outputs)
+        self.layer_inputs[name], self.layer_outputs[name] = inputs, outputs
+        return _Lanes(axis, outputs)
+
+    def _operation(self, call: Call) -> _Lanes:
+        if len(call.outputs) != 1:
+            raise _NotUnderstood
+        if call.name in _ELEMENTWISE:
+            return self._elementwise(call)
+        if call.name in ("cat", "concat", "concatenate"):
+            return self._concatenation(call)
+        if call.inputs[0] not in self._lanes:
+            raise _NotUnderstood
+        lanes = self._lanes[call.inputs[0]]
+        if call.name in _NORMS:
+            return self._norm(call, lanes)
+        if call.name in _REARRANGEMENTS:
+            return self._rearrangement(call, lanes)
+        if call.name in ("mean", "sum", "amax"):
+            return self._reduction(call, lanes)
+        if call.name == "pad":
+            return self._padding(call, lanes)
+        spatial = "pool" in call.name or call.name == "interpolate"
+        if spatial and lanes.axis == 1 and call.outputs[0].shape[1] == len(lanes.ids):
+            return lanes
+        raise _NotUnderstood
+
+    def _elementwise(self, call: Call) -> _Lanes:
+        tracked = next(value for value in call.inputs if value in self._lanes)
+        ids, from_end = self._lanes[tracked].ids, self._lanes[tracked].axis - len(tracked.shape)
+        if call.outputs[0].shape[from_end] != len(ids):
+            raise _NotUnderstood
+        for value in call.inputs:
+            if len(value.shape) < -from_end or value.shape[from_end] == 1:
+                self._fix([value], "its channels are broadcast")
+            elif value.live:
+                self._join(ids, self._along(value, from_end))
+            else:
+                self._own(*_stored_axis(value, from_end), ids)
+        return _Lanes(len(call.outputs[0].shape) + from_end, ids)
+
+    def _concatenation(self, call: Call) -> _Lanes:
+        axis = next(self._lanes[value].axis for value in call.inputs if value in self._lanes)
+        if call.argument(1, "dim", call.kwargs.get("axis", 0)) % len(call.outputs[0].shape) != axis:
+            raise _NotUnderstood
+        return _Lanes(axis, np.concatenate([self._along(value, axis) for value in call.inputs]))
+
+    def _norm(self, call: Call, lanes: _Lanes) -> _Lanes:
+        source, *parameters = call.inputs
+        if lanes.axis != _NORMS[call.name] % len(source.shape) or any(len(value.shape) > 1 for value in parameters):
+            raise _NotUnderstood
+        for value in parameters:
+            if value.shape == lanes.ids.shape:
+                self._own(value, 0, lanes.ids)
+        return lanes
+
+    def _rearrangement(self, call: Call, lanes: _Lanes) -> _Lanes:
+        """Makes the same call on a tensor of positions, to see where each channel goes."""
+        source = call.inputs[0]
+        if len(call.inputs) > 1 and call.name != "expand_as":
+            raise _NotUnderstood
+        shape = [-1 if axis == lanes.axis else 1 for axis in range(len(source.shape))]
+        marked = torch.arange(len(lanes.ids)).view(shape).expand(source.shape).contiguous()
+        args, kwargs = tree_map_only(
+            Value, lambda value: marked if value is source else torch.empty(value.shape), (call.args, call.kwargs)
+        )
+        (moved,) = tree_leaves(call.function(*args, **kwargs))
+        varying = [axis for axis in range(moved.ndim) if moved.diff(dim=axis).any()]
+        if len(varying) != 1:
+            raise _NotUnderstood
+        order = moved.movedim(varying[0], 0).reshape(moved.shape[varying[0]], -1)[:, 0].numpy()
+        # A slice or a shuffle picks channels by position, and pruning moves them.
+        if not np.array_equal(order, np.arange(len(lanes.ids)).repeat(len(order) // len(lanes.ids))):
+            raise _NotUnderstood
+        return _Lanes(varying[0], lanes.ids[order])
+
+    def _reduction(self, call: Call, lanes: _Lanes) -> _Lanes:
+        rank, reduced = len(call.inputs[0].shape), call.argument(1, "dim", call.kwargs.get("axis"))
+        axes = np.atleast_1d(lanes.axis if reduced is None else reduced) % rank
+        if lanes.axis in axes:
+            raise _NotUnderstood
+        dropped = 0 if len(call.outputs[0].shape) == rank else int((axes < lanes.axis).sum())
+        return _Lanes(lanes.axis - dropped, lanes.ids)
+
+    def _padding(self, call: Call, lanes: _Lanes) -> _Lanes:
+        start = 2 * (len(call.inputs[0].shape) - 1 - lanes.axis)
+        before, after = call.argument(1, "pad")[start : start + 2] or (0, 0)
+        if min(before, after) < 0 or (before + after and call.argument(2, "mode", "constant") != "constant"):
+            raise _NotUnderstood
+        reason = "its channels are added to padding of a fixed width"
+        return _Lanes(lanes.axis, np.concatenate([self._new(before, reason), lanes.ids, self._new(after, reason)]))
+
+
+def _stored_axis(value: Value, from_end: int) -> tuple[Value, int]:
+    """The parameter behind a view such as `gain[:, None, None]`, and its axis that runs over channels."""
+    width, source = value.shape[from_end], value
+    while source.producer and source.producer.name in _REARRANGEMENTS and prod(source.shape) == width:
+        source = source.producer.inputs[0]
+    if source is not value and prod(source.shape) == width and width in source.shape:
+        return source, source.shape.index(width)
+    return value, len(value.shape) + from_end

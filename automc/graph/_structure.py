@@ -1,0 +1,110 @@
+"""What can be pruned in a model. Each group and each block is proved by trying it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from automc.core import Surgery
+from automc.graph._blocks import Branch, find_branches
+from automc.graph._groups import Group, find_groups, narrowing
+from automc.graph._lanes import Ids, LaneMap
+from automc.graph._layers import Layer, find_layers
+from automc.graph._surgery import operate
+from automc.graph._trace import stored_tensors, trace
+from automc.models import forward
+
+
+@dataclass(frozen=True)
+class Block:
+    """A residual block that can be removed."""
+
+    name: str
+    layers: tuple[str, ...]
+    removal: Surgery
+
+
+@dataclass(frozen=True)
+class Structure:
+    layers: dict[str, Layer]
+    """In the order in which they run."""
+    groups: dict[str, Group]
+    blocks: dict[str, Block]
+    branch_ends: frozenset[str]
+    """The layers whose output is added to a shortcut."""
+    left_whole: dict[str, str]
+    shapes: dict[str, tuple[int, ...]]
+
+    def surgery(self, removed_channels: Mapping[str, Ids], removed_blocks: tuple[str, ...]) -> Surgery:
+        surgery = narrowing({self.groups[name]: channels for name, channels in removed_channels.items()}, self.shapes)
+        for name in removed_blocks:
+            surgery = surgery.then(self.blocks[name].removal)
+        return surgery
+
+    def widths(self, group_widths: Mapping[str, int]) -> dict[str, list[int]]:
+        """Each layer's input and output channels, once the named groups have these widths."""
+        widths = {name: [layer.inputs, layer.outputs] for name, layer in self.layers.items()}
+        for name, width in group_widths.items():
+            group = self.groups[name]
+            if width < group.width:
+                for side, members in enumerate((group.readers, group.producers)):
+                    for layer, rows in members.items():
+                        widths[layer][side] -= (group.width - width) * rows.shape[1]
+        return widths
+
+
+def analyse(model: nn.Module, example: Any) -> Structure:
+    """`example` is a batch of two or more, so that a reshape which spills into the batch axis is noticed."""
+    calls = trace(model, example)
+    shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
+    groups, left_whole = find_groups(LaneMap(calls))
+    branches = find_branches(calls)
+    experiment = _Experiment(model, example)
+    for group in list(groups.values()):
+        try:
+            experiment.run(narrowing({group: np.array([0])}, shapes))
+        except Exception as error:  # The user's forward may raise anything.
+            left_whole[group.name] = f"the model fails once it is narrowed: {str(error).partition(chr(10))[0]}"
+            del groups[group.name]
+    blocks = [block for branch in branches if branch.modules and (block := _removable(branch, experiment))]
+    return Structure(
+        layers=find_layers(model, calls),
+        groups=groups,
+        blocks={block.name: block for block in blocks},
+        branch_ends=frozenset(branch.last for branch in branches if branch.last),
+        left_whole=left_whole,
+        shapes=shapes,
+    )
+
+
+class _Experiment:
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        self._model, self._example = model, example
+        self._shapes = [output.shape for output in self._outputs(model)]
+
+    def run(self, surgery: Surgery) -> list[Tensor]:
+        outputs = self._outputs(operate(self._model, surgery))
+        if [output.shape for output in outputs] != self._shapes:
+            raise ValueError("its output changes shape")
+        return outputs
+
+    @torch.no_grad()
+    def _outputs(self, model: nn.Module) -> list[Tensor]:
+        return forward(model, self._example)
+
+
+def _removable(branch: Branch, experiment: _Experiment) -> Block | None:
+    block = None
+    try:
+        silenced = experiment.run(branch.silenced)
+        block = Block(branch.modules[0], branch.layers, branch.silenced)
+        # Where the module that makes the sum does nothing else, all of it can go, which also trains faster.
+        bypass = Surgery(skipped={branch.home: "input"})
+        if all(map(torch.equal, experiment.run(bypass), silenced)):
+            block = Block(branch.home, branch.layers, bypass)
+    except Exception:  # The user's forward may raise anything.
+        pass
+    return block

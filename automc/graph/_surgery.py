@@ -1,0 +1,54 @@
+"""Physically narrows a model and takes blocks out of it."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from automc.core import Surgery
+from automc.graph._trace import stored_tensors
+
+
+class Skipped(nn.Module):
+    """Stands where a module of a removed block stood."""
+
+    def __init__(self, zero: bool) -> None:
+        super().__init__()
+        self.zero = zero
+
+    def forward(self, x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+        return torch.zeros_like(x) if self.zero else x
+
+    def extra_repr(self) -> str:
+        return f"zero={self.zero}"
+
+
+def operate(model: nn.Module, surgery: Surgery) -> nn.Module:
+    """A new model, with the surgery done."""
+    model = deepcopy(model)
+    tensors = stored_tensors(model)
+    for name, axes in surgery.kept.items():
+        for axis, indices in axes.items():
+            # Assigning to `data` keeps tied weights tied.
+            tensors[name].data = tensors[name].data.index_select(axis, torch.tensor(indices))
+    for owner in {name.rpartition(".")[0] for name in surgery.kept}:
+        _restate_widths(model.get_submodule(owner))
+    for name, returns in surgery.skipped.items():
+        model.set_submodule(name, Skipped(returns == "zero").train(model.training), strict=True)
+    return model
+
+
+def _restate_widths(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = module.weight.shape
+    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        if module.groups > 1:
+            module.groups = len(module.weight) * module.groups // module.out_channels
+        module.out_channels, module.in_channels = len(module.weight), module.weight.shape[1] * module.groups
+    elif isinstance(module, nn.modules.batchnorm._NormBase):
+        module.num_features = len(next(iter(stored_tensors(module).values())))
+    elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        module.normalized_shape = tuple(module.weight.shape)
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = len(module.weight)

@@ -1,0 +1,118 @@
+"""Records one eager forward pass as a graph of torch calls, whatever Python lies between them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from automc.models import forward
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor at one moment: an in-place call makes a new value."""
+
+    shape: tuple[int, ...]
+    live: bool = False
+    """Whether it depends on the model's input."""
+    stored: str | None = None
+    """Its name, for a parameter or a buffer."""
+    producer: "Call | None" = None
+    users: list["Call"] = field(default_factory=list)
+    is_output: bool = False
+
+
+@dataclass(eq=False)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    scope: tuple[str, ...]
+    """The modules that it ran inside, outermost first."""
+    inputs: list[Value]
+    outputs: list[Value] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return function_name(self.function)
+
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    """One name for all spellings of an operation: `add`, `add_`, `__add__`, `__iadd__` and `__radd__`."""
+    name = getattr(function, "__name__", "")
+    if name.startswith("__") and name[2] in "ir" and name[3:-2] in ("add", "sub", "mul", "div", "truediv", "pow"):
+        return name[3:-2]
+    return name.strip("_")
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def trace(model: nn.Module, example: Any) -> list[Call]:
+    recorder = _Recorder()
+    for name, tensor in stored_tensors(model).items():
+        recorder.value(tensor).stored = name
+    for tensor in tree_leaves(example):
+        recorder.value(tensor).live = True
+    with torch.no_grad(), _scopes(model, recorder.scope), recorder:
+        outputs = forward(model, example)
+    for tensor in outputs:
+        recorder.value(tensor).is_output = True
+    return recorder.calls
+
+
+def _tensors(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+@contextmanager
+def _scopes(model: nn.Module, scope: list[str]) -> Iterator[None]:
+    def leave(*_: Any) -> None:
+        scope.pop()
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: scope.append(name)))
+                hooks.enter_context(module.register_forward_hook(leave))
+        yield
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.scope: list[str] = []
+        # Holding each tensor keeps its id from being reused.
+        self._values: dict[int, tuple[Tensor, Value]] = {}
+
+    def value(self, tensor: Tensor) -> Value:
+        return self._values.setdefault(id(tensor), (tensor, Value(tuple(tensor.shape))))[1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = _tensors((args, kwargs))
+        versions = {id(tensor): tensor._version for tensor in given}
+        result = func(*args, **kwargs)
+        made = [args[0]] if function_name(func) == "setitem" else _tensors(result)
+        # An input that comes back unchanged, as from dropout at inference, is no call at all.
+        made = [tensor for tensor in made if versions.get(id(tensor)) != tensor._version]
+        if made:
+            inputs = [self.value(tensor) for tensor in given]
+            call = Call(func, *tree_map_only(Tensor, self.value, (args, kwargs)), tuple(self.scope), inputs)  # type: ignore[call-arg]
+            for value in inputs:
+                value.users.append(call)
+            for tensor in made:
+                call.outputs.append(Value(tuple(tensor.shape), any(value.live for value in inputs), producer=call))
+                self._values[id(tensor)] = tensor, call.outputs[-1]
+            self.calls.append(call)
+        return result

@@ -1,0 +1,21 @@
+from collections.abc import Mapping
+from math import log
+
+from automc.core import Cost, Metrics
+
+
+def choose_front(models: Mapping[int, Metrics], cost: Cost, keep: int, most: int) -> list[int]:
+    """At most `most` models that none beats on both score and cost, cheapest first. `keep` is always among them."""
+    front: list[int] = []
+    for number in sorted(models, key=lambda number: (getattr(models[number], cost), -models[number].score, number)):
+        if number == keep or all(models[number].score > models[other].score for other in front):
+            front.append(number)
+
+    def gap_left(at: int) -> float:
+        before, after = (max(getattr(models[front[side]], cost), 1e-9) for side in (at - 1, at + 1))
+        return log(after / before)
+
+    while len(front) > most:
+        inner = [at for at in range(1, len(front) - 1) if front[at] != keep]
+        del front[min(inner, key=gap_left) if inner else -(front[0] == keep)]
+    return front

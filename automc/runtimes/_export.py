@@ -1,0 +1,127 @@
+"""Turns a PyTorch model into a plain float ONNX graph, with each layer's node marked."""
+
+import io
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+import torch
+from onnx import GraphProto, ModelProto, helper, numpy_helper
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from automc.models import forward
+from automc.runtimes._onnx_graph import OPSET, attributes, mark_layer, replace_nodes
+from automc.runtimes._session import open_session, session_options
+
+ONNX_SIZE_LIMIT = 2**31 - 1
+
+
+class _Flat(nn.Module):
+    """ONNX has lists of tensors where a model may have nests."""
+
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        super().__init__()
+        self.model = model
+        self._nesting = tree_flatten(example)[1]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(forward(self.model, tree_unflatten(tensors, self._nesting)))
+
+
+def export_float(model: nn.Module, example: Any, free_batch: bool = True) -> ModelProto:
+    """`model` must be in evaluation mode. Batch normalisation and constants come out folded."""
+    flat, tensors = _Flat(model, example).eval(), tuple(tree_leaves(example))
+    with torch.no_grad():
+        inputs, outputs = _names("input", len(tensors)), _names("output", len(flat(*tensors)))
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            flat,
+            tensors,
+            file,  # type: ignore[arg-type]
+            input_names=inputs,
+            output_names=outputs,
+            dynamic_axes={name: {0: "batch"} for name in inputs + outputs} if free_batch else None,
+            opset_version=OPSET,
+            do_constant_folding=False,  # Folding here would lose the weights' names.
+            dynamo=False,  # Several times faster, and every trial exports.
+        )
+    exported = onnx.load_from_string(file.getvalue())
+    _mark_layers(exported.graph)
+    _drop_added_zeros(exported.graph)
+    exported = _fold(exported)
+    _pool_instead_of_reducing(exported)
+    return exported
+
+
+def _names(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
+
+
+def _mark_layers(graph: GraphProto) -> None:
+    owners = {
+        name: name.removeprefix("model.").removesuffix(".weight")
+        for name in [tensor.name for tensor in graph.initializer] + [node.output[0] for node in graph.node]
+        if name.startswith("model.") and name.endswith(".weight")
+    }
+    for serial, node in enumerate(graph.node):
+        if node.op_type == "Transpose" and node.input[0] in owners:
+            owners[node.output[0]] = owners[node.input[0]]
+        elif node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in owners:
+            mark_layer(node, owners[node.input[1]], serial)
+
+
+def _drop_added_zeros(graph: GraphProto) -> None:
+    """Removes what is left of a removed block: `x + zeros_like(x)`."""
+    zeros_like: dict[str, str] = {}
+    shape_of = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Shape" and not node.attribute}
+    for node in graph.node:
+        if node.op_type == "ConstantOfShape" and node.input[0] in shape_of:
+            if not numpy_helper.to_array(attributes(node)["value"]).any():
+                zeros_like[node.output[0]] = shape_of[node.input[0]]
+        elif node.op_type == "Add" and (zeros := set(node.input) & zeros_like.keys()) and len(zeros) == 1:
+            node.CopyFrom(helper.make_node("Identity", [name for name in node.input if name not in zeros], node.output))
+    replace_nodes(graph, list(graph.node))
+
+
+def _fold(model: ModelProto) -> ModelProto:
+    """ONNX Runtime's basic level writes only standard operators."""
+    options = session_options(threads=1)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
+        open_session(model.SerializeToString(), options)
+        folded = onnx.load(options.optimized_model_filepath)
+    del folded.opset_import[:]
+    folded.opset_import.extend(model.opset_import)
+    return folded
+
+
+def _pool_instead_of_reducing(model: ModelProto) -> None:
+    """A mean over an image has no int8 kernel, but the same thing spelled as pooling does."""
+    graph = model.graph
+    if not any(node.op_type == "ReduceMean" for node in graph.node):
+        return
+    shapes = onnx.shape_inference.infer_shapes(model).graph.value_info
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in shapes}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    nodes = []
+    for node in graph.node:
+        over_image = (
+            node.op_type == "ReduceMean"
+            and ranks.get(node.input[0]) == 4
+            and node.input[-1] in constants
+            and sorted(numpy_helper.to_array(constants[node.input[-1]]) % 4) == [2, 3]
+        )
+        if over_image:
+            pooled = f"{node.output[0]}/pooled"
+            nodes.append(helper.make_node("GlobalAveragePool", node.input[:1], [pooled]))
+            shaping = "Identity" if attributes(node).get("keepdims", 1) else "Flatten"
+            nodes.append(helper.make_node(shaping, [pooled], node.output))
+        else:
+            nodes.append(node)
+    replace_nodes(graph, nodes)

@@ -1,0 +1,118 @@
+"""Times single layers on the runtime, from its own profile of a one-layer graph."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from automc.graph import Layer
+from automc.runtimes._onnx_graph import OPSET, mark_layer, serialise
+from automc.runtimes._quantize import quantize
+from automc.runtimes._session import open_session, session_options
+
+_ROUNDS = 4
+_MACS_IN_A_TURN = 2e7
+_OPEN_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What decides a layer's time. Equal kernels are timed once."""
+
+    inputs: int
+    outputs: int
+    groups: int
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    positions: tuple[int, ...]
+    int8: bool
+
+    @classmethod
+    def of(cls, layer: Layer, inputs: int, outputs: int, int8: bool) -> "Kernel":
+        groups = inputs if layer.depthwise else layer.groups
+        return cls(inputs, outputs, groups, layer.kernel, layer.stride, layer.positions, int8)
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """In milliseconds."""
+
+    work: float
+    entering: float
+    """Bringing a plain float tensor into the kernel's number format and layout."""
+    leaving: float
+
+
+def time_kernels(kernels: Sequence[Kernel], batch_size: int, threads: int) -> list[KernelTime]:
+    times = []
+    with tempfile.TemporaryDirectory() as folder:
+        for start in range(0, len(kernels), _OPEN_AT_ONCE):
+            some = kernels[start : start + _OPEN_AT_ONCE]
+            probes = [_Probe(kernel, batch_size, threads, Path(folder, str(at))) for at, kernel in enumerate(some)]
+            # In turn, so that a busy moment spoils only a part of each one's runs.
+            for probe in probes * _ROUNDS:
+                probe.run()
+            times += [probe.result() for probe in probes]
+    return times
+
+
+class _Probe:
+    def __init__(self, kernel: Kernel, batch_size: int, threads: int, prefix: Path) -> None:
+        model, shape = _one_layer(kernel)
+        if kernel.int8:
+            model = quantize(model, ["probe"], {"input": (0.0, 1.0), "output": (0.0, 1.0)})
+        options = session_options(threads)
+        options.enable_profiling, options.profile_file_prefix = True, str(prefix)
+        self._session = open_session(serialise(model), options)
+        self._feed = {"input": np.random.default_rng(0).random((batch_size, *shape), np.float32)}
+        macs = batch_size * kernel.inputs * kernel.outputs * prod(kernel.kernel + kernel.positions) / kernel.groups
+        self._runs = int(np.clip(_MACS_IN_A_TURN / macs, 2, 8))
+
+    def run(self) -> None:
+        for _ in range(self._runs):
+            self._session.run(None, self._feed)
+
+    def result(self) -> KernelTime:
+        durations: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for event in json.loads(Path(self._session.end_profiling()).read_bytes()):
+            if event["cat"] == "Node":
+                durations[event["name"], event["args"]["op_name"]].append(event["dur"])
+        nodes = [(operator, np.sort(runs)[: len(runs) // 4].mean() / 1000) for (_, operator), runs in durations.items()]
+        # `Shape` does nothing, so its time is the profiler's own.
+        overhead = next(time for operator, time in nodes if operator == "Shape")
+        operators = [operator for operator, _ in nodes if operator != "Shape"]
+        times = [max(float(time - overhead), 0.0005) for operator, time in nodes if operator != "Shape"]
+        at = next(at for at, name in enumerate(operators) if any(part in name for part in ("Conv", "Gemm", "MatMul")))
+        return KernelTime(times[at], sum(times[:at]), sum(times[at + 1 :]))
+
+
+def _one_layer(kernel: Kernel) -> tuple[ModelProto, tuple[int, ...]]:
+    if kernel.kernel:
+        sides = (size * step for size, step in zip(kernel.positions, kernel.stride, strict=True))
+        shape = (kernel.inputs, *sides)
+        weight = (kernel.outputs, kernel.inputs // kernel.groups, *kernel.kernel)
+        pads = [(size - 1) // 2 for size in kernel.kernel] + [size // 2 for size in kernel.kernel]
+        node = helper.make_node(
+            "Conv", ["input", "weight"], ["output"], group=kernel.groups, strides=kernel.stride, pads=pads
+        )
+    else:
+        shape, weight = (*kernel.positions, kernel.inputs), (kernel.inputs, kernel.outputs)
+        node = helper.make_node("MatMul", ["input", "weight"], ["output"])
+    mark_layer(node, "probe", 0)
+    graph = helper.make_graph(
+        [helper.make_node("Shape", ["input"], ["shape"]), node],
+        "probe",
+        [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", *shape])],
+        [
+            helper.make_tensor_value_info("output", TensorProto.FLOAT, None),
+            helper.make_tensor_value_info("shape", TensorProto.INT64, None),
+        ],
+        [numpy_helper.from_array(np.random.default_rng(0).standard_normal(weight, np.float32), "weight")],
+    )
+    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)]), shape

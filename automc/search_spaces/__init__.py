@@ -1,0 +1,27 @@
+"""What may be chosen, with its costs and sensitivities."""
+
+from automc.search_spaces._costs import CostModel, useless_widths
+from automc.search_spaces._damage import Damage
+from automc.search_spaces._latency import LatencyModel, LatencyTable, measure_latencies
+from automc.search_spaces._menu import INT8, Knob, Menu, build_menu
+from automc.search_spaces._recovery import Recovery, points_per_divergence
+from automc.search_spaces._sensitivity import Sensitivities, measure_sensitivities
+from automc.search_spaces._solver import solve
+
+__all__ = [
+    "INT8",
+    "CostModel",
+    "Damage",
+    "Knob",
+    "LatencyModel",
+    "LatencyTable",
+    "Menu",
+    "Recovery",
+    "Sensitivities",
+    "build_menu",
+    "measure_latencies",
+    "measure_sensitivities",
+    "points_per_divergence",
+    "solve",
+    "useless_widths",
+]

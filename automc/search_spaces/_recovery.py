@@ -1,0 +1,54 @@
+"""Learns, during the run, how much divergence training wins back, and what divergence costs in score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_TINY = 1e-7
+_WARM_UP_EXAMPLES = 2000
+# The mean and standard deviation, before any trial, of each coefficient of `_features`.
+_PRIOR, _DOUBT = np.array([0.0, 1.0, 0.3]), np.array([0.2, 0.12, 0.1])
+_PRIOR_POINTS_PER_DIVERGENCE = 14.0
+
+
+def _features(damage: float, examples: float) -> list[float]:
+    return [1.0, np.log(max(damage, _TINY)), -np.log1p(examples / _WARM_UP_EXAMPLES)]
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """A power law: divergence after training, from divergence after repair and the number of examples."""
+
+    coefficients: tuple[float, ...] = tuple(_PRIOR)
+
+    def __call__(self, damage: float, examples: float) -> float:
+        if examples == 0:
+            return damage
+        return float(np.exp(np.dot(self.coefficients, _features(damage, examples))))
+
+    @classmethod
+    def fit(cls, trained: Sequence[tuple[float, float, float]]) -> "Recovery":
+        """From each fine-tune's damage, examples and final divergence. The longest ones count most."""
+        if not trained:
+            return cls()
+        _, examples, divergences = np.array(trained).T
+        trust = (examples / examples.max()) ** 0.5 / 0.06
+        features = np.array([_features(damage, count) for damage, count, _ in trained])
+        rows = np.vstack([features * trust[:, None], np.diag(1 / _DOUBT)])
+        wanted = np.concatenate([np.log(np.maximum(divergences, _TINY)) * trust, _PRIOR / _DOUBT])
+        scale, power, rate = np.linalg.lstsq(rows, wanted)[0].tolist()
+        return cls((scale, max(power, 0.3), max(rate, 0.0)))
+
+
+def points_per_divergence(scored: Sequence[tuple[float, float, float]]) -> float:
+    """The slope of score lost against divergence, from each trial's divergence, drop and the drop's standard error.
+
+    The line is only roughly straight, so a large drop counts for no more than a moderate one.
+    """
+    weighted, total = _PRIOR_POINTS_PER_DIVERGENCE / 10**2, 1 / 10**2
+    for divergence, drop, error in scored:
+        variance = error**2 + (0.3 * _PRIOR_POINTS_PER_DIVERGENCE * divergence) ** 2 + _TINY
+        weighted += divergence * drop / variance
+        total += divergence**2 / variance
+    return max(weighted / total, 0.5)

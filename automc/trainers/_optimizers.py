@@ -1,0 +1,71 @@
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+LEARNING_RATES = {"muon": (0.003, 0.012), "sgd": (0.003, 0.03), "adam": (3e-4, 3e-3), "adamw": (3e-4, 3e-3)}
+"""The range that is searched for each optimizer, unless `train.lr` says otherwise."""
+
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ_STEPS = 4
+_ADAM_BESIDE_MUON = 0.3
+
+
+def make_optimizers(name: str, model: nn.Module, lr: float, weight_decay: float) -> list[Optimizer]:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if name == "sgd":
+        return [torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=weight_decay, nesterov=True, fused=True)]
+    optimizers: list[Optimizer] = []
+    if name == "muon":
+        if matrices := [parameter for parameter in parameters if _is_matrix(parameter)]:
+            optimizers.append(Muon(matrices, lr, weight_decay))
+        parameters, lr = [parameter for parameter in parameters if not _is_matrix(parameter)], lr * _ADAM_BESIDE_MUON
+    if parameters:
+        adam = torch.optim.Adam if name == "adam" else torch.optim.AdamW
+        optimizers.append(adam(parameters, lr, weight_decay=weight_decay, fused=True))
+    return optimizers
+
+
+def choose_optimizer(model: nn.Module, macs: int, batch_size: int) -> str:
+    """Muon learns more from each batch. It is chosen where its own work is small beside the batch's, as in CNNs."""
+    matrices = [parameter.flatten(1) for parameter in model.parameters() if _is_matrix(parameter)]
+    work = sum(3 * _NEWTON_SCHULZ_STEPS * matrix.numel() * min(matrix.shape) for matrix in matrices)
+    return "muon" if matrices and work < macs * batch_size else "adamw"
+
+
+def _is_matrix(parameter: Tensor) -> bool:
+    return parameter.ndim > 1 and min(parameter.shape[:2]) > 1
+
+
+class Muon(Optimizer):
+    """Momentum whose update is made orthogonal (Jordan et al., 2024).
+
+    Unlike `torch.optim.Muon` it takes convolutions and stays in float32, which CPUs need. Each step is `lr` times as
+    long as its weight, so one rate suits pretrained layers of any scale.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if weight.grad is not None:
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                momentum.mul_(_MOMENTUM).add_(weight.grad)
+                update = _orthogonal(weight.grad.add(momentum, alpha=_MOMENTUM).flatten(1)).reshape(weight.shape)
+                length = weight.norm().clamp_min(1e-3) / update.norm().clamp_min(1e-12)
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] * float(length))
+
+
+def _orthogonal(matrix: Tensor) -> Tensor:
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonal(matrix.T).T
+    matrix = matrix / matrix.norm().clamp_min(1e-20)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
+    return matrix
