@@ -25,6 +25,10 @@ class Aim:
         self.cost = survey.costs(self.point, self._goal.costs[0])
         self._exchange_rate = self._measure_exchange_rate()
 
+    @property
+    def allows_everything(self) -> bool:
+        return not self._goal.minimized or self.cost * self._slack > getattr(self._goal.baseline, self._goal.minimized)
+
     def first_proposals(self) -> list[Point]:
         """The aim, quantization alone, and points on either side."""
         menu, damage = self._survey.menu, self._forecast.damage

@@ -6,12 +6,13 @@ from time import perf_counter
 import torch
 from onnx import ModelProto
 
-from automc.core import InputError, Metrics
+from automc.core import AutomcError, InputError, Metrics
 from automc.engine._inputs import Inputs
 from automc.engine._scoring import predict
 from automc.engine._workload import Baseline, Subject
 from automc.graph import count_macs, count_params
 from automc.models import forward
+from automc.reward import Goal
 from automc.runtimes import Session, export_float, serialise, time_in_turn
 
 _TIMING_SECONDS = 0.5
@@ -48,6 +49,10 @@ def measure_baseline(inputs: Inputs) -> Measured:
     metrics = Metrics(
         score, latency, count_macs(subject.model, subject.inputs(2)), count_params(subject.model), len(file)
     )
+    try:
+        Goal(config.goal, metrics, inputs.reward).judge(metrics)
+    except AutomcError as error:
+        raise InputError(str(error)) from error
     baseline = Baseline(file, free_batch, outputs, pretrained, seconds_per_example)
     return Measured(baseline, graph, metrics, _warnings(inputs, pretrained, score))
 

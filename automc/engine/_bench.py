@@ -40,7 +40,7 @@ class Bench:
         model, surgery = self._prune(subject, order)
         if trial.fidelity != "repaired":
             before = trial
-            for report in self._tuner.run(replace(subject, model=model), order, deadline):
+            for report in self._tuner.run(replace(subject, model=model), surgery, order, deadline):
                 trial = replace(
                     before,
                     examples=before.examples + report.examples,

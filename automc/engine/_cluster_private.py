@@ -5,6 +5,7 @@
 
 import os
 import secrets
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -28,6 +29,9 @@ _OBJECT_STORE_BYTES = 2_000_000_000
 # A Unix socket's whole path must fit in 103 bytes.
 _LONGEST_SOCKET_PARENT = 70
 _EXIT_SECONDS = 10
+
+# glibc otherwise hands each training step's activations back to the kernel, and the next step faults them in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 
 _KILL = """
 import contextlib, os, signal
@@ -63,7 +67,12 @@ def private_ray(folder: Path) -> Iterator[str]:
         stack.callback(tokens.reset_cache)
         stack.enter_context(environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
         tokens.reset_cache()
-        stack.enter_context(environment({name: os.getenv(name, value) for name, value in QUIET_ENVIRONMENT.items()}))
+        # Workers can then import whatever the caller's script or notebook could.
+        stack.enter_context(
+            environment({"PYTHONPATH": os.pathsep.join(str(Path(each).absolute()) for each in sys.path)})
+        )
+        defaults = QUIET_ENVIRONMENT | _KEEP_FREED_MEMORY
+        stack.enter_context(environment({name: os.getenv(name, value) for name, value in defaults.items()}))
 
         # Without clustering Ray binds to loopback, and does not probe for a route to find its address.
         # It reads the variable on import, which in this process has already happened.

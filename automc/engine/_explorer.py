@@ -15,7 +15,7 @@ from automc.engine._study import Study
 _SHORT_FINE_TUNES = 4
 _SHORT_SHARE = 0.3
 _TRIALS_WHEN_ALL_TRAIN = 16
-_SLACK, _MOST_SLACK = 1.06, 4.0
+_SLACK, _WIDENING = 1.06, 1.5
 _REPEATS_TO_GIVE_UP = 12
 _HOPELESS = 1.5
 
@@ -128,11 +128,12 @@ class Explorer:
         return Verdict(1 - self._standings.drop(trial) / max(self._standings.drop(repaired), 0.1), {})
 
     def _proposal(self) -> Order | None:
-        while self._slack < _MOST_SLACK:
+        while not self._exhausted:
             if self._study is None:
                 self._aim = self._take_aim()
                 space = self._aim.space(self._joint, defaults(self._joint))
                 if not space.dimensions:
+                    self._exhausted = True
                     break
                 self._study = self._new_study(space, self._judge, self._history(self._fidelity))
             for _ in range(_REPEATS_TO_GIVE_UP):
@@ -142,8 +143,9 @@ class Explorer:
                     return self._order(self._config.search.controller, self._fidelity, point)
                 if known.number not in self._running:
                     self._study.tell(known, point)
-            self._slack, self._study = self._slack * 1.3, None
-        self._exhausted = True
+            # All that lies near the aim has been tried.
+            self._exhausted = self._aim.allows_everything
+            self._slack, self._study = self._slack * _WIDENING, None
         return None
 
     def _short_fine_tune(self) -> Order | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from automc.core import Surgery
 from automc.data import Split
 from automc.engine._orders import Order, Placement
 from automc.engine._workload import Subject, Workload
@@ -18,6 +19,7 @@ from automc.runtimes import Session
 from automc.tasks import Task
 from automc.trainers import (
     LEARNING_RATES,
+    Distillation,
     Recipe,
     Report,
     Stint,
@@ -39,10 +41,10 @@ class FineTuner:
         self._teacher: Teacher | None = None
         self._bfloat16: bool | None = None
 
-    def run(self, subject: Subject, order: Order, deadline: float) -> Iterator[Report]:
+    def run(self, subject: Subject, surgery: Surgery, order: Order, deadline: float) -> Iterator[Report]:
         """Trains the subject's model in place, until `deadline` on the monotonic clock at the latest."""
         workload, overrides = self._workload, order.trial.policy.overrides
-        recipe = self._recipe(subject, overrides)
+        recipe = self._recipe(subject, surgery, overrides)
         teacher = workload.teacher if workload.config.fixed(overrides).methods.distill else None
         examples = order.epochs * len(subject.train) if order.epochs else math.inf
         stint = Stint(max(deadline - time.monotonic(), _LEAST_SECONDS), examples, order.trial.examples)
@@ -59,7 +61,7 @@ class FineTuner:
             self._teacher = Teacher(Session(teacher, self._placement.threads), workload.subject.train)
         yield from train(subject.model, subject.train, workload.task, self._teacher if teacher else None, recipe, stint)
 
-    def _recipe(self, subject: Subject, overrides: Mapping[str, Any]) -> Recipe:
+    def _recipe(self, subject: Subject, surgery: Surgery, overrides: Mapping[str, Any]) -> Recipe:
         config = self._workload.config.fixed(overrides)
         settings = config.train
         batch_size = max(settings.batch_size, self._placement.train_workers)
@@ -69,8 +71,11 @@ class FineTuner:
         if self._bfloat16 is None:
             self._bfloat16 = bfloat16_is_faster(subject.model, subject.inputs(batch_size))
         lr = settings.lr or math.sqrt(math.prod(LEARNING_RATES[optimizer]))
-        temperature = config.methods.temperature
-        return Recipe(optimizer, lr, settings.weight_decay, batch_size, temperature, config.seed, self._bfloat16)
+        kept = {
+            module: surgery.kept.get(f"{layer}.weight", {}).get(0) for module, layer in self._workload.features.items()
+        }
+        distillation = Distillation(config.methods.temperature, kept)
+        return Recipe(optimizer, lr, settings.weight_decay, batch_size, distillation, config.seed, self._bfloat16)
 
 
 def _on_a_worker(

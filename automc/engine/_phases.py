@@ -1,5 +1,8 @@
 """Starts Ray, and runs the search and the finish on it."""
 
+import os
+import sys
+
 from automc.config import Config
 from automc.controllers import check_controller
 from automc.core import InputError, Policy
@@ -15,7 +18,10 @@ RAY_START_SECONDS = 5.0
 
 
 def check_plan(config: Config) -> list[Policy]:
-    """Refuses a controller or an earlier run that cannot be used. Returns that run's policies, the best first."""
+    """Refuses what cannot be run. Returns the policies of `search.start_from`, the best first."""
+    # A caller who has connected to a cluster already gets that one.
+    if config.cluster.address is None and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        place_search(config, (os.cpu_count() or 1,), 0)
     check_controller(config.search.controller)
     if config.search.start_from is None:
         return []

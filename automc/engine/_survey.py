@@ -1,22 +1,22 @@
 """Finds what can be compressed, and measures each choice's cost and sensitivity. Measurements are cached."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
+from onnx import ModelProto
 
 from automc.core import Choice
 from automc.engine._baseline import Measured
 from automc.engine._inputs import Inputs
 from automc.engine._scoring import predict
-from automc.engine._workload import Workload, spread_rows
+from automc.engine._workload import Baseline, Workload, spread_rows
 from automc.graph import analyse
 from automc.policies import RANKINGS, Pruner, Ranking
 from automc.reward import Goal
-from automc.runtimes import Session, calibrate, hardware, quantize, serialise, time_in_turn
+from automc.runtimes import Session, calibrate, export_float, hardware, quantize, serialise, time_in_turn
 from automc.search_spaces import (
     CostModel,
     Damage,
@@ -62,7 +62,7 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, out_of_time: Callable
     cache, content = Cache(), [inputs.identity[key] for key in ("model.source", "model.weights", "data")]
     content += [repr((config.data.image.size, menu.structure.layers))]
 
-    int8 = _int8_file(measured, menu, sample)
+    int8 = _in_int8(measured.graph, menu, subject.inputs(16))
     batch = subject.inputs(config.target.batch_size)
     files = [(Session(file, config.target.threads), batch) for file in (measured.baseline.file, int8)]
     float_ms, int8_ms = time_in_turn(files, 0.5)
@@ -92,13 +92,16 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, out_of_time: Callable
     key = [*content, config.methods.prune, repr(menu.knobs)]
     shares = cache.fetch(Sensitivities, key, probe, lambda found: found.complete).divergences if menu.knobs else {}
 
+    # Without compression the aim is to do better than the original, not to stay close to it.
+    baseline, features = measured.baseline, menu.structure.features if config.space else {}
     workload = Workload(
         config=config,
         task=inputs.task,
         subject=subject,
         source=inputs.source,
         baseline=measured.baseline,
-        teacher=_teacher(inputs, measured, int8 if int8_ms < 0.9 * float_ms else None),
+        teacher=_teacher(inputs, baseline, menu, features, int8_ms < 0.9 * float_ms) if baseline.pretrained else None,
+        features=features,
         rankings=rankings,
         sample_size=sample_size,
         estimate_size=max(_FEWEST_FOR_AN_ESTIMATE, int(_ESTIMATE_MACS / macs)),
@@ -108,19 +111,18 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, out_of_time: Callable
     return Survey(workload, menu, costs, Damage(shares))
 
 
-def _int8_file(measured: Measured, menu: Menu, sample: Any) -> bytes:
+def _in_int8(graph: ModelProto, menu: Menu, sample: Any) -> bytes:
     layers = menu.shape(menu.fullest(int8=True)).int8 or menu.structure.layers.keys()
-    ranges = calibrate(measured.graph, layers, tree_map(lambda tensor: tensor[:64], sample), torch.get_num_threads())
-    return serialise(quantize(measured.graph, layers, ranges))
+    ranges = calibrate(graph, layers, sample, torch.get_num_threads())
+    return serialise(quantize(graph, layers, ranges))
 
 
-def _teacher(inputs: Inputs, measured: Measured, faster: bytes | None) -> bytes | None:
-    baseline, validation = measured.baseline, inputs.subject.validation
-    if not baseline.pretrained:
-        return None
-    if faster:
-        rows = spread_rows(validation, 128)
-        outputs = predict(Session(faster, torch.get_num_threads()), validation, rows)
+def _teacher(inputs: Inputs, baseline: Baseline, menu: Menu, features: Iterable[str], try_int8: bool) -> bytes:
+    subject = inputs.subject
+    graph = export_float(subject.model, subject.inputs(inputs.config.target.batch_size), baseline.free_batch, features)
+    if try_int8:
+        file, rows = _in_int8(graph, menu, subject.inputs(64)), spread_rows(subject.validation, 128)
+        outputs = predict(Session(file, torch.get_num_threads()), subject.validation, rows)[: len(baseline.outputs)]
         if inputs.task.divergence(outputs, [output[rows] for output in baseline.outputs]) < _FAITHFUL_DIVERGENCE:
-            return faster
-    return baseline.file
+            return file
+    return serialise(graph)

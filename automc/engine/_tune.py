@@ -159,6 +159,7 @@ class _Scheduler(FIFOScheduler):
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         try:
-            self._dispatcher.end(trial.trial_id, "Its worker died, perhaps for lack of memory; see automc.log")
+            cause = Path(trial.error_file).read_text().strip().rpartition("\n")[2] if trial.error_file else ""
+            self._dispatcher.end(trial.trial_id, f"Its worker died. {cause}")
         except Exception as error:
             self._dispatcher.error = error

@@ -66,7 +66,8 @@ class Workload:
     source: Callable[..., nn.Module] | None
     baseline: Baseline
     teacher: bytes | None
-    """The fastest file that answers as the original does."""
+    """The fastest file that answers as the original does, and gives its feature maps too."""
+    features: dict[str, str]
     rankings: dict[str, dict[str, Ranking]]
     """The subject's, by pruning method."""
     sample_size: int

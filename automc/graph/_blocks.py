@@ -9,6 +9,7 @@ from automc.graph._trace import Call, Value
 
 @dataclass(frozen=True)
 class Branch:
+    calls: tuple[Call, ...]
     layers: tuple[str, ...]
     last: str | None
     """The layer whose output, normalised or not, goes straight into the sum."""
@@ -32,7 +33,7 @@ def find_branches(calls: list[Call]) -> list[Branch]:
         if len(_layers(inside)) > len(_layers(beside)) and not set(inside) & set(sums):
             entries = {value for step in inside for value in step.inputs if value.live and value.producer not in inside}
             modules = _whole_modules(inside, calls) if entries == {shortcut} else ()
-            branches.append(Branch(_layers(inside), _last_layer(end), call.scope[-1], modules))
+            branches.append(Branch(tuple(inside), _layers(inside), _last_layer(end), call.scope[-1], modules))
     return branches
 
 

@@ -56,6 +56,10 @@ class LaneMap:
         """One id for all the lanes that have been joined."""
         return np.array([self._root(lane) for lane in ids.tolist()], dtype=np.int64)
 
+    def channels(self, value: Value) -> Ids | None:
+        """The lanes of a feature map's second axis."""
+        return self._lanes[value].ids if value in self._lanes and self._lanes[value].axis == 1 else None
+
     def fixed(self) -> dict[int, str]:
         """The roots that must stay, with the reason for each."""
         return {root: reason for ids, reason in reversed(self._fixed) for root in self.roots(ids).tolist()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from automc.core import Surgery
 from automc.graph._blocks import Branch, find_branches
+from automc.graph._features import find_features
 from automc.graph._groups import Group, find_groups, narrowing
 from automc.graph._lanes import Ids, LaneMap
 from automc.graph._layers import Layer, find_layers
@@ -35,6 +36,8 @@ class Structure:
     blocks: dict[str, Block]
     branch_ends: frozenset[str]
     """The layers whose output is added to a shortcut."""
+    features: dict[str, str]
+    """The modules that end the last stages, each with a layer that has the same channels."""
     left_whole: dict[str, str]
     shapes: dict[str, tuple[int, ...]]
 
@@ -58,9 +61,10 @@ class Structure:
 
 def analyse(model: nn.Module, example: Any) -> Structure:
     """`example` is a batch of two or more, so that a reshape which spills into the batch axis is noticed."""
-    calls = trace(model, example)
+    calls, returned = trace(model, example)
+    lanes = LaneMap(calls)
     shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
-    groups, left_whole = find_groups(LaneMap(calls))
+    groups, left_whole = find_groups(lanes)
     branches = find_branches(calls)
     experiment = _Experiment(model, example)
     for group in list(groups.values()):
@@ -75,6 +79,7 @@ def analyse(model: nn.Module, example: Any) -> Structure:
         groups=groups,
         blocks={block.name: block for block in blocks},
         branch_ends=frozenset(branch.last for branch in branches if branch.last),
+        features=find_features(returned, calls, {call for branch in branches for call in branch.calls}, lanes),
         left_whole=left_whole,
         shapes=shapes,
     )

@@ -57,17 +57,18 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def trace(model: nn.Module, example: Any) -> list[Call]:
+def trace(model: nn.Module, example: Any) -> tuple[list[Call], dict[str, list[Value]]]:
+    """The calls in order, and the tensor that each module returned, each time that it ran."""
     recorder = _Recorder()
     for name, tensor in stored_tensors(model).items():
         recorder.value(tensor).stored = name
     for tensor in tree_leaves(example):
         recorder.value(tensor).live = True
-    with torch.no_grad(), _scopes(model, recorder.scope), recorder:
+    with torch.no_grad(), _scopes(model, recorder), recorder:
         outputs = forward(model, example)
     for tensor in outputs:
         recorder.value(tensor).is_output = True
-    return recorder.calls
+    return recorder.calls, recorder.returned
 
 
 def _tensors(nest: Any) -> list[Tensor]:
@@ -75,9 +76,13 @@ def _tensors(nest: Any) -> list[Tensor]:
 
 
 @contextmanager
-def _scopes(model: nn.Module, scope: list[str]) -> Iterator[None]:
-    def leave(*_: Any) -> None:
-        scope.pop()
+def _scopes(model: nn.Module, recorder: "_Recorder") -> Iterator[None]:
+    scope = recorder.scope
+
+    def leave(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        name = scope.pop()
+        if isinstance(output, Tensor):
+            recorder.returned.setdefault(name, []).append(recorder.value(output))
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -92,6 +97,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.calls: list[Call] = []
         self.scope: list[str] = []
+        self.returned: dict[str, list[Value]] = {}
         # Holding each tensor keeps its id from being reused.
         self._values: dict[int, tuple[Tensor, Value]] = {}
 

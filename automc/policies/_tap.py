@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ class Visit:
     def rows(self, tensor: Tensor, positions: Tensor) -> Tensor:
         """A row of channels for each position, from a tensor shaped like the output."""
         tensor = tensor if self.is_linear else tensor.movedim(1, -1)
-        return tensor[torch.unravel_index(positions, tensor.shape[:-1])] if tensor.ndim > 1 else tensor[None]
+        return tensor[np.unravel_index(positions.numpy(), tensor.shape[:-1])] if tensor.ndim > 1 else tensor[None]
 
     def patches(self, positions: Tensor) -> Tensor:
         """What the flattened weight multiplies, at each position of the output."""
@@ -53,7 +54,7 @@ class Visit:
         for axis, (span, step, gap) in enumerate(zip(spans, stride, dilation, strict=True), start=2):
             windows = windows.unfold(axis, span, step)[..., ::gap]
         windows = windows.movedim(1, len(spans) + 1)
-        return windows[torch.unravel_index(positions, windows.shape[: len(spans) + 1])].flatten(1)
+        return windows[np.unravel_index(positions.numpy(), windows.shape[: len(spans) + 1])].flatten(1)
 
 
 def tappable(structure: Structure) -> list[str]:

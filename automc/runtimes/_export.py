@@ -3,6 +3,7 @@
 import io
 import tempfile
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +24,18 @@ ONNX_SIZE_LIMIT = 2**31 - 1
 class _Flat(nn.Module):
     """ONNX has lists of tensors where a model may have nests."""
 
-    def __init__(self, model: nn.Module, example: Any) -> None:
+    def __init__(self, model: nn.Module, example: Any, features: Iterable[str]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._features = model, features
         self._nesting = tree_flatten(example)[1]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(forward(self.model, tree_unflatten(tensors, self._nesting)))
+        return tuple(forward(self.model, tree_unflatten(tensors, self._nesting), self._features))
 
 
-def export_float(model: nn.Module, example: Any, free_batch: bool = True) -> ModelProto:
+def export_float(model: nn.Module, example: Any, free_batch: bool = True, features: Iterable[str] = ()) -> ModelProto:
     """`model` must be in evaluation mode. Batch normalisation and constants come out folded."""
-    flat, tensors = _Flat(model, example).eval(), tuple(tree_leaves(example))
+    flat, tensors = _Flat(model, example, features).eval(), tuple(tree_leaves(example))
     with torch.no_grad():
         inputs, outputs = _names("input", len(tensors)), _names("output", len(flat(*tensors)))
     file = io.BytesIO()

@@ -9,6 +9,7 @@ from automc.runtimes._onnx_graph import attributes, marked_layer, readers
 
 # These have int8 kernels, and give their result a scale of its own.
 _RESCALING = {"Add", "Mul", "Concat", "GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu"}
+_ACTIVATIONS = {"Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "Elu", "Selu", "Softplus"}
 # These only move values, so they can move integers.
 _MOVING = {"MaxPool", "Reshape", "Flatten", "Transpose", "Slice", "Squeeze", "Unsqueeze", "Identity", "Pad"}
 
@@ -65,8 +66,9 @@ def plan_int8(graph: GraphProto, layers: Collection[str]) -> Int8Plan:
         name = node.output[0]
         if is_int8_layer(node):
             plan.layers.add(name)
-            # Matrix products can write floats; a convolution cannot.
-            if node.op_type == "Conv" or name in wanted:
+            # A matrix product can write floats, unless the runtime first fuses it with a float activation.
+            activated = any(reader.op_type in _ACTIVATIONS for reader in readers_of[name])
+            if node.op_type == "Conv" or name in wanted or activated:
                 plan.results[name] = after_clamp(name)
         elif node.op_type in _RESCALING and integers.issuperset(node.input) and _has_kernel(node):
             if name not in outputs:

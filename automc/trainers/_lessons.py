@@ -10,12 +10,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from automc.data import Split
 
-# The teacher costs up to half as much as the student's step. For a few passes its answer for the plain example will
-# do; after that, the student has more to learn from answers for the very crops that it sees.
-_PASSES_FROM_MEMORY = 10
+# The teacher costs up to half as much as the student's step, so its answers for plain examples are remembered.
+# They say so much about each example that a student takes several passes to run out of things to learn from them.
+_PASSES_FROM_MEMORY = 5
+_MEMORY_BYTES = 1_000_000_000
 # Batches are made several at a time, so that the teacher's threads and the student's seldom take turns.
-_CHUNK_BYTES = 8_000_000
-_MOST_BATCHES_IN_A_CHUNK = 16
+_CHUNK_BYTES = 4_000_000
+_MOST_BATCHES_IN_A_CHUNK = 8
 
 
 class Predictor(Protocol):
@@ -30,21 +31,20 @@ class Lesson:
 
 
 class Teacher:
-    """The original model, with a memory of its answers for the training set."""
+    """The original model. It answers with its outputs, followed by its feature maps."""
 
     def __init__(self, model: Predictor, split: Split) -> None:
         self.model, self.split = model, split
-        self._known = torch.zeros(len(split), dtype=torch.bool)
-        self._answers: list[Tensor] = []
+        answers = model.predict(split.batch(torch.arange(1))[0])
+        self.remembers = len(split) * sum(2 * answer.numel() for answer in answers) <= _MEMORY_BYTES
+        rows = len(split) * self.remembers
+        self._answers = [torch.empty(rows, *answer.shape[1:], dtype=torch.bfloat16) for answer in answers]
+        self._known = torch.zeros(rows, dtype=torch.bool)
 
     def recall(self, rows: Tensor) -> list[Tensor]:
         if len(new := rows[~self._known[rows]].unique()):
-            outputs = self.model.predict(self.split.batch(new)[0])
-            self._answers = self._answers or [
-                output.new_empty(len(self.split), *output.shape[1:]) for output in outputs
-            ]
-            for answers, output in zip(self._answers, outputs, strict=True):
-                answers[new] = output
+            for answers, output in zip(self._answers, self.model.predict(self.split.batch(new)[0]), strict=True):
+                answers[new] = output.to(answers.dtype)
             self._known[new] = True
         return [answers[rows] for answers in self._answers]
 
@@ -54,21 +54,23 @@ def lessons(
 ) -> Iterator[Lesson]:
     """This worker's share of each global batch, from `start` examples into the stream that `seed` gives.
 
-    The first pass is not augmented: an example that is seen for the first time cannot have been memorised.
+    The first pass is not augmented, since an example that is seen for the first time cannot have been memorised.
+    Nor are the passes that the teacher answers from memory.
     """
     example_bytes = sum(tensor.nbytes for tensor in tree_leaves(split.batch(torch.arange(1))[0]))
     batches = min(max(_CHUNK_BYTES // (example_bytes * batch_size), 1), _MOST_BATCHES_IN_A_CHUNK)
     own = torch.arange(batches * batch_size).view(batches, batch_size)[:, rank::workers]
+    remembered = teacher is not None and teacher.remembers
     position = start
     for rows in _shuffled(len(split), batches * batch_size, seed, start):
-        passes = position // len(split)
-        draws = [torch.Generator().manual_seed(seed + position) if passes else None for _ in range(2)]
+        augmented = bool(split.augmentations) and position // len(split) >= (_PASSES_FROM_MEMORY if remembered else 1)
+        draws = [torch.Generator().manual_seed(seed + position) if augmented else None for _ in range(2)]
         inputs, targets = split.batch(rows, draws[0])
         taught = None
-        if teacher and split.augmentations and passes >= _PASSES_FROM_MEMORY:
-            taught = teacher.model.predict(_take(teacher.split.batch(rows, draws[1])[0], own.flatten()))
-        elif teacher:
+        if teacher and remembered and not augmented:
             taught = teacher.recall(rows[own.flatten()])
+        elif teacher:
+            taught = teacher.model.predict(_take(teacher.split.batch(rows, draws[1])[0], own.flatten()))
         for index, mine in enumerate(own):
             answers = slice(index * len(mine), (index + 1) * len(mine))
             yield Lesson(_take(inputs, mine), targets[mine], taught and _take(taught, answers))

@@ -13,12 +13,12 @@ from automc.core import AutomcError
 from automc.data import Split
 from automc.models import forward
 from automc.tasks import Task
+from automc.trainers._distillation import Distillation
 from automc.trainers._lessons import Lesson, Teacher, lessons
 from automc.trainers._optimizers import make_optimizers
 
 _WARM_UP = 0.04
 _CURVE_POINTS = 20
-_LABEL_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Recipe:
     weight_decay: float
     batch_size: int
     """Over all workers."""
-    temperature: float
+    distillation: Distillation
     seed: int
     bfloat16: bool = False
 
@@ -91,11 +91,10 @@ def train(
 
 def _loss(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -> Tensor:
     with torch.autocast("cpu", enabled=recipe.bfloat16):
-        outputs = forward(model, lesson.inputs)
-    loss = task.loss(outputs, lesson.targets)
+        answers = forward(model, lesson.inputs, recipe.distillation.features if lesson.taught else ())
     if lesson.taught is None:
-        return loss
-    return task.divergence(outputs, lesson.taught, recipe.temperature) + _LABEL_WEIGHT * loss
+        return task.loss(answers, lesson.targets)
+    return recipe.distillation.loss(task, answers, lesson.taught, lesson.targets)
 
 
 def _sum_over_workers(model: nn.Module, extras: Tensor) -> Tensor:

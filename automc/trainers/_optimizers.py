@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-LEARNING_RATES = {"muon": (0.003, 0.012), "sgd": (0.003, 0.03), "adam": (3e-4, 3e-3), "adamw": (3e-4, 3e-3)}
+LEARNING_RATES = {"muon": (0.004, 0.01), "sgd": (0.003, 0.03), "adam": (3e-4, 3e-3), "adamw": (3e-4, 3e-3)}
 """The range that is searched for each optimizer, unless `train.lr` says otherwise."""
 
 _MOMENTUM = 0.9

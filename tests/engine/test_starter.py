@@ -1,0 +1,115 @@
+"""A newcomer's path: a wheel, `automc init`, `automc search`, and the result in use, all outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+from safetensors.torch import load_file
+
+from automc.cli.starter.data import load
+from tests.engine.runs import AUTOMC, accuracy_of, rows_of, summary_of
+
+CHECKOUT = Path(__file__).parents[2]
+SEARCH = [*AUTOMC, "search", "starter/config.yaml", "search.time=10m", "search.trials=14"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("a newcomer")
+
+
+@pytest.fixture(scope="module")
+def call(home):
+    def call(*argv, expect=0):
+        environment = os.environ | {"PYTHONPATH": str(home / "installed")}
+        done = subprocess.run(argv, cwd=home, env=environment, capture_output=True, text=True, timeout=600)
+        assert done.returncode == expect, done.stdout + done.stderr
+        return done
+
+    shutil.copytree(CHECKOUT / "automc", home / "source/automc")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(CHECKOUT / name, home / "source")
+    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "source")
+    shutil.unpack_archive(next(home.glob("source/dist/*.whl")), home / "installed", "zip")
+    assert str(home / "installed") in call(sys.executable, "-c", "import automc; print(automc.__file__)").stdout
+    return call
+
+
+@pytest.fixture(scope="module")
+def searched(call):
+    call(*AUTOMC, "init", "starter")
+    return call(*SEARCH)
+
+
+@pytest.fixture
+def run(home, searched):
+    return home / "runs/digits"
+
+
+def test_the_summary_tells_the_truth_about_every_file(run):
+    summary, data = summary_of(run), load()
+    assert (summary["status"], summary["format"]) == ("met", 1)
+    for entry in (summary["baseline"], summary["best"], *summary["front"]):
+        file = run / entry["path"] / "model.onnx"
+        assert entry["size_bytes"] == file.stat().st_size
+        for key, split in (("score", "validation"), ("test_score", "test")):
+            assert entry[key] == pytest.approx(accuracy_of(file, *data[split][:]))
+    assert summary["best"]["score"] >= summary["baseline"]["score"] - 2
+    assert summary["best"]["macs"] < summary["baseline"]["macs"] / 2
+    assert {path.name for path in (run / "front").iterdir()} == {Path(each["path"]).name for each in summary["front"]}
+    assert "met" in (run / "report.html").read_text()
+
+
+def test_the_terminal_shows_progress_and_none_of_rays_noise(searched):
+    lines = searched.stderr.splitlines()
+    assert sum("best: trial" in line and "left]" in line for line in lines) == 14
+    assert [line for line in lines if not line.startswith(("[", "Warning:"))] == []
+    assert "The goal was met" in searched.stdout
+
+
+def test_every_trial_is_a_row_and_a_child_run(run):
+    summary, rows = summary_of(run), rows_of(run)
+    assert len(rows) == sum(summary["trials"].values()) == 14
+    assert summary["trials"]["failed"] == 0
+    assert {row["origin"] for row in rows} >= {"solver", "auto", "finish"}
+    client = MlflowClient(summary["mlflow"]["uri"])
+    parent = client.get_run(summary["mlflow"]["run_id"])
+    children = client.search_runs([parent.info.experiment_id], f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'")
+    assert sorted(child.data.metrics["score"] for child in children) == pytest.approx(
+        sorted(float(row["score"]) for row in rows), abs=1e-3
+    )
+    assert all({"layers.stem.0.channels", "layers.stem.0.bits"} <= child.data.params.keys() for child in children)
+    assert "best/model.onnx" in [file.path for file in client.list_artifacts(parent.info.run_id, "best")]
+
+
+REBUILD = """
+import json, torch, automc
+from automc.cli.starter.data import load
+from automc.cli.starter.model import DigitsNet
+
+small = automc.load("runs/digits/best", model=DigitsNet())
+torch.testing.assert_close(small.state_dict(), automc.load("runs/digits/best", trust_code=True).state_dict())
+inputs, labels = load()["validation"][:]
+accuracy = 100 * (small(inputs).argmax(1) == labels).float().mean().item()
+torch.nn.functional.cross_entropy(small.train()(inputs), labels).backward()
+params = sum(each.numel() for each in small.parameters() if each.grad is not None)
+print(json.dumps({"accuracy": accuracy, "params": params, "keys": sorted(small.state_dict())}))
+"""
+
+
+def test_a_fresh_process_rebuilds_the_trainable_model(run, call):
+    rebuilt, best = json.loads(call(sys.executable, "-c", REBUILD).stdout), summary_of(run)["best"]
+    assert rebuilt["accuracy"] == pytest.approx(best["score"], abs=2)
+    assert rebuilt["params"] == best["params"]
+    assert sorted(load_file(run / "best/model.safetensors")) == rebuilt["keys"]
+
+
+def test_a_finished_search_only_prints_its_result_again(run, call, searched):
+    before = (run / "trials.jsonl").read_bytes()
+    assert call(*SEARCH).stdout == searched.stdout
+    assert (run / "trials.jsonl").read_bytes() == before

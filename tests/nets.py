@@ -1,0 +1,142 @@
+"""Small networks, one for each shape of graph. All take (N, 3, 8, 8)."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def unit(inputs, outputs, kernel=3, stride=1, groups=1):
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+
+class Residual(nn.Module):
+    """Adds in place, as torchvision's blocks do."""
+
+    def __init__(self, inputs, outputs, stride=1):
+        super().__init__()
+        self.a, self.b = unit(inputs, outputs, stride=stride), unit(outputs, outputs)
+        self.shortcut = unit(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        out = self.b(self.relu(self.a(x)))
+        out += self.shortcut(x)
+        return self.relu(out)
+
+
+class ResNet(nn.Module):
+    def __init__(self, width=16):
+        super().__init__()
+        self.stem = unit(3, width)
+        self.early = nn.Sequential(Residual(width, width))
+        self.late = nn.Sequential(Residual(width, 2 * width, 2), Residual(2 * width, 2 * width))
+        self.head = nn.Linear(2 * width, 4)
+
+    def forward(self, x):
+        return self.head(self.late(self.early(F.relu(self.stem(x)))).mean((2, 3)))
+
+
+class InlineBranch(nn.Module):
+    """Its residual branch is no module of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.up, self.down = unit(3, 16), unit(16, 32, 1), unit(32, 16, 1)
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x + self.down(F.relu6(self.up(x)))
+        return self.head(F.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
+class PaddedShortcut(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.a, self.b = unit(3, 8), unit(8, 16, stride=2), unit(16, 16)
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, x):
+        x = F.relu(self.stem(x))
+        x = self.b(F.relu(self.a(x))) + F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 4, 4))
+        return self.head(F.relu(x).mean((2, 3)))
+
+
+class ConcatDepthwise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = unit(3, 8), unit(3, 12)
+        self.depthwise, self.mix = unit(20, 40, groups=20), unit(40, 8, 1)
+        self.gain = nn.Parameter(torch.rand(8) + 0.5)
+        self.head = nn.Linear(8 * 16, 4)
+
+    def forward(self, x):
+        x = F.relu(self.depthwise(torch.cat([self.left(x), self.right(x)], 1)))
+        return self.head(F.max_pool2d(self.mix(x) * self.gain[:, None, None], 2).flatten(1))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.squeeze, self.excite = unit(3, 16), nn.Linear(16, 8), nn.Linear(8, 16)
+        self.tail, self.head = unit(16, 16), nn.Linear(16, 4)
+
+    def forward(self, x):
+        x = F.silu(self.stem(x))
+        gate = torch.sigmoid(self.excite(F.relu(self.squeeze(x.mean((2, 3))))))
+        return self.head(self.tail(x * gate[:, :, None, None]).mean((2, 3)))
+
+
+class Tokens(nn.Module):
+    """Its linear layers see three axes."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Conv2d(3, 16, 2, 2)
+        self.mlp = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, x):
+        x = self.embed(x).flatten(2).transpose(1, 2)
+        return self.head((x + self.mlp(x)).mean(1))
+
+
+class HardCoded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = unit(3, 8), unit(8, 8), nn.Linear(512, 4)
+
+    def forward(self, x):
+        return self.head(self.second(F.relu(self.first(x))).view(-1, 512))
+
+
+class Chunked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.tail, self.head = unit(3, 16), unit(8, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        left, right = self.stem(x).chunk(2, 1)
+        return self.head(self.tail(left * right).mean((2, 3)))
+
+
+NETS = [ResNet, InlineBranch, PaddedShortcut, ConcatDepthwise, Gated, Tokens, HardCoded, Chunked]
+
+
+def images(count, seed=0):
+    return torch.randn(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+
+
+def built(kind, seed=0):
+    """With batch normalisation that is not the identity."""
+    torch.manual_seed(seed)
+    model = kind()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = None
+            nn.init.uniform_(module.weight, 0.5, 1.5)
+            nn.init.normal_(module.bias, std=0.2)
+    with torch.no_grad():
+        model(images(64, seed + 1))
+    return model.eval()

@@ -1,0 +1,100 @@
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import numpy_helper
+from torch import nn
+
+from automc.graph import analyse, operate
+from automc.runtimes import Kernel, Session, calibrate, export_float, quantize, serialise, time_in_turn, time_kernels
+from tests import nets
+from tests.nets import NETS, built, images
+
+
+def file_of(model, layers=None):
+    graph = export_float(model, images(1))
+    layers = analyse(model, images(2)).layers if layers is None else layers
+    return serialise(quantize(graph, layers, calibrate(graph, layers, images(256))))
+
+
+def kernels_of(file, tmp_path):
+    """What a stock ONNX Runtime really runs."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    onnxruntime.InferenceSession(file, options)
+    return Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
+
+
+@torch.no_grad()
+def error(file, model):
+    wanted = model(images(37, 9))
+    return (Session(file).predict(images(37, 9))[0] - wanted).norm() / wanted.norm()
+
+
+@pytest.mark.parametrize("kind", NETS)
+def test_any_mix_of_int8_and_float_is_a_valid_and_faithful_file(kind, tmp_path):
+    model = built(kind)
+    layers = analyse(model, images(2)).layers
+    assert error(file_of(model, ()), model) < 1e-5
+    random = np.random.default_rng(0)
+    for chosen in [list(layers), *([name for name in layers if random.random() < 0.5] for _ in range(3))]:
+        file = file_of(model, chosen)
+        onnx.checker.check_model(onnx.load_from_string(file), full_check=True)
+        assert error(file, model) < 0.06
+        kernels = kernels_of(file, tmp_path)
+        integer = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
+        assert sum(kernels[name] for name in integer) == len(chosen)
+
+
+@pytest.mark.parametrize("kind", [nets.ResNet, nets.PaddedShortcut])
+def test_nothing_is_left_in_float_between_int8_layers(kind, tmp_path):
+    kernels = kernels_of(file_of(built(kind)), tmp_path)
+    assert kernels["QuantizeLinear"] == 1
+    assert not kernels.keys() & {"DequantizeLinear", "Add", "Relu", "ReduceMean", "GlobalAveragePool"}
+
+
+def test_sums_do_not_saturate_without_vnni():
+    """Every product is as large as it can be, which overflows the 16-bit sums of full-range weights on AVX2."""
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, bias=False)).eval()
+    nn.init.ones_(model[0].weight)
+    ones = torch.ones(2, 3, 8, 8)
+    graph = export_float(model, ones)
+    file = serialise(quantize(graph, ["0"], calibrate(graph, ["0"], ones)))
+    torch.testing.assert_close(Session(file).predict(ones)[0], torch.full((2, 16, 6, 6), 27.0), atol=0.2, rtol=0)
+    weights = [numpy_helper.to_array(tensor) for tensor in onnx.load_from_string(file).graph.initializer]
+    assert 2 * 255 * max(int(np.abs(array).max()) for array in weights if array.dtype == np.int8) < 2**15
+
+
+def test_a_dead_channel_keeps_its_bias():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3)).eval()
+    with torch.no_grad():
+        model[0].weight[0], model[0].bias[0] = 1e-12, 1.5
+    assert Session(file_of(model)).predict(images(2))[0][:, 0].mean() == pytest.approx(1.5, abs=0.03)
+
+
+@pytest.mark.parametrize("kind", [nets.InlineBranch, nets.Tokens])
+def test_a_removed_block_leaves_nothing_in_the_file(kind):
+    model = built(kind)
+    structure = analyse(model, images(2))
+    smaller = operate(model, structure.surgery({}, tuple(structure.blocks)))
+    file = file_of(smaller, ())
+    assert not {node.op_type for node in onnx.load_from_string(file).graph.node} & {"Add", "ConstantOfShape", "Clip"}
+    assert error(file, smaller) < 1e-5
+
+
+def test_a_file_with_a_fixed_batch_predicts_any_number_of_examples():
+    model = built(nets.ResNet)
+    assert error(serialise(export_float(model, images(4), free_batch=False)), model) < 1e-5
+
+
+def test_timing_ranks_a_hundred_times_the_work_as_slower():
+    session = Session(file_of(built(nets.ResNet), ()))
+    one, many = time_in_turn([(session, images(1)), (session, images(100))], 0.1)
+    assert 0 < one < many
+    kernels = [Kernel(width, width, 1, (3, 3), (1, 1), (16, 16), int8) for int8 in (False, True) for width in (16, 160)]
+    times = [time.work for time in time_kernels(kernels, 1, 1)]
+    assert times[0] < times[1]
+    assert times[2] < times[3]

@@ -1,0 +1,52 @@
+import itertools
+import random
+
+import pytest
+
+from automc.search_spaces import Damage, Recovery, points_per_divergence, solve
+
+
+def table(draw, knobs, largest):
+    return {f"k{at}": dict(enumerate(draw.uniform(0, largest) for _ in range(3))) for at in range(knobs)}
+
+
+def total(values, point):
+    return sum(values[name][option] for name, option in point.items())
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_solver_finds_the_brute_force_optimum_at_every_budget(seed):
+    draw = random.Random(seed)
+    shares, prices = table(draw, 6, 1), table(draw, 6, 10)
+    everything = [dict(zip(shares, options, strict=True)) for options in itertools.product(range(3), repeat=6)]
+    front = solve(shares, lambda point: total(prices, point), everything[:1])
+    for point in everything:
+        # The knapsack rounds each price to a 2,000th of their range.
+        affordable = [found for found in front if total(prices, found) <= total(prices, point) + 0.1]
+        assert min(total(shares, found) for found in affordable) <= total(shares, point) + 1e-9
+
+
+def test_trials_correct_wrong_sensitivities():
+    draw = random.Random(0)
+    believed = table(draw, 8, 0.1)
+    true = Damage(believed | {"k0": {option: 3 * share for option, share in believed["k0"].items()}}, 1.5, 1.2)
+    points = [{name: draw.randrange(3) for name in believed} for _ in range(90)]
+    fitted = Damage(believed).fitted([(point, true(point)) for point in points[:60]])
+    assert max(abs(fitted(point) / true(point) - 1) for point in points[60:]) < 0.08
+    assert max(abs(Damage(believed)(point) / true(point) - 1) for point in points[60:]) > 0.3
+
+
+@pytest.mark.parametrize("rate", [0.15, 0.4])
+def test_recovery_learns_how_much_training_wins_back(rate):
+    def true(damage, examples):
+        return damage * (1 + examples / 2000) ** -rate
+
+    recovery = Recovery.fit([(*each, true(*each)) for each in [(0.5, 3000), (0.4, 3000), (0.4, 30000)]])
+    assert recovery(0.5, 90000) == pytest.approx(true(0.5, 90000), rel=0.12)
+    assert recovery(0.5, 0) == 0.5
+
+
+def test_the_price_of_divergence_comes_from_the_trials():
+    assert points_per_divergence([(each, 5 * each, 0.3) for each in (0.05, 0.1, 0.2, 0.4)]) == pytest.approx(
+        5, rel=0.15
+    )

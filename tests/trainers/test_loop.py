@@ -1,0 +1,119 @@
+import itertools
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from automc.core import AutomcError
+from automc.data import Split
+from automc.graph import analyse, operate
+from automc.runtimes import Session, export_float, serialise
+from automc.tasks import TASKS
+from automc.trainers import LEARNING_RATES, Distillation, Recipe, Stint, Teacher, choose_optimizer, train
+from automc.trainers._lessons import lessons
+from tests import nets
+from tests.nets import built, images
+
+task = TASKS["classification"]()
+RECIPE = Recipe("muon", 0.01, 1e-4, 32, Distillation(4.0), seed=0)
+
+
+def split_of(count, augmentations=()):
+    """The label is the brightest channel."""
+    inputs = images(count)
+    return Split(inputs.permute(0, 2, 3, 1).numpy().copy(), inputs.mean((2, 3)).argmax(1).numpy(), augmentations)
+
+
+def plain_net():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3)
+    )
+
+
+@pytest.mark.parametrize(("optimizer", "bfloat16"), [*((name, False) for name in LEARNING_RATES), ("muon", True)])
+def test_every_optimizer_learns_and_stops_at_the_number_of_examples(optimizer, bfloat16):
+    model, split = plain_net(), split_of(256)
+    recipe = replace(RECIPE, optimizer=optimizer, lr=0.03 if "adam" in optimizer else 0.1, bfloat16=bfloat16)
+    *_, report = train(model, split, task, None, recipe, Stint(600, examples=3200))
+    assert (report.examples, report.progress, model.training) == (3200, 1, False)
+    assert task.score([model(images(256))], split.targets) > 85
+
+
+def test_distillation_needs_no_true_labels_and_follows_the_kept_channels():
+    original, split = built(nets.ResNet), split_of(512)
+    structure = analyse(original, images(2))
+    surgery = structure.surgery({"stem.0": np.arange(4), "late.0.b.0": np.arange(3, 9)}, ("late.1",))
+    kept = {module: surgery.kept[f"{layer}.weight"][0] for module, layer in structure.features.items()}
+    teacher = Teacher(Session(serialise(export_float(original, images(1), features=kept))), split)
+
+    def divergence(features):
+        student = operate(original, surgery)
+        if features:
+            list(
+                train(
+                    student,
+                    split,
+                    task,
+                    teacher,
+                    replace(RECIPE, distillation=Distillation(4, features)),
+                    Stint(600, 4096),
+                )
+            )
+        return task.divergence([student(images(256, 9))], [original(images(256, 9))])
+
+    assert divergence(kept) < 0.3 * divergence(None)
+
+
+class Echo:
+    def predict(self, inputs):
+        return [inputs]
+
+
+@pytest.mark.parametrize("start", [0, 100 * 50])
+def test_the_teacher_answers_for_the_very_inputs_that_the_student_sees(start):
+    split = split_of(50, ("crop", "flip"))
+    seen = list(itertools.islice(lessons(split, Teacher(Echo(), split), 10, 0, start, 0, 1), 20))
+    for lesson in seen:
+        torch.testing.assert_close(lesson.taught[0].float(), lesson.inputs, atol=0.02, rtol=0.01)
+    distinct = len(torch.cat([lesson.inputs for lesson in seen]).unique(dim=0))
+    assert distinct > 100 if start else distinct == 50
+
+
+def test_a_diverging_loss_is_an_error_that_names_the_rate():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 64), nn.Linear(64, 3))
+    with pytest.raises(AutomcError, match=r"train\.lr"):
+        list(train(model, split_of(64), task, None, replace(RECIPE, optimizer="sgd", lr=1e20), Stint(600, 3200)))
+
+
+def test_muon_is_chosen_for_convolutions_and_not_for_wide_linear_layers():
+    assert choose_optimizer(nn.Conv2d(64, 64, 3), 64 * 64 * 9 * 256, 64) == "muon"
+    assert choose_optimizer(nn.Linear(512, 512), 512 * 512, 64) == "adamw"
+
+
+def trained_weights():
+    model = plain_net()
+    recipe = replace(RECIPE, optimizer="sgd", lr=0.1, batch_size=15)
+    list(train(model, split_of(61, ("crop", "flip")), task, None, recipe, Stint(1e9, 600)))
+    return model.state_dict()
+
+
+def test_two_workers_reach_the_weights_of_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    workers = [subprocess.Popen([sys.executable, "-m", "tests.trainers.test_loop", tmp_path, rank]) for rank in "01"]
+    assert [worker.wait(120) for worker in workers] == [0, 0]
+    alone = trained_weights()
+    assert not torch.allclose(alone["0.weight"], plain_net()[0].weight, atol=1e-2)
+    torch.testing.assert_close(torch.load(tmp_path / "0.pt"), alone, atol=1e-4, rtol=1e-3)
+
+
+if __name__ == "__main__":
+    folder, rank = sys.argv[1:]
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=int(rank), world_size=2)
+    torch.save(trained_weights(), f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
