@@ -1,7 +1,7 @@
 """Turns the goal into a problem that cheap trials can answer: the least divergence at the cost that is in reach."""
 
 from dataclasses import replace
-from math import log
+from math import inf, log
 
 import numpy as np
 
@@ -9,9 +9,11 @@ from automc.core import Choice, Point, Range, Space, Trial, Verdict
 from automc.engine._forecast import Candidate, Forecast
 from automc.engine._standings import Standings
 from automc.engine._survey import Survey
+from automc.search_spaces import Knob
 
 # Where the first proposals lie, as multiples of the aim's damage.
 _FIRST_PROPOSALS = (1.0, 0.0, 0.5, 1.6, 0.2)
+_FEWEST_OPEN_BITS, _OPEN_REGRET = 3, 0.01
 
 
 class Aim:
@@ -24,10 +26,15 @@ class Aim:
         self.point = self._forecast.choose(map(Candidate, self._points), core_seconds).point
         self.cost = survey.costs(self.point, self._goal.costs[0])
         self._exchange_rate = self._measure_exchange_rate()
+        self._settled = self._settled_bits()
 
     @property
     def allows_everything(self) -> bool:
         return not self._goal.minimized or self.cost * self._slack > getattr(self._goal.baseline, self._goal.minimized)
+
+    def covers(self, point: Point) -> bool:
+        """Whether the space holds a point with the same policy."""
+        return self._survey.menu.shape(point).int8 == self._survey.menu.shape(point | self._settled).int8
 
     def first_proposals(self) -> list[Point]:
         """The aim, quantization alone, and points on either side."""
@@ -42,7 +49,7 @@ class Aim:
         ]
 
     def space(self, hyperparameters: tuple[Choice | Range, ...], defaults: Point) -> Space:
-        knobs = [knob for knob in self._survey.menu.knobs if len(knob.options) > 1]
+        knobs = [knob for knob in self._survey.menu.knobs if len(knob.options) > 1 and knob.name not in self._settled]
         layers = self._survey.menu.structure.layers
         whole = self._survey.menu.fullest(int8=True)
         cost = self._goal.costs[0]
@@ -63,7 +70,7 @@ class Aim:
         features = (described - described.min(0, initial=np.inf)) / (np.ptp(described, 0) + 1e-12) if knobs else []
         choices = [Choice(knob.name, knob.options, True, tuple(row)) for knob, row in zip(knobs, features, strict=True)]
         start = {knob.name: self.point[knob.name] for knob in knobs} | defaults
-        return Space((*choices, *hyperparameters), start, lambda point: self._load(whole | point))
+        return Space((*choices, *hyperparameters), start, lambda point: self._load(self.point | point))
 
     def verdict(self, trial: Trial) -> Verdict:
         """What the controller is told of a trial that has only been repaired."""
@@ -88,6 +95,25 @@ class Aim:
             self._survey.costs(point, self._goal.minimized) / self.cost / self._slack if self._goal.minimized else 0
         )
         return max(beyond, self._forecast.load(point))
+
+    def _settled_bits(self) -> Point:
+        """The layers whose precision is not worth a trial: the other one costs far more than it gains."""
+        menu, cost = self._survey.menu, self._goal.costs[0]
+        knobs = [knob for knob in menu.knobs if knob.is_bits and len(knob.options) > 1]
+        if len(self._goal.costs) > 1:
+            return {}
+        present = menu.shape(self.point).widths
+
+        def regret(knob: Knob) -> float:
+            if knob.layer not in present:
+                return inf
+            other = self.point | {knob.name: next(bits for bits in knob.options if bits != self.point[knob.name])}
+            damage = self._survey.damage
+            costlier = log(self._survey.costs(other, cost) / self.cost)
+            return log(damage(other) / damage(self.point)) + self._exchange_rate * costlier
+
+        closed = sorted(knobs, key=regret)[_FEWEST_OPEN_BITS:]
+        return {knob.name: self.point[knob.name] for knob in closed if regret(knob) > _OPEN_REGRET}
 
     def _measure_exchange_rate(self) -> float:
         """By how many percent damage grows, near the aim, for each percent of cost that is saved."""

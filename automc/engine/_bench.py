@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import fmean
 from time import monotonic
 
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from automc.engine._workload import Subject, Workload, shaping, spread_rows
 from automc.graph import analyse, count_macs, count_params, operate
 from automc.models import load_weights, save_weights
 from automc.policies import RANKINGS, Pruner, Ranking
-from automc.runtimes import Session, calibrate, export_float, hardware, quantize, serialise, time_in_turn
+from automc.runtimes import Session, calibrate, export_float, hardware, quantize, serialise, time_beside
 from automc.search_spaces import INT8
 
 _CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
@@ -29,8 +30,11 @@ class Bench:
         self._workload, self._threads = workload, placement.threads
         self._config = workload.config
         self._tuner = FineTuner(workload, placement)
-        self._baseline = Session(workload.baseline.file, self._config.target.threads)
-        self._timed_batch = workload.subject.inputs(self._config.target.batch_size)
+        target = self._config.target
+        self._references = [
+            (Session(file, target.threads), workload.subject.inputs(target.batch_size))
+            for file in (workload.baseline.file, workload.int8)
+        ]
         self._last_pruner: tuple[str, Pruner, dict[str, Ranking]] | None = None
 
     def run(self, order: Order) -> Iterator[Outcome]:
@@ -90,11 +94,11 @@ class Bench:
 
     def _time(self, subject: Subject, model: nn.Module, file: bytes, trial: Trial) -> Trial:
         target = self._config.target
-        files = [
-            (self._baseline, self._timed_batch),
-            (Session(file, target.threads), subject.inputs(target.batch_size)),
-        ]
-        baseline_ms, latency_ms = time_in_turn(files, _TIMING_SECONDS[trial.fidelity])
+        timed = Session(file, target.threads), subject.inputs(target.batch_size)
+        baseline_ms, int8_ms, own_ms = time_beside([*self._references, timed], _TIMING_SECONDS[trial.fidelity])
+        # Other trials slow float code more than int8 code, so the int8 part of a file is measured against its like.
+        share = fmean([layer.bits == INT8 for layer in trial.policy.layers.values()] or [0])
+        latency_ms = own_ms * (baseline_ms / int8_ms / self._workload.int8_speedup) ** share
         metrics = Metrics(0.0, latency_ms, count_macs(model, subject.inputs(2)), count_params(model), len(file))
         return replace(trial, metrics=metrics, baseline_latency_ms=baseline_ms)
 

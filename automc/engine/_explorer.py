@@ -13,7 +13,7 @@ from automc.engine._standings import BASELINE
 from automc.engine._study import Study
 
 _SHORT_FINE_TUNES = 4
-_SHORT_SHARE = 0.3
+_SHORT_SHARE = 0.28
 _TRIALS_WHEN_ALL_TRAIN = 16
 _SLACK, _WIDENING = 1.06, 1.5
 _REPEATS_TO_GIVE_UP = 12
@@ -36,7 +36,7 @@ class Explorer:
         # A repaired trial says nothing about a learning rate, so those have a controller of their own.
         self._joint = tuple(each for each in hyperparameters if self._fidelity == "short" or acts_before_training(each))
         self._training = tuple(each for each in hyperparameters if each not in self._joint)
-        self._core_seconds = max(schedule.exploring_seconds_left(), 0.0) * placement.parallel
+        self._core_seconds = max(schedule.exploring_seconds_left(), 1.0) * placement.parallel
         self._running: dict[int, Trial] = {}
         self._known = {to_json(trial.policy): trial for trial in self._history(self._fidelity)}
         self._slack = _SLACK
@@ -50,7 +50,7 @@ class Explorer:
 
     def finished(self) -> bool:
         seconds = [trial.seconds for trial in self._history(self._fidelity)[-9:]]
-        out_of_time = self._schedule.exploring_seconds_left() < median(seconds or [0.0])
+        out_of_time = not self._schedule.may_explore_for(median(seconds or [0.0]))
         trials = self._schedule.trials_left() - len(self._running.keys() - {BASELINE})
         return self._exhausted or out_of_time or trials <= self._schedule.trials_for_the_finish
 
@@ -86,7 +86,7 @@ class Explorer:
         trial = self._ledger.record(outcome.trial, outcome.artifact)
         if trial.fidelity == self._fidelity:
             self._known[to_json(trial.policy)] = trial
-            if self._study:
+            if self._study and self._aim.covers(trial.point):
                 self._study.tell(trial)
             return
         if self._tuning:
@@ -135,9 +135,13 @@ class Explorer:
                 if not space.dimensions:
                     self._exhausted = True
                     break
-                self._study = self._new_study(space, self._judge, self._history(self._fidelity))
+                self._study = self._new_study(
+                    space,
+                    self._judge,
+                    [trial for trial in self._history(self._fidelity) if self._aim.covers(trial.point)],
+                )
             for _ in range(_REPEATS_TO_GIVE_UP):
-                point = self._menu.fullest() | self._study.ask()
+                point = self._aim.point | self._study.ask()
                 known = self._known.get(to_json(self._policy(point)))
                 if known is None:
                     return self._order(self._config.search.controller, self._fidelity, point)
@@ -177,7 +181,7 @@ class Explorer:
         epochs = self._config.train.epochs
         before, after = self._schedule.overhead(self._placement)
         if seconds is None:
-            seconds = self._schedule.exploring_seconds_left(at_most=True) - after
+            seconds = self._schedule.exploring_seconds_left(extended=True) - after
             if epochs == "auto":
                 seconds = min(seconds, before + self._core_seconds / _TRIALS_WHEN_ALL_TRAIN)
         return Order(trial, seconds=seconds, epochs=None if epochs == "auto" else epochs)

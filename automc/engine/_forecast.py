@@ -85,7 +85,7 @@ class Forecast:
     def score(self, candidate: Candidate, core_seconds: float, damage: float | None = None) -> float:
         point, parent, standings = candidate.point, candidate.parent, self._standings
         examples = core_seconds * self._speed / self._work(point) + self._inherited(candidate)
-        drop = standings.slope * self._recovery(self.damage(point) if damage is None else damage, examples)
+        drop = standings.toll(self._recovery(self.damage(point) if damage is None else damage, examples))
         # A child answers much as its parent does, so it keeps its bad luck. Good luck would not count.
         return self._goal.baseline.score - drop + (min(standings.luck(parent), 0.0) if parent else 0.0)
 

@@ -53,7 +53,7 @@ def run_phases(schedule: Schedule, earlier: list[Policy], progress: Progress) ->
         if not explorer.finished():
             progress.phase("Searching")
             # A trial that hangs must leave the finish some time.
-            seconds = (schedule.exploring_seconds_left(at_most=True) + schedule.seconds_left()) / 2
+            seconds = (schedule.exploring_seconds_left(extended=True) + schedule.seconds_left()) / 2
             run_phase(explorer, shared, searching, seconds + schedule.grace_seconds, cluster.scratch)
 
         ledger.clock.enter("finish")

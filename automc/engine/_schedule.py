@@ -11,9 +11,9 @@ from automc.engine._survey import Survey
 
 ACTOR_START_SECONDS = 8.0
 # Training is what turns into accuracy, so exploring gets the smaller share: up to the second, until enough is tried.
-_EXPLORING_SHARES = 0.22, 0.4
+_EXPLORING_SHARES = 0.19, 0.4
 _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
-_ENOUGH_TRIALS = 56
+_ENOUGH_TRIALS = 50
 _CLOSING_SECONDS = 6.0
 
 
@@ -62,16 +62,17 @@ class Schedule:
         closing = _CLOSING_SECONDS + self.final_timing_seconds + min(testing, 0.15 * self.config.search.time)
         return self.ledger.clock.left() - closing
 
-    def exploring_seconds_left(self, at_most: bool = False) -> float:
+    def exploring_seconds_left(self, extended: bool = False) -> float:
         left = self.seconds_left()
         if not self.has_finish:
             return left
         phases = self.ledger.clock.phases()
         explored, total = phases.get("search", 0.0), left + phases.get("search", 0.0) + phases.get("finish", 0.0)
-        share = _EXPLORING_SHARES[at_most or len(self.ledger.standings.attempts) < _ENOUGH_TRIALS]
-        if self.every_trial_trains:
-            share = _EXPLORING_SHARE_WHEN_ALL_TRAIN
+        share = _EXPLORING_SHARE_WHEN_ALL_TRAIN if self.every_trial_trains else _EXPLORING_SHARES[extended]
         return min(ACTOR_START_SECONDS + share * total - explored, left)
+
+    def may_explore_for(self, seconds: float) -> bool:
+        return seconds <= self.exploring_seconds_left(extended=len(self.ledger.standings.attempts) < _ENOUGH_TRIALS)
 
     def finishing_seconds(self) -> float:
         """All that is left; but a search that its number of trials ends early does not then train for hours."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from automc.core import Cost, Metrics, Trial
 from automc.engine._inputs import Inputs
 from automc.reward import Goal, choose_front
-from automc.search_spaces import points_per_divergence
+from automc.search_spaces import Toll
 
 BASELINE = 0
 """The number of the untouched model's record."""
@@ -18,8 +18,7 @@ class Standings:
     def __init__(self, inputs: Inputs, unlogged_baseline: Metrics) -> None:
         self.trials: dict[int, Trial] = {}
         self.goal = Goal(inputs.config.goal, unlogged_baseline, inputs.reward)
-        self.slope = points_per_divergence([])
-        """Points of score lost for each unit of divergence."""
+        self.toll = Toll()
         self._task, self._examples = inputs.task, len(inputs.subject.validation)
         config = inputs.config
         distils = config.methods.distill and all(each.name != "methods.distill" for each in config.hyperparameters())
@@ -38,14 +37,11 @@ class Standings:
         self.trials |= {trial.number: trial for trial in trials}
         if BASELINE in self.trials and (baseline := self.trials[BASELINE].metrics):
             self.goal = replace(self.goal, baseline=baseline)
-        self.slope = points_per_divergence(
-            # Estimates all share one subset, and so one error.
-            [
-                (trial.divergence, self.drop(trial), self.standard_error * (5 if trial.estimate else 1))
-                for trial in self.attempts
-                if trial.divergence is not None
-            ]
-        )
+        scored = [trial for trial in self.attempts if trial.divergence is not None]
+        # Estimates all share one subset, and so one error: the last says as much as all of them.
+        scored = [trial for trial in scored if not trial.estimate] + [trial for trial in scored if trial.estimate][-1:]
+        errors = {False: 0.6 * self.standard_error, True: 2 * self.standard_error}
+        self.toll = Toll.fit([(trial.divergence or 0.0, self.drop(trial), errors[trial.estimate]) for trial in scored])
 
     def drop(self, trial: Trial) -> float:
         return self.goal.baseline.score - self.metrics(trial).score
@@ -59,7 +55,7 @@ class Standings:
         """The points by which its score is probably too high: half of what its divergence does not explain."""
         if trial.divergence is None or not self.imitates:
             return 0.0
-        return (self.slope * trial.divergence - self.drop(trial)) / 2
+        return (self.toll(trial.divergence) - self.drop(trial)) / 2
 
     def rank(self, trial: Trial) -> tuple[float, ...]:
         """Higher is better. To be chosen over a safer model, one must also meet the goal without its luck."""

@@ -65,7 +65,7 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, out_of_time: Callable
     int8 = _in_int8(measured.graph, menu, subject.inputs(16))
     batch = subject.inputs(config.target.batch_size)
     files = [(Session(file, config.target.threads), batch) for file in (measured.baseline.file, int8)]
-    float_ms, int8_ms = time_in_turn(files, 0.5)
+    float_ms, int8_ms = time_in_turn(files, min(max(0.003 * config.search.time, 0.5), 2.0))
     costs = CostModel(menu, measured.metrics, None)
     if menu.knobs and "latency_ms" in Goal(config.goal, measured.metrics, inputs.reward).costs:
         key = [repr((menu.structure.layers, menu.knobs)), hardware(), repr(config.target)]
@@ -100,6 +100,8 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, out_of_time: Callable
         subject=subject,
         source=inputs.source,
         baseline=measured.baseline,
+        int8=int8,
+        int8_speedup=float_ms / int8_ms,
         teacher=_teacher(inputs, baseline, menu, features, int8_ms < 0.9 * float_ms) if baseline.pretrained else None,
         features=features,
         rankings=rankings,

@@ -65,6 +65,9 @@ class Workload:
     subject: Subject
     source: Callable[..., nn.Module] | None
     baseline: Baseline
+    int8: bytes
+    """The untouched model in int8, to time int8 files against."""
+    int8_speedup: float
     teacher: bytes | None
     """The fastest file that answers as the original does, and gives its feature maps too."""
     features: dict[str, str]

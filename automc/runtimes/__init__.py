@@ -6,7 +6,7 @@ from automc.runtimes._kernels import Kernel, KernelTime, time_kernels
 from automc.runtimes._onnx_graph import serialise
 from automc.runtimes._quantize import ACTIVATION_LEVELS, WEIGHT_LEVELS, quantize
 from automc.runtimes._session import Session, hardware
-from automc.runtimes._timing import time_in_turn
+from automc.runtimes._timing import time_beside, time_in_turn
 
 __all__ = [
     "ACTIVATION_LEVELS",
@@ -21,6 +21,7 @@ __all__ = [
     "hardware",
     "quantize",
     "serialise",
+    "time_beside",
     "time_in_turn",
     "time_kernels",
 ]

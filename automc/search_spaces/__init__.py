@@ -4,9 +4,10 @@ from automc.search_spaces._costs import CostModel, useless_widths
 from automc.search_spaces._damage import Damage
 from automc.search_spaces._latency import LatencyModel, LatencyTable, measure_latencies
 from automc.search_spaces._menu import INT8, Knob, Menu, build_menu
-from automc.search_spaces._recovery import Recovery, points_per_divergence
+from automc.search_spaces._recovery import Recovery
 from automc.search_spaces._sensitivity import Sensitivities, measure_sensitivities
 from automc.search_spaces._solver import solve
+from automc.search_spaces._toll import Toll
 
 __all__ = [
     "INT8",
@@ -18,10 +19,10 @@ __all__ = [
     "Menu",
     "Recovery",
     "Sensitivities",
+    "Toll",
     "build_menu",
     "measure_latencies",
     "measure_sensitivities",
-    "points_per_divergence",
     "solve",
     "useless_widths",
 ]

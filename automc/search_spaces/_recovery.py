@@ -1,4 +1,4 @@
-"""Learns, during the run, how much divergence training wins back, and what divergence costs in score."""
+"""Learns, during the run, how much divergence training wins back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ _TINY = 1e-7
 _WARM_UP_EXAMPLES = 2000
 # The mean and standard deviation, before any trial, of each coefficient of `_features`.
 _PRIOR, _DOUBT = np.array([0.0, 1.0, 0.3]), np.array([0.2, 0.12, 0.1])
-_PRIOR_POINTS_PER_DIVERGENCE = 14.0
 
 
 def _features(damage: float, examples: float) -> list[float]:
@@ -39,16 +38,3 @@ class Recovery:
         wanted = np.concatenate([np.log(np.maximum(divergences, _TINY)) * trust, _PRIOR / _DOUBT])
         scale, power, rate = np.linalg.lstsq(rows, wanted)[0].tolist()
         return cls((scale, max(power, 0.3), max(rate, 0.0)))
-
-
-def points_per_divergence(scored: Sequence[tuple[float, float, float]]) -> float:
-    """The slope of score lost against divergence, from each trial's divergence, drop and the drop's standard error.
-
-    The line is only roughly straight, so a large drop counts for no more than a moderate one.
-    """
-    weighted, total = _PRIOR_POINTS_PER_DIVERGENCE / 10**2, 1 / 10**2
-    for divergence, drop, error in scored:
-        variance = error**2 + (0.3 * _PRIOR_POINTS_PER_DIVERGENCE * divergence) ** 2 + _TINY
-        weighted += divergence * drop / variance
-        total += divergence**2 / variance
-    return max(weighted / total, 0.5)

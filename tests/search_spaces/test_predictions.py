@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from automc.search_spaces import Damage, Recovery, points_per_divergence, solve
+from automc.search_spaces import Damage, Recovery, Toll, solve
 
 
 def table(draw, knobs, largest):
@@ -46,7 +46,7 @@ def test_recovery_learns_how_much_training_wins_back(rate):
     assert recovery(0.5, 0) == 0.5
 
 
-def test_the_price_of_divergence_comes_from_the_trials():
-    assert points_per_divergence([(each, 5 * each, 0.3) for each in (0.05, 0.1, 0.2, 0.4)]) == pytest.approx(
-        5, rel=0.15
-    )
+@pytest.mark.parametrize("true", [Toll(5, 1.0), Toll(25, 1.3)])
+def test_the_toll_of_divergence_comes_from_the_trials(true):
+    fitted = Toll.fit([(each, true(each), 0.2) for each in (0.05, 0.1, 0.2, 0.4, 0.8)])
+    assert fitted(0.15) == pytest.approx(true(0.15), rel=0.15)
