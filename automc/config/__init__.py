@@ -4,6 +4,7 @@ from automc.config._code import code_digest, load_code
 from automc.config._config import Config
 from automc.config._credentials import without_credentials
 from automc.config._dump import dump_config
+from automc.config._function_digest import function_digest
 from automc.config._hyperparameters import default_of
 from automc.config._json_schema import json_schema
 from automc.config._load import load_config
@@ -39,6 +40,7 @@ __all__ = [
     "code_digest",
     "default_of",
     "dump_config",
+    "function_digest",
     "json_schema",
     "load_code",
     "load_config",

@@ -34,7 +34,16 @@ class Aim:
 
     def covers(self, point: Point) -> bool:
         """Whether the space holds a point with the same policy."""
-        return self._survey.menu.shape(point).int8 == self._survey.menu.shape(point | self._settled).int8
+        menu = self._survey.menu
+        widths_open = all(point[knob.name] in self._open(knob) for knob in menu.knobs if not knob.is_bits)
+        return widths_open and menu.shape(point).int8 == menu.shape(point | self._settled).int8
+
+    def _open(self, knob: Knob) -> tuple[int, ...]:
+        aimed = self.point[knob.name]
+        useful = (
+            option for option in knob.options if option == aimed or (knob.name, option) not in self._survey.useless
+        )
+        return (aimed,) if knob.name in self._settled else tuple(useful)
 
     def first_proposals(self) -> list[Point]:
         """The aim, quantization alone, and points on either side."""
@@ -49,7 +58,8 @@ class Aim:
         ]
 
     def space(self, hyperparameters: tuple[Choice | Range, ...], defaults: Point) -> Space:
-        knobs = [knob for knob in self._survey.menu.knobs if len(knob.options) > 1 and knob.name not in self._settled]
+        knobs = [replace(knob, options=self._open(knob)) for knob in self._survey.menu.knobs]
+        knobs = [knob for knob in knobs if len(knob.options) > 1]
         layers = self._survey.menu.structure.layers
         whole = self._survey.menu.fullest(int8=True)
         cost = self._goal.costs[0]

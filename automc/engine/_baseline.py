@@ -22,7 +22,7 @@ _TIMING_SECONDS = 0.5
 class Measured:
     baseline: Baseline
     graph: ModelProto
-    metrics: Metrics
+    goal: Goal
     warnings: tuple[str, ...]
 
 
@@ -36,8 +36,11 @@ def measure_baseline(inputs: Inputs) -> Measured:
     seconds_per_example = (perf_counter() - started) * cores / len(subject.validation)
     score = task.score(outputs, subject.validation.targets)
 
-    pretrained = not task.near_chance(outputs, subject.validation.targets)
-    if not pretrained and (config.space is not None or (config.model and config.model.weights)):
+    may_be_untrained = config.space is None and not (config.model and config.model.weights)
+    near_chance = task.near_chance(outputs, subject.validation.targets)
+    # Random weights can beat chance by luck, so only a model that was passed in is taken at its score.
+    pretrained = not near_chance and not (may_be_untrained and inputs.source)
+    if near_chance and not may_be_untrained:
         raise InputError(
             f"The model scores {score:.1f} on the validation set, which is near chance. "
             "Check model.weights, the order of the labels (data.classes) and the preprocessing (data.image)"
@@ -49,12 +52,13 @@ def measure_baseline(inputs: Inputs) -> Measured:
     metrics = Metrics(
         score, latency, count_macs(subject.model, subject.inputs(2)), count_params(subject.model), len(file)
     )
+    goal = Goal(config.goal, metrics, inputs.reward)
     try:
-        Goal(config.goal, metrics, inputs.reward).judge(metrics)
+        goal.judge(metrics)
     except AutomcError as error:
         raise InputError(str(error)) from error
     baseline = Baseline(file, free_batch, outputs, pretrained, seconds_per_example)
-    return Measured(baseline, graph, metrics, _warnings(inputs, pretrained, score))
+    return Measured(baseline, graph, goal, _warnings(inputs, pretrained, score))
 
 
 def _export(subject: Subject, batch_size: int) -> tuple[ModelProto, bool]:

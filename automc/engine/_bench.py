@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
-from time import monotonic
+from time import monotonic, time
 
 from torch import Tensor, nn
 
@@ -39,7 +39,10 @@ class Bench:
 
     def run(self, order: Order) -> Iterator[Outcome]:
         """Yields wherever the trial could stop."""
-        trial, deadline = replace(order.trial, hardware=hardware()), monotonic() + order.seconds
+        trial, deadline = (
+            replace(order.trial, hardware=hardware()),
+            monotonic() + min(order.seconds, order.latest - time()),
+        )
         subject = self._workload.variant(trial.policy.overrides)
         model, surgery = self._prune(subject, order)
         if trial.fidelity != "repaired":

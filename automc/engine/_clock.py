@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 
 
@@ -20,6 +20,11 @@ class Clock:
 
     def left(self) -> float:
         return self.budget - self.spent()
+
+    def timer(self, share: float) -> Callable[[], bool]:
+        """Tells whether this share of the time that is now left has gone."""
+        end = self.spent() + share * self.left()
+        return lambda: self.spent() > end
 
     def enter(self, phase: str) -> None:
         self._phases, self._current = self.phases(), (phase, monotonic())

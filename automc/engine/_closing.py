@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -22,7 +23,7 @@ def time_again(workload: Workload, ledger: Ledger, seconds: float) -> None:
     rows = torch.zeros(target.batch_size, dtype=torch.int64)
     files = [
         (
-            Session(ledger.artifact(trial).onnx, target.threads),
+            Session(ledger.file(trial), target.threads),
             sized(workload.subject.train, trial.policy.overrides).batch(rows)[0],
         )
         for trial in trials
@@ -51,15 +52,18 @@ def score_on_test(workload: Workload, ledger: Ledger, test: Split, cores: int) -
     """The baseline and the best always; the rest of the front while there is time."""
     assert ledger.best
     needed = {BASELINE, ledger.best.number}
-
-    def score(trial: Trial) -> None:
-        seconds = len(test) * workload.baseline.seconds_per_example / (trial.speedup or 1.0)
-        if trial.number in needed or seconds < ledger.clock.left() + 0.05 * ledger.clock.budget - _REPORTING_SECONDS:
-            outputs = predict(Session(ledger.artifact(trial).onnx), sized(test, trial.policy.overrides))
-            ledger.test_scores[trial.number] = workload.task.score(outputs, test.targets)
-
     with ThreadPoolExecutor(cores) as pool:
-        list(pool.map(score, _with_the_baseline(ledger, [ledger.best, *ledger.front])))
+        for trial in _with_the_baseline(ledger, [ledger.best, *ledger.front]):
+            seconds = len(test) * workload.baseline.seconds_per_example / (trial.speedup or 1.0) / cores
+            if (
+                trial.number in needed
+                or seconds < ledger.clock.left() + 0.05 * ledger.clock.budget - _REPORTING_SECONDS
+            ):
+                # One thread for each share of the rows scales better than several for each small batch.
+                answer = partial(predict, Session(ledger.file(trial)), sized(test, trial.policy.overrides))
+                parts = pool.map(answer, torch.arange(len(test)).chunk(cores))
+                outputs = [torch.cat(output) for output in zip(*parts, strict=True)]
+                ledger.test_scores[trial.number] = workload.task.score(outputs, test.targets)
 
 
 def _with_the_baseline(ledger: Ledger, trials: list[Trial]) -> list[Trial]:

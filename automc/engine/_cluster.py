@@ -38,7 +38,6 @@ _TUNE_ENVIRONMENT = {
 @dataclass(frozen=True)
 class Cluster:
     node_cpus: tuple[int, ...]
-    node_gpus: tuple[int, ...]
     scratch: Path
     """A folder on this machine for Tune's `storage_path`. It is removed on exit."""
 
@@ -61,10 +60,9 @@ def connect(address: str | None) -> Iterator[Cluster]:
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cpus = tuple(int(node.get("CPU", 0)) for node in nodes)
-        gpus = tuple(int(node.get("GPU", 0)) for node in nodes)
         # A custom searcher otherwise gets one pending trial, and its actors start one after another.
         stack.enter_context(environment({"TUNE_MAX_PENDING_TRIALS_PG": str(max(1, sum(cpus)))}))
-        yield Cluster(cpus, gpus, scratch)
+        yield Cluster(cpus, scratch)
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from math import log
 from statistics import median
+from time import time
 
 from automc.core import AutomcError, Choice, Fidelity, Point, Policy, Range, Space, Trial, Verdict, to_json
 from automc.engine._aim import Aim
 from automc.engine._hyperparameters import acts_before_training, defaults
 from automc.engine._orders import Order, Outcome, Placement
-from automc.engine._schedule import Schedule
+from automc.engine._schedule import ACTOR_START_SECONDS, Schedule
 from automc.engine._standings import BASELINE
 from automc.engine._study import Study
 
@@ -82,7 +83,10 @@ class Explorer:
     def learn(self, outcome: Outcome) -> None:
         del self._running[outcome.trial.number]
         if outcome.trial.number == BASELINE and not outcome.artifact:
-            raise AutomcError(f"The baseline could not be trained: {outcome.trial.error or 'time ran out'}")
+            if outcome.trial.error:
+                raise AutomcError(f"The baseline could not be trained: {outcome.trial.error}")
+            self._exhausted = True
+            return
         trial = self._ledger.record(outcome.trial, outcome.artifact)
         if trial.fidelity == self._fidelity:
             self._known[to_json(trial.policy)] = trial
@@ -110,6 +114,9 @@ class Explorer:
     def _take_aim(self) -> Aim:
         schedule = self._schedule
         seconds = schedule.seconds_left() - max(schedule.exploring_seconds_left(), 0.0) if schedule.has_finish else 0.0
+        if (cap := self._config.search.trials) and (tried := self._history(self._fidelity)):
+            # The number of trials may end the search first, and then the finish is shorter too.
+            seconds = min(seconds, 2 * (ACTOR_START_SECONDS + cap * median(trial.seconds for trial in tried)))
         return Aim(schedule.survey, self._standings, 0.7 * max(seconds, 0.0) * self._finishing_cores, self._slack)
 
     def _new_study(self, space: Space, judge: Callable[[Trial], Verdict], history: list[Trial]) -> Study:
@@ -141,7 +148,7 @@ class Explorer:
                     [trial for trial in self._history(self._fidelity) if self._aim.covers(trial.point)],
                 )
             for _ in range(_REPEATS_TO_GIVE_UP):
-                point = self._aim.point | self._study.ask()
+                point = self._menu.canonical(self._aim.point | self._study.ask())
                 known = self._known.get(to_json(self._policy(point)))
                 if known is None:
                     return self._order(self._config.search.controller, self._fidelity, point)
@@ -158,7 +165,7 @@ class Explorer:
         if self._fidelity == "short" or not schedule.has_finish or self._study is None:
             return None
         begun = self._history("short") + [trial for trial in self._running.values() if trial.fidelity == "short"]
-        seconds = _SHORT_SHARE * self._core_seconds / _SHORT_FINE_TUNES
+        seconds = self._core_seconds * min(_SHORT_SHARE / _SHORT_FINE_TUNES, 0.2 / self._placement.parallel)
         before, after = schedule.overhead(self._placement)
         left = schedule.exploring_seconds_left()
         due = (1 - left * self._placement.parallel / self._core_seconds) * (_SHORT_FINE_TUNES + 1) > len(begun)
@@ -180,11 +187,12 @@ class Explorer:
             self._known[to_json(policy)] = trial
         epochs = self._config.train.epochs
         before, after = self._schedule.overhead(self._placement)
+        left = self._schedule.exploring_seconds_left(extended=True) - after
         if seconds is None:
-            seconds = self._schedule.exploring_seconds_left(extended=True) - after
+            seconds = left
             if epochs == "auto":
                 seconds = min(seconds, before + self._core_seconds / _TRIALS_WHEN_ALL_TRAIN)
-        return Order(trial, seconds=seconds, epochs=None if epochs == "auto" else epochs)
+        return Order(trial, seconds=seconds, epochs=None if epochs == "auto" else epochs, latest=time() + left)
 
     def _policy(self, point: Point, dimensions: tuple[Choice | Range, ...] | None = None) -> Policy:
         names = [each.name for each in (self._joint if dimensions is None else dimensions)]

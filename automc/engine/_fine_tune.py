@@ -14,7 +14,6 @@ from automc.core import Surgery
 from automc.data import Split
 from automc.engine._orders import Order, Placement
 from automc.engine._workload import Subject, Workload
-from automc.graph import count_macs
 from automc.runtimes import Session
 from automc.tasks import Task
 from automc.trainers import (
@@ -25,7 +24,6 @@ from automc.trainers import (
     Stint,
     Teacher,
     bfloat16_is_faster,
-    choose_optimizer,
     run_on_ray_train,
     train,
 )
@@ -65,9 +63,7 @@ class FineTuner:
         config = self._workload.config.fixed(overrides)
         settings = config.train
         batch_size = max(settings.batch_size, self._placement.train_workers)
-        optimizer: str = settings.optimizer
-        if optimizer == "auto":
-            optimizer = choose_optimizer(subject.model, count_macs(subject.model, subject.inputs(2)), batch_size)
+        optimizer = self._workload.optimizer if settings.optimizer == "auto" else settings.optimizer
         if self._bfloat16 is None:
             self._bfloat16 = bfloat16_is_faster(subject.model, subject.inputs(batch_size))
         lr = settings.lr or math.sqrt(math.prod(LEARNING_RATES[optimizer]))

@@ -3,6 +3,8 @@
 Every round ends in a file that is scored and timed, so a last round that overshoots costs nothing but itself.
 """
 
+from time import time
+
 from automc.core import Artifact, Point, Trial
 from automc.engine._forecast import Candidate, Forecast
 from automc.engine._orders import Order, Outcome, Placement
@@ -56,7 +58,7 @@ class Finisher:
             started=self._ledger.clock.spent(),
             examples=parent.examples if parent else 0,
         )
-        return Order(trial, self._artifact(parent) if parent else None, seconds)
+        return Order(trial, self._artifact(parent) if parent else None, seconds, latest=time() + left - after)
 
     def promising(self, trial: Trial) -> bool:
         return True

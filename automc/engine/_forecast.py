@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from math import hypot, sqrt
+from math import hypot, log1p, sqrt
 from statistics import NormalDist, fmean, median
 
 from automc.core import Cost, Metrics, Point, Trial
@@ -17,6 +17,12 @@ _OUTCOMES = [NormalDist().inv_cdf((index + 0.5) / 9) for index in range(9)]
 _DIVERGENCE_DOUBT, _LATENCY_DOUBT, _BYTES_DOUBT = 0.12, 0.02, 0.005
 # A training step takes this many times as long as scoring, and shrinks more slowly than its MACs do.
 _TRAINING_TO_SCORING, _TIME_POWER = 4.5, 0.7
+_PASSES_WORTH, _PASSES_WORTH_AUGMENTED = 4, 16
+
+
+def _possible(score: float) -> float:
+    """A user's reward may take a score's root or logarithm."""
+    return min(max(score, 0.1), 100.0)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,10 @@ class Forecast:
         self._damage = survey.damage.fitted([(trial.point, trial.divergence or 0.0) for trial in repaired])
         trained = [trial for trial in scored if trial.examples]
         self._recovery = Recovery.fit(
-            [(self.damage(trial.point), self._practice(trial), trial.divergence or 0.0) for trial in trained]
+            [
+                (self.damage(trial.point), self._fresh(self._practice(trial)), trial.divergence or 0.0)
+                for trial in trained
+            ]
         )
         self._latency_scale = median(
             [standings.metrics(trial).latency_ms / survey.costs(trial.point, "latency_ms") for trial in scored] or [1.0]
@@ -71,7 +80,7 @@ class Forecast:
         if len(self._goal.limits) > 1:
             costs.append(lambda point: sum(self._loads(point)))
         references = [widest, in_int8] if in_int8 != widest else [widest]
-        solved = [point for cost in costs for point in solve(shares, cost, references)]
+        solved = [menu.canonical(point) for cost in costs for point in solve(shares, cost, references)]
         tried = [dict(zip(self._names, key, strict=True)) for key in self._repaired]
         return solved + [point for point in tried if all(point[name] in shares[name] for name in shares)]
 
@@ -85,9 +94,9 @@ class Forecast:
     def score(self, candidate: Candidate, core_seconds: float, damage: float | None = None) -> float:
         point, parent, standings = candidate.point, candidate.parent, self._standings
         examples = core_seconds * self._speed / self._work(point) + self._inherited(candidate)
-        drop = standings.toll(self._recovery(self.damage(point) if damage is None else damage, examples))
+        drop = standings.toll(self._recovery(self.damage(point) if damage is None else damage, self._fresh(examples)))
         # A child answers much as its parent does, so it keeps its bad luck. Good luck would not count.
-        return self._goal.baseline.score - drop + (min(standings.luck(parent), 0.0) if parent else 0.0)
+        return _possible(self._goal.baseline.score - drop + (min(standings.luck(parent), 0.0) if parent else 0.0))
 
     def _metrics(self, candidate: Candidate, core_seconds: float) -> Metrics:
         point, score, standings = candidate.point, self.score(candidate, core_seconds), self._standings
@@ -117,7 +126,7 @@ class Forecast:
         chance = min(self._standings.standard_error / 2, sqrt(max(drop, 0.0) * self._standings.standard_error))
         return replace(
             metrics,
-            score=metrics.score - deviations * hypot(chance, _DIVERGENCE_DOUBT * drop),
+            score=_possible(metrics.score - deviations * hypot(chance, _DIVERGENCE_DOUBT * drop)),
             latency_ms=metrics.latency_ms * (1 + deviations * _LATENCY_DOUBT),
             size_bytes=round(metrics.size_bytes * (1 + deviations * _BYTES_DOUBT)),
         )
@@ -130,6 +139,12 @@ class Forecast:
 
     def _work(self, point: Point) -> float:
         return (self._survey.costs(point, "macs") / max(self._goal.baseline.macs, 1)) ** _TIME_POWER
+
+    def _fresh(self, examples: float) -> float:
+        """Later passes over the same data teach less and less."""
+        train = self._survey.workload.subject.train
+        worth = len(train) * (_PASSES_WORTH_AUGMENTED if train.augmentations else _PASSES_WORTH)
+        return worth * log1p(examples / worth)
 
     def _practice(self, trial: Trial) -> float:
         """The examples that would have taught it as much, had it been trained in one go."""

@@ -3,10 +3,10 @@
 from automc.config import default_of
 from automc.core import Choice, Point, Range
 from automc.engine._workload import Workload, shaping
-from automc.trainers import LEARNING_RATES, choose_optimizer
+from automc.trainers import LEARNING_RATES
 
 
-def searched_hyperparameters(workload: Workload, macs: int) -> tuple[Choice | Range, ...]:
+def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
     """The config's, and the learning rate unless the config sets it or leaves the optimizer open."""
     config = workload.config
     searched = config.hyperparameters()
@@ -14,10 +14,7 @@ def searched_hyperparameters(workload: Workload, macs: int) -> tuple[Choice | Ra
         return tuple(dimension for dimension in searched if acts_before_training(dimension))
     if config.train.lr is not None or any(dimension.name == "train.optimizer" for dimension in searched):
         return searched
-    optimizer: str = config.train.optimizer
-    if optimizer == "auto":
-        optimizer = choose_optimizer(workload.subject.model, macs, config.train.batch_size)
-    return (*searched, Range("train.lr", *LEARNING_RATES[optimizer], log=True))
+    return (*searched, Range("train.lr", *LEARNING_RATES[workload.optimizer], log=True))
 
 
 def acts_before_training(dimension: Choice | Range) -> bool:

@@ -1,6 +1,5 @@
 """Loads the user's model, data and reward, and refuses what cannot work."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from automc.config import Config, code_digest, load_code
+from automc.config import Config, code_digest, function_digest, load_code
 from automc.core import Choice, InputError
 from automc.data import Data, Split, load_data
 from automc.engine._workload import Subject
@@ -75,6 +74,9 @@ def _load_model(config: Config, given: nn.Module | None) -> nn.Module:
         model = deepcopy(model).cpu().eval()
         if config.model and config.model.weights:
             load_weights_file(model, config.model.weights)
+    # A frozen layer could not recover from its pruning.
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
     return model
 
 
@@ -119,16 +121,6 @@ def _identity(
         "model.source": source and code_digest(source),
         "model.weights": weights_digest(model),
         "data": data.digest,
-        "goal.reward": code_digest(config.goal.reward) if config.goal.reward else reward and _function_digest(reward),
+        "goal.reward": code_digest(config.goal.reward) if config.goal.reward else reward and function_digest(reward),
     }
     return {key: str(value) for key, value in values.items()}
-
-
-def _function_digest(function: Callable[..., Any]) -> str:
-    """A function from a script or a notebook has no file of its own to compare."""
-    code = getattr(function, "__code__", None)
-    if code is None:
-        return type(function).__qualname__
-    captured = [cell.cell_contents for cell in function.__closure__ or ()]
-    numbers = [value for value in (*code.co_consts, *captured) if isinstance(value, int | float)]
-    return hashlib.sha256(repr((code.co_code, code.co_names, numbers)).encode()).hexdigest()

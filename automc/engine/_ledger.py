@@ -45,6 +45,14 @@ class Ledger:
     def artifact(self, trial: Trial) -> Artifact:
         return self._folder.artifact(_folder_name(trial.number))
 
+    def file(self, trial: Trial) -> bytes:
+        return self._folder.baseline() if trial.number == BASELINE else self.artifact(trial).onnx
+
+    def warn(self, *warnings: str) -> None:
+        for warning in warnings:
+            self._progress.warn(warning)
+        self.publish(warnings=self.summary.warnings + warnings)
+
     def record(self, trial: Trial, artifact: Artifact | None = None) -> Trial:
         """Returns the trial as it was logged."""
         # Files come before the record that promises them.
@@ -54,7 +62,7 @@ class Ledger:
                 self._folder.save_baseline(artifact.onnx)
         (trial,) = self.amend(trial)
         if trial.number != BASELINE:
-            self._progress.trial(trial, self.summary)
+            self._progress.trial(self._comparable(trial), self.summary)
         if trial.status == "failed" and not any(other.metrics for other in self.standings.attempts):
             self._failures_from_the_start += 1
             if self._failures_from_the_start == _FAILURES_TO_GIVE_UP:
@@ -69,7 +77,7 @@ class Ledger:
         for trial in judged:
             self._folder.append(trial)
             if trial.number != BASELINE:
-                self._mlflow.record(trial)
+                self._mlflow.record(self._comparable(trial))
         self._choose()
         self.publish()
         return judged
@@ -89,9 +97,15 @@ class Ledger:
             mlflow=self._mlflow.run,
             **changes,
         )
-        self._folder.write_table(attempts)
+        self._folder.write_table([self._comparable(trial) for trial in attempts])
         self._folder.write_summary(self.summary)
         return self.summary
+
+    def _comparable(self, trial: Trial) -> Trial:
+        if trial.metrics is None:
+            return trial
+        baseline_ms = self.standings.goal.baseline.latency_ms
+        return replace(trial, metrics=self.standings.metrics(trial), baseline_latency_ms=baseline_ms)
 
     def _judged(self, trial: Trial) -> Trial:
         if trial.metrics is None:

@@ -1,5 +1,6 @@
 """What the driver and a trial say to each other."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,6 +15,8 @@ class Order:
     seconds: float = 0.0
     """The most that it may take, up to the end of its training."""
     epochs: float | None = None
+    latest: float = math.inf
+    """When its training must end, by `time.time`, however long its worker took to start."""
 
 
 @dataclass(frozen=True)

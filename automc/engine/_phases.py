@@ -47,7 +47,7 @@ def run_phases(schedule: Schedule, earlier: list[Policy], progress: Progress) ->
         shared = SharedWorkload(workload)
 
         ledger.clock.enter("search")
-        hyperparameters = searched_hyperparameters(workload, ledger.standings.goal.baseline.macs)
+        hyperparameters = searched_hyperparameters(workload)
         cores = finishing.threads * max(finishing.train_workers, 1)
         explorer = Explorer(schedule, searching, hyperparameters, earlier, cores)
         if not explorer.finished():

@@ -1,6 +1,7 @@
 """How the search's time and its number of trials are shared between exploring and finishing."""
 
 from dataclasses import dataclass
+from statistics import median_low
 
 from automc.config import Config
 from automc.engine._ledger import Ledger
@@ -34,12 +35,13 @@ class Schedule:
     def has_finish(self) -> bool:
         """A search of hyperparameters alone, for a set number of epochs, returns just what it measured."""
         epochs = self.config.train.epochs
-        return epochs == "auto" or (epochs != 0 and bool(self.survey.menu.knobs))
+        trains = epochs == "auto" or (epochs != 0 and bool(self.survey.menu.knobs))
+        return trains and self.config.search.trials != 1
 
     @property
     def trials_for_the_finish(self) -> int:
         cap = self.config.search.trials
-        return 0 if not self.has_finish or cap == 1 else 1 if cap and cap < 24 else 3
+        return min(1 + cap // 12 if cap else 3, 3) if self.has_finish else 0
 
     @property
     def final_timing_seconds(self) -> float:
@@ -58,8 +60,10 @@ class Schedule:
         """For trials: what remains once the closing measurements have their time."""
         share = sum(1 / (trial.speedup or 1.0) for trial in self.ledger.front if trial.number)
         files = 1 + share * min(FRONT_SIZE / max(len(self.ledger.front), 1), 1.3)
-        testing = files * self.test_examples * self.survey.workload.baseline.seconds_per_example / self.cores_here
-        closing = _CLOSING_SECONDS + self.final_timing_seconds + min(testing, 0.15 * self.config.search.time)
+        each = self.test_examples * self.survey.workload.baseline.seconds_per_example / self.cores_here
+        # The baseline and the best are tested whatever it takes.
+        testing = min(files * each, max(0.1 * self.config.search.time, 2 * each))
+        closing = _CLOSING_SECONDS + self.final_timing_seconds + testing
         return self.ledger.clock.left() - closing
 
     def exploring_seconds_left(self, extended: bool = False) -> float:
@@ -84,7 +88,8 @@ class Schedule:
     def overhead(self, placement: Placement) -> tuple[float, float]:
         """The seconds that a trial which trains spends before its training, and after it."""
         workload = self.survey.workload
-        cheap = sorted(trial.seconds for trial in self.ledger.standings.attempts if trial.estimate)
-        rest = cheap[len(cheap) // 2] if cheap else 1.5
+        cheap = [trial.seconds for trial in self.ledger.standings.attempts if trial.fidelity == "repaired"]
+        # A repair takes about as long as ten passes over its sample.
+        rest = median_low(cheap or [1 + 10 * workload.sample_size * workload.baseline.seconds_per_example])
         scoring = len(workload.subject.validation) * workload.baseline.seconds_per_example / placement.threads
         return rest + RAY_TRAIN_START_SECONDS * bool(placement.train_workers), 1.0 + rest / 2 + 0.7 * scoring

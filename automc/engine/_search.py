@@ -19,7 +19,7 @@ from automc.engine._phases import check_plan, run_phases
 from automc.engine._schedule import Schedule
 from automc.engine._standings import BASELINE, Standings
 from automc.engine._survey import Survey, find_menu, survey
-from automc.engine._verdict import conclusion, write_documents
+from automc.engine._verdict import conclusion, doubts, write_documents
 from automc.models import save_weights
 from automc.reward import Reward
 from automc.runtimes import hardware
@@ -27,7 +27,6 @@ from automc.search_spaces import Menu
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, Progress
 
-_SURVEY_SHARE = 0.15
 _LEAST_WAIT_FOR_MLFLOW = 30.0
 
 
@@ -91,12 +90,12 @@ def _run(
         warnings=measured.warnings,
         left_whole=menu.structure.left_whole if config.space else {},
     )
-    ledger = Ledger(folder, Standings(inputs, measured.metrics), clock, mlflow, progress, summary)
+    ledger = Ledger(folder, Standings(inputs, measured.goal), clock, mlflow, progress, summary)
     ledger.publish()
     try:
         progress.phase("Measuring each choice's cost and sensitivity")
-        deadline = clock.spent() + _SURVEY_SHARE * clock.left()
-        surveyed = survey(inputs, measured, menu, lambda: clock.spent() > deadline)
+        surveyed = survey(inputs, measured, menu, clock)
+        ledger.warn(*surveyed.warnings)
         if measured.baseline.pretrained:
             _record_baseline(ledger, surveyed, measured)
         mlflow.start(config.model_dump(mode="json", exclude_none=True), ledger.standings.attempts)
@@ -111,6 +110,7 @@ def _run(
             if test:
                 score_on_test(surveyed.workload, ledger, test, cores)
         ledger.close()
+        ledger.warn(*doubts(schedule))
         ledger.publish(**conclusion(schedule))
     except BaseException as error:
         interrupted = isinstance(error, KeyboardInterrupt)
@@ -119,8 +119,7 @@ def _run(
     finally:
         write_documents(config, ledger, folder)
         if warning := mlflow.finish(ledger.summary, max(clock.left(), _LEAST_WAIT_FOR_MLFLOW)):
-            progress.warn(warning)
-            ledger.publish(warnings=(*ledger.summary.warnings, warning))
+            ledger.warn(warning)
         ledger.publish()
     return ledger.summary
 
@@ -134,10 +133,10 @@ def _record_baseline(ledger: Ledger, surveyed: Survey, measured: Measured) -> No
         "untouched",
         policy,
         origin="baseline",
-        metrics=measured.metrics,
+        metrics=measured.goal.baseline,
         divergence=0.0,
         hardware=hardware(),
-        baseline_latency_ms=measured.metrics.latency_ms,
+        baseline_latency_ms=measured.goal.baseline.latency_ms,
     )
     ledger.record(
         trial, Artifact(workload.baseline.file, save_weights(workload.subject.model), policy, workload.manifest({}))

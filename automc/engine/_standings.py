@@ -15,9 +15,9 @@ FRONT_SIZE = 5
 
 
 class Standings:
-    def __init__(self, inputs: Inputs, unlogged_baseline: Metrics) -> None:
+    def __init__(self, inputs: Inputs, goal: Goal) -> None:
         self.trials: dict[int, Trial] = {}
-        self.goal = Goal(inputs.config.goal, unlogged_baseline, inputs.reward)
+        self.goal = goal
         self.toll = Toll()
         self._task, self._examples = inputs.task, len(inputs.subject.validation)
         config = inputs.config
@@ -60,7 +60,7 @@ class Standings:
     def rank(self, trial: Trial) -> tuple[float, ...]:
         """Higher is better. To be chosen over a safer model, one must also meet the goal without its luck."""
         metrics = self.metrics(trial)
-        steadied = replace(metrics, score=metrics.score - self.luck(trial))
+        steadied = replace(metrics, score=min(max(metrics.score - self.luck(trial), metrics.score / 2), 100.0))
         verdict, steady = self.goal.judge(metrics), self.goal.judge(steadied)
         return -verdict.miss, steady.met, (verdict if self.goal.custom else steady).reward, steadied.score
 

@@ -1,22 +1,21 @@
 """Finds what can be compressed, and measures each choice's cost and sensitivity. Measurements are cached."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from onnx import ModelProto
 
-from automc.core import Choice
+from automc.core import Choice, InputError
 from automc.engine._baseline import Measured
+from automc.engine._clock import Clock
 from automc.engine._inputs import Inputs
-from automc.engine._scoring import predict
-from automc.engine._workload import Baseline, Workload, spread_rows
+from automc.engine._references import in_int8, teacher_file
+from automc.engine._workload import Workload
 from automc.graph import analyse
 from automc.policies import RANKINGS, Pruner, Ranking
-from automc.reward import Goal
-from automc.runtimes import Session, calibrate, export_float, hardware, quantize, serialise, time_in_turn
+from automc.runtimes import Session, hardware, time_in_turn
 from automc.search_spaces import (
     CostModel,
     Damage,
@@ -30,11 +29,13 @@ from automc.search_spaces import (
     useless_widths,
 )
 from automc.store import Cache
+from automc.trainers import choose_optimizer
 
 # Repair and estimates take as many examples as these amounts of work allow.
 _SAMPLE_MACS, _SAMPLE_SIZES = 8e9, (32, 1024)
 _ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
-_FAITHFUL_DIVERGENCE = 0.01
+# The most that each may take of the time that is left.
+_TABLE_SHARE, _SENSITIVITY_SHARE = 0.05, 0.12
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Survey:
     menu: Menu
     costs: CostModel
     damage: Damage
+    useless: set[tuple[str, int]]
+    """Options that are not worth a trial. They stay on the menu, which must be the same on resume."""
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -51,80 +55,99 @@ class _Rankings:
 
 
 def find_menu(inputs: Inputs, measured: Measured) -> Menu:
-    goal = Goal(inputs.config.goal, measured.metrics, inputs.reward)
-    return build_menu(analyse(inputs.subject.model, inputs.subject.inputs(2)), inputs.config.space, goal.costs)
+    config = inputs.config
+    menu = build_menu(analyse(inputs.subject.model, inputs.subject.inputs(2)), config.space, measured.goal.costs)
+    if config.space and not menu.knobs and not config.hyperparameters():
+        reasons = [f" {name} stays whole: {reason}." for name, reason in menu.structure.left_whole.items()]
+        raise InputError(f"Nothing that `space` allows can help this goal on this model.{''.join(reasons[:1])}")
+    return menu
 
 
-def survey(inputs: Inputs, measured: Measured, menu: Menu, out_of_time: Callable[[], bool]) -> Survey:
-    config, subject, macs = inputs.config, inputs.subject, max(measured.metrics.macs, 1)
+def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock) -> Survey:
+    config, subject, baseline, goal = inputs.config, inputs.subject, measured.baseline, measured.goal
+    macs = max(goal.baseline.macs, 1)
     sample_size = min(int(np.clip(_SAMPLE_MACS / macs, *_SAMPLE_SIZES)), len(subject.train))
     sample = subject.inputs(sample_size)
-    cache, content = Cache(), [inputs.identity[key] for key in ("model.source", "model.weights", "data")]
-    content += [repr((config.data.image.size, menu.structure.layers))]
 
-    int8 = _in_int8(measured.graph, menu, subject.inputs(16))
+    quantized = menu.shape(menu.fullest(int8=True)).int8
+    int8 = in_int8(measured.graph, quantized, subject.inputs(16))
     batch = subject.inputs(config.target.batch_size)
-    files = [(Session(file, config.target.threads), batch) for file in (measured.baseline.file, int8)]
+    files = [(Session(file, config.target.threads), batch) for file in (baseline.file, int8)]
     float_ms, int8_ms = time_in_turn(files, min(max(0.003 * config.search.time, 0.5), 2.0))
-    costs = CostModel(menu, measured.metrics, None)
-    if menu.knobs and "latency_ms" in Goal(config.goal, measured.metrics, inputs.reward).costs:
-        key = [repr((menu.structure.layers, menu.knobs)), hardware(), repr(config.target)]
-        table = cache.fetch(
-            LatencyTable, key, lambda: measure_latencies(menu, config.target.batch_size, config.target.threads)
-        )
-        costs = CostModel(menu, measured.metrics, LatencyModel(menu, table, float_ms, int8_ms))
-        if Goal(config.goal, measured.metrics, inputs.reward).costs == ("latency_ms",):
-            menu = menu.without(useless_widths(menu, costs))
+    table = _latency_table(inputs, menu, clock.timer(_TABLE_SHARE)) if "latency_ms" in goal.costs else None
+    costs = CostModel(menu, goal.baseline, LatencyModel(menu, table, float_ms, int8_ms) if table else None)
 
-    def rank(method: str) -> dict[str, Ranking]:
-        def compute() -> _Rankings:
-            return _Rankings(RANKINGS[method](subject.model, menu.structure, sample))
-
-        return cache.fetch(_Rankings, [*content, method], compute).groups if any(k.group for k in menu.knobs) else {}
-
-    searched = (each for each in config.hyperparameters() if each.name == "methods.prune" and isinstance(each, Choice))
-    rankings = {method: rank(method) for method in next((each.options for each in searched), [config.methods.prune])}
-
-    def probe() -> Sensitivities:
-        pruner, order = Pruner(subject.model, menu.structure, sample), rankings[config.methods.prune]
-        return measure_sensitivities(menu, subject.model, pruner, order, inputs.task, sample, out_of_time)
-
-    key = [*content, config.methods.prune, repr(menu.knobs)]
-    shares = cache.fetch(Sensitivities, key, probe, lambda found: found.complete).divergences if menu.knobs else {}
+    rankings = _rankings(inputs, menu, sample)
+    found = _sensitivities(inputs, menu, rankings[config.methods.prune], sample, clock.timer(_SENSITIVITY_SHARE))
+    hurried = not found.complete or (table and not table.complete)
 
     # Without compression the aim is to do better than the original, not to stay close to it.
-    baseline, features = measured.baseline, menu.structure.features if config.space else {}
+    features = menu.structure.features if config.space else {}
+    teaches = baseline.pretrained and config.train.epochs != 0
+    optimizer: str = config.train.optimizer
     workload = Workload(
         config=config,
         task=inputs.task,
         subject=subject,
         source=inputs.source,
-        baseline=measured.baseline,
+        baseline=baseline,
         int8=int8,
         int8_speedup=float_ms / int8_ms,
-        teacher=_teacher(inputs, baseline, menu, features, int8_ms < 0.9 * float_ms) if baseline.pretrained else None,
+        teacher=teacher_file(inputs, baseline, features, quantized if int8_ms < 0.9 * float_ms else ())
+        if teaches
+        else None,
         features=features,
+        optimizer=choose_optimizer(subject.model, macs, config.train.batch_size) if optimizer == "auto" else optimizer,
         rankings=rankings,
         sample_size=sample_size,
         estimate_size=max(_FEWEST_FOR_AN_ESTIMATE, int(_ESTIMATE_MACS / macs)),
         preprocessing=inputs.data.preprocessing,
         classes=inputs.data.classes,
     )
-    return Survey(workload, menu, costs, Damage(shares))
+    useless = useless_widths(menu, costs) if table and goal.costs == ("latency_ms",) else set()
+    warning = "There was no time to measure every choice, so some were inferred. A longer search.time would help."
+    return Survey(workload, menu, costs, Damage(found.divergences), useless, (warning,) if hurried else ())
 
 
-def _in_int8(graph: ModelProto, menu: Menu, sample: Any) -> bytes:
-    layers = menu.shape(menu.fullest(int8=True)).int8 or menu.structure.layers.keys()
-    ranges = calibrate(graph, layers, sample, torch.get_num_threads())
-    return serialise(quantize(graph, layers, ranges))
+def _latency_table(inputs: Inputs, menu: Menu, out_of_time: Callable[[], bool]) -> LatencyTable | None:
+    target = inputs.config.target
+    if not menu.knobs:
+        return None
+    return Cache().fetch(
+        LatencyTable,
+        [repr((menu.structure.layers, menu.knobs, target)), hardware()],
+        lambda: measure_latencies(menu, target.batch_size, target.threads, out_of_time),
+        keep=lambda table: table.complete,
+    )
 
 
-def _teacher(inputs: Inputs, baseline: Baseline, menu: Menu, features: Iterable[str], try_int8: bool) -> bytes:
-    subject = inputs.subject
-    graph = export_float(subject.model, subject.inputs(inputs.config.target.batch_size), baseline.free_batch, features)
-    if try_int8:
-        file, rows = _in_int8(graph, menu, subject.inputs(64)), spread_rows(subject.validation, 128)
-        outputs = predict(Session(file, torch.get_num_threads()), subject.validation, rows)[: len(baseline.outputs)]
-        if inputs.task.divergence(outputs, [output[rows] for output in baseline.outputs]) < _FAITHFUL_DIVERGENCE:
-            return file
-    return serialise(graph)
+def _content(inputs: Inputs, menu: Menu) -> list[str]:
+    digests = [inputs.identity[key] for key in ("model.source", "model.weights", "data")]
+    return [*digests, repr((inputs.config.data.image.size, menu.structure.layers, menu.knobs))]
+
+
+def _rankings(inputs: Inputs, menu: Menu, sample: Any) -> dict[str, dict[str, Ranking]]:
+    def rank(method: str) -> _Rankings:
+        prunes = any(knob.group for knob in menu.knobs)
+        return _Rankings(RANKINGS[method](inputs.subject.model, menu.structure, sample) if prunes else {})
+
+    searched = [each for each in inputs.config.hyperparameters() if each.name == "methods.prune"]
+    methods = searched[0].options if searched and isinstance(searched[0], Choice) else [inputs.config.methods.prune]
+    key = _content(inputs, menu)
+    return {method: Cache().fetch(_Rankings, [*key, method], partial(rank, method)).groups for method in methods}
+
+
+def _sensitivities(
+    inputs: Inputs, menu: Menu, rankings: dict[str, Ranking], sample: Any, out_of_time: Callable[[], bool]
+) -> Sensitivities:
+    def measure() -> Sensitivities:
+        model = inputs.subject.model
+        pruner = Pruner(model, menu.structure, sample)
+        return measure_sensitivities(menu, model, pruner, rankings, inputs.task, sample, out_of_time)
+
+    key = [*_content(inputs, menu), inputs.config.methods.prune]
+    return (
+        Cache().fetch(Sensitivities, key, measure, lambda found: found.complete)
+        if menu.knobs
+        else Sensitivities({}, True)
+    )

@@ -46,26 +46,25 @@ def run_phase(planner: Planner, workload: SharedWorkload, placement: Placement, 
     resources = {"memory": 1} if placement.train_workers else {"CPU": placement.threads}
     trainable = tune.with_parameters(_Trainable, workload=workload, placement=placement)
     dispatcher = _Dispatcher(planner)
-    try:
-        tune.Tuner(
-            tune.with_resources(trainable, tune.PlacementGroupFactory([resources])),
-            tune_config=tune.TuneConfig(
-                search_alg=_Searcher(dispatcher, placement.parallel),
-                scheduler=_Scheduler(dispatcher),
-                num_samples=-1,
-                reuse_actors=True,
-                time_budget_s=max(seconds, 0.1),
-            ),
-            run_config=tune.RunConfig(
-                storage_path=str(scratch),
-                verbose=0,
-                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-            ),
-        ).fit()
-    finally:
-        dispatcher.stop_the_rest()
+    tune.Tuner(
+        tune.with_resources(trainable, tune.PlacementGroupFactory([resources])),
+        tune_config=tune.TuneConfig(
+            search_alg=_Searcher(dispatcher, placement.parallel),
+            scheduler=_Scheduler(dispatcher),
+            num_samples=-1,
+            reuse_actors=True,
+            time_budget_s=max(seconds, 0.1),
+        ),
+        run_config=tune.RunConfig(
+            storage_path=str(scratch),
+            verbose=0,
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    ).fit()
     if dispatcher.error:
         raise dispatcher.error
+    # Not after an interruption: what is not logged is tried again on resume.
+    dispatcher.stop_the_rest()
 
 
 class _Trainable(tune.Trainable):

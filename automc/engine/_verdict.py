@@ -28,13 +28,29 @@ def conclusion(schedule: Schedule) -> dict[str, Any]:
 
     metrics = standings.metrics(ledger.best)
     met = standings.goal.judge(metrics).met
-    dimensions = searched_hyperparameters(schedule.survey.workload, standings.goal.baseline.macs)
+    dimensions = searched_hyperparameters(schedule.survey.workload)
     tuned = [(trial.point, trial.reward or 0.0) for trial in scored if trial.fidelity == "short"]
     return {
         "status": "met" if met else "unmet",
         "reason": None if met else explain_miss(standings.goal, metrics),
         "importances": importances(dimensions, tuned) if dimensions else {},
     }
+
+
+def doubts(schedule: Schedule) -> list[str]:
+    """What went wrong without stopping the search."""
+    best, epochs = schedule.ledger.best, schedule.config.train.epochs
+    tuned = [trial for trial in schedule.ledger.standings.attempts if trial.fidelity != "repaired"]
+    found = []
+    if failed := [
+        trial for trial in tuned if trial.error and (trial.fidelity == "long" or not any(t.metrics for t in tuned))
+    ]:
+        found.append(f"Fine-tuning failed, in trial {failed[-1].number}: {failed[-1].error}")
+    if best and best.fidelity == "short" and epochs != "auto":
+        done = best.examples / len(schedule.survey.workload.subject.train)
+        if done < 0.99 * epochs:
+            found.append(f"Time ran out for the best trial after {done:.1f} of its {epochs:g} epochs.")
+    return found
 
 
 def write_documents(config: Config, ledger: Ledger, folder: RunFolder) -> None:

@@ -71,6 +71,8 @@ class Workload:
     teacher: bytes | None
     """The fastest file that answers as the original does, and gives its feature maps too."""
     features: dict[str, str]
+    optimizer: str
+    """What `auto` stands for."""
     rankings: dict[str, dict[str, Ranking]]
     """The subject's, by pruning method."""
     sample_size: int

@@ -18,7 +18,8 @@ def find_features(
     A stage is a run of feature maps of one size. The insides of residual branches do not count: they may be removed.
     """
     order = {call: index for index, call in enumerate(calls)}
-    layers = {lanes.roots(ids).tobytes(): name for name, ids in lanes.layer_outputs.items()}
+    # The first layer on a stream is not in a removable block.
+    layers = {lanes.roots(ids).tobytes(): name for name, ids in reversed(lanes.layer_outputs.items())}
     once = [(name, values[0]) for name, values in returned.items() if len(values) == 1 and values[0].producer in order]
     stages: dict[tuple[int, ...], tuple[str, str]] = {}
     # Of the modules that return one tensor, the outermost comes last: it is the one that outlives any surgery.

@@ -22,6 +22,7 @@ _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "sqrt", "rsqrt", "erf", "maximum", "minimum"),
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid"),
     *("hardtanh", "hardswish", "hardsigmoid", "clamp", "clip", "clone", "contiguous", "detach", "to", "float"),
+    "zeros_like",
 }
 _REARRANGEMENTS = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim"),

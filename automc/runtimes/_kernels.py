@@ -18,7 +18,6 @@ from automc.runtimes._session import open_session, session_options
 
 _ROUNDS = 4
 _MACS_IN_A_TURN = 2e7
-_OPEN_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -50,16 +49,12 @@ class KernelTime:
 
 
 def time_kernels(kernels: Sequence[Kernel], batch_size: int, threads: int) -> list[KernelTime]:
-    times = []
     with tempfile.TemporaryDirectory() as folder:
-        for start in range(0, len(kernels), _OPEN_AT_ONCE):
-            some = kernels[start : start + _OPEN_AT_ONCE]
-            probes = [_Probe(kernel, batch_size, threads, Path(folder, str(at))) for at, kernel in enumerate(some)]
-            # In turn, so that a busy moment spoils only a part of each one's runs.
-            for probe in probes * _ROUNDS:
-                probe.run()
-            times += [probe.result() for probe in probes]
-    return times
+        probes = [_Probe(kernel, batch_size, threads, Path(folder, str(at))) for at, kernel in enumerate(kernels)]
+        # In turn, so that a busy moment spoils only a part of each one's runs.
+        for probe in probes * _ROUNDS:
+            probe.run()
+        return [probe.result() for probe in probes]
 
 
 class _Probe:

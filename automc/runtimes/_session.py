@@ -55,6 +55,11 @@ class Session:
     def run(self, feed: Feed) -> list[NDArray[Any]]:
         return self._session.run(None, feed)
 
+    def _run_rows(self, feed: Feed, rows: NDArray[Any]) -> list[NDArray[Any]]:
+        outputs = self.run({name: array[rows] for name, array in feed.items()})
+        # A bare `squeeze()` in the model takes the batch axis from a batch of one.
+        return [output[None] if len(rows) == 1 and output.shape[:1] != (1,) else output for output in outputs]
+
     def predict(self, inputs: Any) -> list[Tensor]:
         """Every output of the file, for any number of examples."""
         feed, batch = self.feed(inputs), self._inputs[0].shape[0]
@@ -62,8 +67,5 @@ class Session:
         size = batch if fixed else _PREDICTION_BATCH
         # A file with a fixed batch size gets a last batch filled up with repeats.
         rows = np.arange(count + (-count % size if fixed else 0)) % count
-        parts = [
-            self.run({name: array[rows[start : start + size]] for name, array in feed.items()})
-            for start in range(0, count, size)
-        ]
+        parts = [self._run_rows(feed, rows[start : start + size]) for start in range(0, count, size)]
         return [torch.from_numpy(np.concatenate(output)[:count]) for output in zip(*parts, strict=True)]

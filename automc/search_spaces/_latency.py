@@ -1,5 +1,6 @@
 """Predicts latency from a table that is measured on the target, for each layer's widths and precisions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
@@ -8,13 +9,17 @@ import numpy as np
 from automc.runtimes import Kernel, KernelTime, time_kernels
 from automc.search_spaces._menu import Menu, Shape
 
+_TIMED_TOGETHER = 32
+
 
 @dataclass(frozen=True)
 class LatencyTable:
     kernels: tuple[tuple[Kernel, KernelTime], ...]
+    complete: bool
+    """False if time ran out, and only the full widths are sure to have been timed."""
 
 
-def measure_latencies(menu: Menu, batch_size: int, threads: int) -> LatencyTable:
+def measure_latencies(menu: Menu, batch_size: int, threads: int, out_of_time: Callable[[], bool]) -> LatencyTable:
     """Times each layer at each width that one knob can give it. Two knobs' effects are taken to multiply."""
     structure = menu.structure
     shapes = [structure.widths({})]
@@ -29,7 +34,11 @@ def measure_latencies(menu: Menu, batch_size: int, threads: int) -> LatencyTable
         for int8 in precisions
     )
     kernels = list(dict.fromkeys(wanted))
-    return LatencyTable(tuple(zip(kernels, time_kernels(kernels, batch_size, threads), strict=True)))
+    needed = len({Kernel.of(layer, layer.inputs, layer.outputs, False) for layer in structure.layers.values()})
+    times: list[KernelTime] = []
+    while len(times) < len(kernels) and (len(times) < needed * len(precisions) or not out_of_time()):
+        times += time_kernels(kernels[len(times) : len(times) + _TIMED_TOGETHER], batch_size, threads)
+    return LatencyTable(tuple(zip(kernels, times, strict=False)), len(times) == len(kernels))
 
 
 class LatencyModel:

@@ -68,6 +68,14 @@ class Menu:
                 del widths[layer]
         return Shape(widths, int8 & widths.keys(), tuple(blocks))
 
+    def canonical(self, point: Point) -> Point:
+        """The same policy, in which a removed layer, should it come back, has the precision of most others."""
+        shape = self.shape(point)
+        usual = self.fullest(int8=2 * len(shape.int8) > len(shape.widths))
+        return point | {
+            knob.name: usual[knob.name] for knob in self.knobs if knob.is_bits and knob.layer not in shape.widths
+        }
+
     def policy(self, point: Point, overrides: Mapping[str, Any] | None = None) -> Policy:
         shape = self.shape(point)
         layers = {
@@ -87,13 +95,6 @@ class Menu:
                 wanted = layer.bits if knob.is_bits else layer.channels
                 point[knob.name] = min(filter(None, knob.options), key=lambda option: abs(option - wanted))
         return point
-
-    def without(self, options: Collection[tuple[str, int]]) -> "Menu":
-        knobs = (
-            replace(knob, options=tuple(option for option in knob.options if (knob.name, option) not in options))
-            for knob in self.knobs
-        )
-        return Menu(self.structure, tuple(knob for knob in knobs if knob.is_bits or len(knob.options) > 1))
 
 
 def build_menu(structure: Structure, space: SpaceConfig | None, costs: Collection[Cost]) -> Menu:

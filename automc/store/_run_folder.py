@@ -95,6 +95,9 @@ class RunFolder:
     def save_baseline(self, onnx: bytes) -> None:
         write_file(self._inside("baseline/model.onnx"), onnx)
 
+    def baseline(self) -> bytes:
+        return self._inside("baseline/model.onnx").read_bytes()
+
     def keep(self, name: str, artifact: Artifact) -> None:
         write_artifact(self._front(name), artifact)
 

@@ -8,17 +8,23 @@ from automc.core import InputError
 from automc.tasks._task import Task
 
 
+def _logits(outputs: list[Tensor]) -> Tensor:
+    values = outputs[0].float()
+    is_softmax = values.min() >= 0 and (values.sum(1) - 1).abs().max() < 0.02
+    return values.clamp_min(1e-12).log() if is_softmax else values
+
+
 class Classification(Task):
-    """The model's first output holds a logit for each class."""
+    """The model's first output holds a logit, or a probability, for each class."""
 
     metric = "accuracy"
 
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs[0].float(), targets)
+        return F.cross_entropy(_logits(outputs), targets)
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
         """Hinton et al. (2015): the square of the temperature keeps the gradients' size."""
-        ours, theirs = (F.log_softmax(logits[0].float() / temperature, 1) for logits in (outputs, original))
+        ours, theirs = (F.log_softmax(_logits(each) / temperature, 1) for each in (outputs, original))
         return F.kl_div(ours, theirs, reduction="batchmean", log_target=True) * temperature**2
 
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:

@@ -16,7 +16,7 @@ from mlflow.types import Schema, TensorSpec
 def log_model(client: MlflowClient, experiment_id: str, run_id: str, content: bytes) -> str:
     """Returns its URI. `mlflow.onnx.log_model` would do the same, but only through MLflow's global state."""
     model = onnx.load_model_from_string(content)
-    logged = client.create_logged_model(experiment_id, "best", run_id)
+    logged = client.create_logged_model(experiment_id, "model", run_id)
     with TemporaryDirectory() as folder:
         mlflow.onnx.save_model(
             model,

@@ -24,9 +24,8 @@ from ray._common.network_utils import is_localhost
 from ray._private.state import state
 from ray.core.generated.gcs_pb2 import PlacementGroupTableData
 from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
-from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
-from ray.train.torch import TorchTrainer, get_device
+from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks import AcceleratorSetupCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.util.placement_group import PlacementGroup
@@ -45,20 +44,19 @@ _TRAIN_ENVIRONMENT = {
 }
 
 
-def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int, gpus_per_worker: int = 0) -> T:
+def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int) -> T:
     """Run `work` on every worker, with `torch.distributed` initialised, and return rank 0's value.
 
-    The caller should reserve no CPU itself, and the value should hold no GPU tensors.
+    The caller should reserve no CPU itself.
     """
-    resources = {"CPU": cpus_per_worker} | ({"GPU": gpus_per_worker} if gpus_per_worker else {})
+    resources = {"CPU": cpus_per_worker}
     _check_room(workers, resources)
     _release_abandoned_cores()
-    config = _TorchConfig("nccl" if gpus_per_worker else "gloo")
 
     def train() -> bytes | None:
         try:
             torch.set_num_threads(cpus_per_worker)
-            _join_process_group(config.backend)
+            _join_process_group()
             value = work()
             # Train refuses to return tensors.
             return cloudpickle.dumps(value) if ray.train.get_context().get_world_rank() == 0 else None
@@ -68,8 +66,8 @@ def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int, 
 
     trainer = _Trainer(
         train,
-        torch_config=config,
-        scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpus_per_worker > 0, resources_per_worker=resources),
+        torch_config=BackendConfig(),
+        scaling_config=ScalingConfig(num_workers=workers, resources_per_worker=resources),
         run_config=RunConfig(
             name="train",
             # Train insists on storage, though nothing is checkpointed through it.
@@ -114,7 +112,7 @@ def _release_abandoned_cores() -> None:
                 ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
 
 
-def _join_process_group(backend: str) -> None:
+def _join_process_group() -> None:
     """As Train's torch backend does, but listening on the node's address alone, which may be loopback."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -123,10 +121,7 @@ def _join_process_group(backend: str) -> None:
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    if backend == "nccl":
-        torch.cuda.set_device(get_device())
-    dist.init_process_group(backend, store=_store(address, rank, size), rank=rank, world_size=size)
+    dist.init_process_group("gloo", store=_store(address, rank, size), rank=rank, world_size=size)
 
 
 def _store(address: str, rank: int, size: int) -> dist.Store:
@@ -141,20 +136,6 @@ def _store(address: str, rank: int, size: int) -> dist.Store:
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     host, port = broadcast_from_rank_zero(listener.getsockname()[:2])
     return dist.TCPStore(host, port, size, True, _RENDEZVOUS_TIMEOUT, master_listen_fd=listener.detach())
-
-
-class _Backend(Backend):
-    # NCCL needs the workers on a node to see each other's GPUs.
-    share_cuda_visible_devices = True
-
-
-class _TorchConfig(BackendConfig):
-    """Leaves the process group to `_join_process_group`."""
-
-    backend_cls = _Backend
-
-    def __init__(self, backend: str) -> None:
-        self.backend = backend
 
 
 class _ScalingPolicy(FixedScalingPolicy):

@@ -58,6 +58,7 @@ class Unexportable(toy.Net):
         (["search.controller=toy.py:Net"], "automc.Controller"),
         (["search.start_from=nowhere"], "start_from"),
         (["train.workers=999"], "train.workers"),
+        (["space.channels=false", "space.blocks=false", "goal.minimize=macs"], "Nothing"),
         (["output=."], "other files"),
     ],
 )

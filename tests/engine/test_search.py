@@ -1,5 +1,6 @@
 import copy
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -18,12 +19,13 @@ from tests.namespaces import isolated, two_nodes
 
 
 def test_python_objects_a_closure_and_a_default_split(net, project):
-    before, price = copy.deepcopy(net.state_dict()), 80
+    net = copy.deepcopy(net).requires_grad_(False)
+    before, price = copy.deepcopy(net.state_dict()), 8
 
     def reward(candidate, baseline):
-        return candidate.score - price * candidate.size_bytes / baseline.size_bytes
+        return math.sqrt(candidate.score) - price * candidate.size_bytes / baseline.size_bytes
 
-    config = {"search": {"trials": 8, "controller": "ddpg"}, "train": {"epochs": 0}, "goal": {"max_drop": 0.3}}
+    config = {"search": {"trials": 7, "time": "100s", "controller": "ddpg"}, "goal": {"max_drop": 0.3}}
     data = {"train": DataLoader(toy.load()["train"], batch_size=50, shuffle=True)}
     result = automc.search(config, model=net, data=data, reward=reward)
 
@@ -32,7 +34,9 @@ def test_python_objects_a_closure_and_a_default_split(net, project):
     assert result.best.trial in [entry.trial for entry in result.front]
     assert ["probably seen" in result.warnings[0], "standard error" in result.warnings[1]] == [True, True]
     assert "probably seen" in (project / "runs/search/report.html").read_text()
-    assert {row["fidelity"] for row in rows_of(project / "runs/search")} == {"repaired"}
+    assert {row["status"] for row in rows_of(project / "runs/search")} == {"completed"}
+    assert rows_of(project / "runs/search")[-1]["fidelity"] == "long"
+    assert not any(parameter.requires_grad for parameter in net.parameters())
     torch.testing.assert_close(net.state_dict(), before)
 
     inputs, _ = toy.examples(200, 5)
@@ -95,6 +99,7 @@ def test_an_interrupted_search_resumes_with_every_finished_trial(project):
     summary, rows = summary_of(run), rows_of(run)
     assert finished < {(row["trial"], row["score"]) for row in rows}
     assert len({row["trial"] for row in rows}) == len(rows) == 30
+    assert {(row["status"], row["fidelity"]) for row in rows} == {("completed", "repaired")}
     assert summary["mlflow"] == stopped["mlflow"]
     assert summary["seconds"] > stopped["seconds"]
 
@@ -110,9 +115,11 @@ def test_hyperparameters_alone_train_from_scratch_and_survive_a_failing_choice(p
         search: {time: 10m, trials: 20, controller: random}
         """
     )
-    search("tune.yaml")
+    search("tune.yaml", "search.trials=12")
+    search("tune.yaml")  # A larger budget extends it.
     run = project / "runs/tune"
     summary, rows = summary_of(run), rows_of(run)
+    assert len(rows) == 20
     assert {row["model.args.width"] for row in rows if row["status"] == "failed"} == {"-1"}
     assert summary["best"]["score"] == pytest.approx(
         max(float(row["score"] or 0) for row in [*rows, summary["baseline"]])

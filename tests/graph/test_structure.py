@@ -91,7 +91,7 @@ def test_removing_a_block_equals_zeroing_its_branch(kind, last_layers):
 
 
 def test_features_end_each_stage_and_outlive_its_blocks():
-    assert structure_of(nets.ResNet).features.keys() == {"early", "late"}
+    assert structure_of(nets.ResNet).features == {"early": "stem.0", "late": "late.0.b.0"}
 
 
 def test_two_surgeries_compose():
@@ -108,3 +108,8 @@ def test_awkward_models_are_never_pruned_wrongly(shared):
         if name not in ("fused_attention", "bare_parameter"):
             torch.manual_seed(0)
             assert_pruning_equals_masking(kind().eval(), torch.randn(3, 1, 28, 28), seed=0)
+
+
+def test_a_stream_can_still_be_narrowed_after_its_branch_is_removed():
+    model = built(nets.InlineBranch)
+    assert "stem.0" in analyse(operate(model, analyse(model, images(2)).surgery({}, ("up",))), images(2)).groups

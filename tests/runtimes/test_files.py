@@ -98,3 +98,12 @@ def test_timing_ranks_a_hundred_times_the_work_as_slower():
     times = [time.work for time in time_kernels(kernels, 1, 1)]
     assert times[0] < times[1]
     assert times[2] < times[3]
+
+
+def test_a_bare_squeeze_does_not_cost_a_lone_example_its_batch_axis():
+    class Squeezing(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    session = Session(serialise(export_float(Squeezing(3, 4, 8).eval(), images(2))))
+    assert session.predict(images(17))[0].shape == (17, 4)

@@ -69,11 +69,11 @@ def test_predicted_costs_are_those_of_the_built_model(model, structure, space):
 
 def test_the_latency_model_charges_for_conversions_and_not_for_removed_blocks(structure):
     menu = build_menu(structure, SpaceConfig(channels=False), ["latency_ms"])
-    latency = LatencyModel(menu, measure_latencies(menu, 1, 1), float_ms=50.0, int8_ms=30.0)
+    latency = LatencyModel(menu, measure_latencies(menu, 1, 1, lambda: False), float_ms=50.0, int8_ms=30.0)
     whole = menu.fullest(int8=True)
     assert (latency(menu.shape({})), latency(menu.shape(whole))) == pytest.approx((50, 30))
     assert latency(menu.shape(whole | {"late.1.kept": 0})) < 30
-    bare = LatencyModel(menu, measure_latencies(menu, 1, 1), 0, 0)
+    bare = LatencyModel(menu, measure_latencies(menu, 1, 1, lambda: False), 0, 0)
     mixed = [whole | {name: 32 for name in list(whole)[start::2] if name.endswith("bits")} for start in (0, 1)]
     assert sum(bare(menu.shape(point)) for point in mixed) > bare(menu.shape({})) + bare(menu.shape(whole))
 

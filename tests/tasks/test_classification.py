@@ -28,3 +28,12 @@ def test_always_naming_the_commonest_class_is_chance_however_common_it_is():
     targets = torch.tensor([0] * 970 + [1] * 30)
     assert task.near_chance([F.one_hot(torch.zeros_like(targets), 2).float()], targets)
     assert not task.near_chance([F.one_hot(targets, 2).float()], targets)
+
+
+def test_probabilities_count_as_their_logits():
+    torch.manual_seed(0)
+    ours, theirs, targets = torch.randn(8, 5), torch.randn(8, 5), torch.randint(5, (8,))
+    assert task.divergence([ours.softmax(1)], [theirs.softmax(1)], 4) == pytest.approx(
+        float(task.divergence([ours], [theirs], 4)), rel=1e-3
+    )
+    assert task.loss([ours.softmax(1)], targets) == pytest.approx(float(task.loss([ours], targets)), rel=1e-4)

@@ -1,0 +1,37 @@
+"""The untouched model's other files: one in int8 to time trials against, and the teacher."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from onnx import ModelProto
+
+from automc.core import InputError
+from automc.engine._inputs import Inputs
+from automc.engine._scoring import predict
+from automc.engine._workload import Baseline, spread_rows
+from automc.runtimes import Session, calibrate, export_float, quantize, serialise
+
+_FAITHFUL_DIVERGENCE = 0.01
+
+
+def in_int8(graph: ModelProto, layers: Collection[str], sample: Any) -> bytes:
+    try:
+        file = serialise(quantize(graph, layers, calibrate(graph, layers, sample, torch.get_num_threads())))
+        Session(file).predict(sample)
+    except Exception as error:  # The runtime has many kinds of its own.
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise InputError(f"The model cannot run in int8; set space.bits=[32], or space.exclude. {cause}") from error
+    return file
+
+
+def teacher_file(inputs: Inputs, baseline: Baseline, features: Iterable[str], int8: Collection[str]) -> bytes:
+    """With the layers in `int8` quantized, if it then still answers as the original does."""
+    subject = inputs.subject
+    graph = export_float(subject.model, subject.inputs(inputs.config.target.batch_size), baseline.free_batch, features)
+    if int8:
+        file, rows = in_int8(graph, int8, subject.inputs(64)), spread_rows(subject.validation, 128)
+        outputs = predict(Session(file, torch.get_num_threads()), subject.validation, rows)[: len(baseline.outputs)]
+        if inputs.task.divergence(outputs, [output[rows] for output in baseline.outputs]) < _FAITHFUL_DIVERGENCE:
+            return file
+    return serialise(graph)
