@@ -12,7 +12,7 @@ from automc.engine._survey import Survey
 from automc.search_spaces import Knob
 
 # Where the first proposals lie, as multiples of the aim's damage.
-_FIRST_PROPOSALS = (1.0, 0.0, 0.5, 1.6, 0.2)
+_FIRST_PROPOSALS = (1.0, 0.0, 0.5, 0.25, 1.5)
 _FEWEST_OPEN_BITS, _OPEN_REGRET = 3, 0.01
 
 

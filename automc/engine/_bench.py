@@ -98,10 +98,14 @@ class Bench:
     def _time(self, subject: Subject, model: nn.Module, file: bytes, trial: Trial) -> Trial:
         target = self._config.target
         timed = Session(file, target.threads), subject.inputs(target.batch_size)
-        baseline_ms, int8_ms, own_ms = time_beside([*self._references, timed], _TIMING_SECONDS[trial.fidelity])
         # Other trials slow float code more than int8 code, so the int8 part of a file is measured against its like.
         share = fmean([layer.bits == INT8 for layer in trial.policy.layers.values()] or [0])
-        latency_ms = own_ms * (baseline_ms / int8_ms / self._workload.int8_speedup) ** share
+        (baseline, int8), seconds = self._references, _TIMING_SECONDS[trial.fidelity]
+        baseline_ms, latency_ms = time_beside(baseline, timed, seconds * (1 - share))
+        if share:
+            int8_ms, own_ms = time_beside(int8, timed, seconds * share)
+            by_int8 = baseline_ms / self._workload.int8_speedup * own_ms / int8_ms
+            latency_ms = latency_ms ** (1 - share) * by_int8**share
         metrics = Metrics(0.0, latency_ms, count_macs(model, subject.inputs(2)), count_params(model), len(file))
         return replace(trial, metrics=metrics, baseline_latency_ms=baseline_ms)
 

@@ -19,6 +19,8 @@ _TRIALS_WHEN_ALL_TRAIN = 16
 _SLACK, _WIDENING = 1.06, 1.5
 _REPEATS_TO_GIVE_UP = 12
 _HOPELESS = 1.5
+_FRONT_DROP = 10.0
+"""The solver's proposals are scored in full, to fill out the front, unless they lose more points than this."""
 
 
 class Explorer:
@@ -68,7 +70,8 @@ class Explorer:
         if trial.metrics:
             best = self._ledger.best
             return (
-                trial.origin in ("solver", "earlier run")
+                trial.origin == "earlier run"
+                or (trial.origin == "solver" and self._standings.drop(trial) < _FRONT_DROP)
                 or not best
                 or self._standings.rank(trial) > self._standings.rank(best)
             )
@@ -92,12 +95,17 @@ class Explorer:
             self._known[to_json(trial.policy)] = trial
             if self._study and self._aim.covers(trial.point):
                 self._study.tell(trial)
-            return
-        if self._tuning:
+        elif self._tuning:
             self._tuning.tell(trial)
+        if self._fidelity == "repaired" and (trial.fidelity == "short" or trial.origin == "solver"):
+            self._correct_the_aim()
+
+    def _correct_the_aim(self) -> None:
         aim = self._take_aim()
         if abs(log(aim.cost / self._aim.cost)) > 0.03:
             self._aim, self._study = aim, None
+            if not self._first:
+                self._first.append(("solver", aim.point | defaults(self._joint)))
 
     def best_hyperparameters(self) -> Point:
         """Those of the best fine-tune so far, for the long one."""

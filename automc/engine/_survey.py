@@ -31,8 +31,8 @@ from automc.search_spaces import (
 from automc.store import Cache
 from automc.trainers import choose_optimizer
 
-# Repair and estimates take as many examples as these amounts of work allow.
-_SAMPLE_MACS, _SAMPLE_SIZES = 8e9, (32, 1024)
+# The larger the model, the fewer examples a repair and an estimate take.
+_SAMPLE_AT_ONE_MAC, _SAMPLE_SIZES = 1.2e6, (32, 1024)
 _ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
 # The most that each may take of the time that is left.
 _TABLE_SHARE, _SENSITIVITY_SHARE = 0.05, 0.12
@@ -66,7 +66,7 @@ def find_menu(inputs: Inputs, measured: Measured) -> Menu:
 def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock) -> Survey:
     config, subject, baseline, goal = inputs.config, inputs.subject, measured.baseline, measured.goal
     macs = max(goal.baseline.macs, 1)
-    sample_size = min(int(np.clip(_SAMPLE_MACS / macs, *_SAMPLE_SIZES)), len(subject.train))
+    sample_size = min(int(np.clip(_SAMPLE_AT_ONE_MAC / macs**0.5, *_SAMPLE_SIZES)), len(subject.train))
     sample = subject.inputs(sample_size)
 
     quantized = menu.shape(menu.fullest(int8=True)).int8

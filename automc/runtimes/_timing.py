@@ -18,31 +18,31 @@ _FEWEST_ROUNDS = 3
 
 def time_in_turn(files: Sequence[tuple[Session, Any]], seconds: float) -> list[float]:
     """Each file's latency on its batch, in milliseconds, at its quietest moments within about `seconds`."""
-    return np.quantile(_rounds(files, seconds), _QUIET_QUANTILE, axis=0).tolist()
+    return np.quantile(_rounds(files, seconds, _RUNS_IN_A_TURN), _QUIET_QUANTILE, axis=0).tolist()
 
 
-def time_beside(files: Sequence[tuple[Session, Any]], seconds: float) -> list[float]:
-    """The same for a window that is too short to hold a quiet moment: typical times, whose ratios are steady.
+def time_beside(reference: tuple[Session, Any], file: tuple[Session, Any], seconds: float) -> tuple[float, float]:
+    """The same for a window too short to hold a quiet moment: typical times, from runs that closely follow each other.
 
-    Such a ratio is true only between files of the same kind, int8 or float.
+    Their ratio is steady, but it is the quiet one only between files of the same kind, int8 or float.
     """
-    rounds = _rounds(files, seconds)
-    return (np.median(rounds / rounds[:, -1:], axis=0) * np.median(rounds[:, -1])).tolist()
+    reference_ms, own_ms = _rounds([reference, file], seconds, 1).T
+    return float(np.median(reference_ms)), float(np.median(own_ms / reference_ms) * np.median(reference_ms))
 
 
-def _rounds(files: Sequence[tuple[Session, Any]], seconds: float) -> NDArray[np.float64]:
+def _rounds(files: Sequence[tuple[Session, Any]], seconds: float, runs: int) -> NDArray[np.float64]:
     fed = [(session, session.feed(inputs)) for session, inputs in files]
     rounds: list[list[float]] = []
     end = perf_counter() + seconds
     while perf_counter() < end or len(rounds) < _FEWEST_ROUNDS:
-        rounds.append([_turn(session, feed) for session, feed in fed])
+        rounds.append([_turn(session, feed, runs) for session, feed in fed])
     return 1000 * np.array(rounds)
 
 
-def _turn(session: Session, feed: Feed) -> float:
+def _turn(session: Session, feed: Feed, most: int) -> float:
     session.run(feed)  # The file before has just evicted this one from the caches.
     runs: list[float] = []
-    while len(runs) < _RUNS_IN_A_TURN and sum(runs) < _LONGEST_TURN:
+    while len(runs) < most and sum(runs) < _LONGEST_TURN:
         start = perf_counter()
         session.run(feed)
         runs.append(perf_counter() - start)

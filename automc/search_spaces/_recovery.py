@@ -7,8 +7,9 @@ import numpy as np
 
 _TINY = 1e-7
 _WARM_UP_EXAMPLES = 2000
-# The mean and standard deviation, before any trial, of each coefficient of `_features`.
-_PRIOR, _DOUBT = np.array([0.0, 1.0, 0.3]), np.array([0.2, 0.12, 0.1])
+# The mean and standard deviation, before any trial, of each coefficient of `_features`. The last is held
+# tightly: short fine-tunes make quick gains at first, which would promise too much for a long one.
+_PRIOR, _DOUBT = np.array([-0.1, 0.95, 0.3]), np.array([0.25, 0.1, 0.025])
 
 
 def _features(damage: float, examples: float) -> list[float]:

@@ -15,6 +15,8 @@ from automc.search_spaces._menu import INT8, REMOVED, Knob, Menu
 from automc.tasks import Task
 
 _TINY = 1e-7
+# The original is all but certain of its training examples, so its plain predictions hardly move. Softened ones do.
+_TEMPERATURE = 4.0
 # Rounding noise is alike in every example, so few will do.
 _EXAMPLES_FOR_BITS = 16
 
@@ -49,7 +51,7 @@ def measure_sensitivities(
             outputs = outputs_with_int8(model, knob.layer, few), few_outputs
         else:
             outputs = pruner.apply(menu.policy({knob.name: option}), rankings, local=True).outputs, pruner.outputs
-        return max(float(task.divergence(*outputs).nan_to_num(100.0)), _TINY)
+        return max(float(task.divergence(*outputs, _TEMPERATURE).nan_to_num(100.0)) / _TEMPERATURE, _TINY)
 
     narrower = {knob: [width for width in knob.options[:-1] if width] for knob in menu.knobs if knob.group}
     probes = [(knob, REMOVED) for knob in menu.knobs if knob.block]
@@ -74,7 +76,8 @@ def measure_sensitivities(
         for width in narrower.get(knob, ()):
             found[width] = loss(knob, width) * float(np.exp(np.interp(width, widths, np.log(own_rates))))
         if knob.block:
-            found[REMOVED] = max(measured.get((knob, REMOVED), median(removals or [1.0])), *found.values())
+            removal = measured.get((knob, REMOVED), median(removals or [1.0]))
+            found = {width: min(share, removal) for width, share in found.items()} | {REMOVED: removal}
         if knob.is_bits:
             found[INT8] = measured.get((knob, INT8), _TINY)
         divergences[knob.name] = found

@@ -7,7 +7,8 @@ import numpy as np
 from automc.core import Point
 
 _BUCKETS = 2000
-_MOST_POINTS = 150
+_MOST_POINTS = 100
+_SECOND_REFERENCES = 0.15, 0.4
 
 
 def solve(
@@ -16,9 +17,18 @@ def solve(
     """The points that none beats on both cost and damage, cheapest first. `shares` lists the options to choose from.
 
     Choices interact: a layer's cost depends on two widths and on its neighbours' precision. So the knapsack takes
-    each choice's cost as it is near one of the points in `around`, and its answers are then priced in full.
+    each choice's cost as it is near one of the points in `around`, and then near some of its own answers.
+    All answers are priced in full.
     """
-    found = {tuple(point.values()): point for reference in around for point in _knapsack(shares, cost, reference)}
+    first = _front(shares, cost, [point for reference in around for point in _knapsack(shares, cost, reference)])
+    nearer = [first[int(place * len(first))] for place in _SECOND_REFERENCES]
+    return _front(shares, cost, first + [point for reference in nearer for point in _knapsack(shares, cost, reference)])
+
+
+def _front(
+    shares: Mapping[str, Mapping[int, float]], cost: Callable[[Point], float], points: list[Point]
+) -> list[Point]:
+    found = {tuple(point.values()): point for point in points}
     priced = [
         (cost(point), sum(shares[name][option] for name, option in point.items()), at, point)
         for at, point in enumerate(found.values())

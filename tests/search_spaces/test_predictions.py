@@ -36,10 +36,10 @@ def test_trials_correct_wrong_sensitivities():
     assert max(abs(Damage(believed)(point) / true(point) - 1) for point in points[60:]) > 0.3
 
 
-@pytest.mark.parametrize("rate", [0.15, 0.4])
-def test_recovery_learns_how_much_training_wins_back(rate):
+@pytest.mark.parametrize("scale", [0.6, 1.4])
+def test_recovery_learns_how_much_training_wins_back(scale):
     def true(damage, examples):
-        return damage * (1 + examples / 2000) ** -rate
+        return scale * damage * (1 + examples / 2000) ** -0.28
 
     recovery = Recovery.fit([(*each, true(*each)) for each in [(0.5, 3000), (0.4, 3000), (0.4, 30000)]])
     assert recovery(0.5, 90000) == pytest.approx(true(0.5, 90000), rel=0.12)
