@@ -8,10 +8,11 @@ from automc.core._metrics import Cost, Metrics, Verdict
 from automc.core._policy import FLOAT_BITS, LayerPolicy, Policy
 from automc.core._space import Choice, Range, Space
 from automc.core._summary import Entry, MlflowRun, Summary, TrialCounts
-from automc.core._trial import Fidelity, Point, Trial
+from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Point, Trial
 
 __all__ = [
     "FLOAT_BITS",
+    "LEAST_DIVERGENCE",
     "QUIET_ENVIRONMENT",
     "Artifact",
     "AutomcError",

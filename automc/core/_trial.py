@@ -7,6 +7,9 @@ from automc.core._policy import Policy
 Point = dict[str, Any]
 """A value for each dimension of a search space, by the dimension's name."""
 
+LEAST_DIVERGENCE = 1e-7
+"""A divergence below this is rounding error. As a floor, it keeps logarithms and ratios finite."""
+
 Fidelity = Literal["untouched", "repaired", "short", "long"]
 """The original model; pruned and refitted but not trained; briefly trained; given the long fine-tune."""
 

@@ -5,7 +5,7 @@ from math import inf, log
 
 import numpy as np
 
-from automc.core import Choice, Point, Range, Space, Trial, Verdict
+from automc.core import LEAST_DIVERGENCE, Choice, Point, Range, Space, Trial, Verdict
 from automc.engine._forecast import Candidate, Forecast
 from automc.engine._standings import Standings
 from automc.engine._survey import Survey
@@ -89,7 +89,7 @@ class Aim:
         verdict = goal.judge(replace(measured, score=forecast))
         if goal.custom:
             return verdict
-        reward = -log(max(trial.divergence or 0.0, 1e-7))
+        reward = -log(max(trial.divergence or 0.0, LEAST_DIVERGENCE))
         if goal.minimized:
             # Half of a measured latency's say goes to the table, which no busy moment can mislead.
             cost = (getattr(measured, goal.minimized) * self._forecast.cost(trial.point, goal.minimized)) ** 0.5

@@ -5,7 +5,19 @@ from math import log
 from statistics import median
 from time import time
 
-from automc.core import AutomcError, Choice, Fidelity, Point, Policy, Range, Space, Trial, Verdict, to_json
+from automc.core import (
+    LEAST_DIVERGENCE,
+    AutomcError,
+    Choice,
+    Fidelity,
+    Point,
+    Policy,
+    Range,
+    Space,
+    Trial,
+    Verdict,
+    to_json,
+)
 from automc.engine._aim import Aim
 from automc.engine._hyperparameters import acts_before_training, defaults
 from automc.engine._orders import Order, Outcome, Placement
@@ -139,7 +151,7 @@ class Explorer:
         """The share of its loss that a fine-tune won back, so that different policies compare."""
         repaired = self._known[to_json(self._policy(trial.point, self._joint))]
         if self._standings.imitates:
-            return Verdict(1 - (trial.divergence or 0.0) / max(repaired.divergence or 0.0, 1e-7), {})
+            return Verdict(1 - (trial.divergence or 0.0) / max(repaired.divergence or 0.0, LEAST_DIVERGENCE), {})
         return Verdict(1 - self._standings.drop(trial) / max(self._standings.drop(repaired), 0.1), {})
 
     def _proposal(self) -> Order | None:

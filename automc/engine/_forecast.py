@@ -6,7 +6,7 @@ from functools import partial
 from math import hypot, log1p, sqrt
 from statistics import NormalDist, fmean, median
 
-from automc.core import Cost, Metrics, Point, Trial
+from automc.core import LEAST_DIVERGENCE, Cost, Metrics, Point, Trial
 from automc.engine._standings import Standings
 from automc.engine._survey import Survey
 from automc.reward import COSTS
@@ -60,7 +60,9 @@ class Forecast:
     def damage(self, point: Point) -> float:
         """The divergence after repair: measured if it has been, else predicted."""
         trial = self._repaired.get(self._key(point))
-        return max(trial.divergence, 1e-7) if trial and trial.divergence is not None else self._damage(point)
+        return (
+            max(trial.divergence, LEAST_DIVERGENCE) if trial and trial.divergence is not None else self._damage(point)
+        )
 
     def points(self, within: Point | None = None, around: Point | None = None) -> list[Point]:
         """The solver's best at every cost and the points already tried, cut from `within` and holding `around`."""

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from automc.core import Point
+from automc.core import LEAST_DIVERGENCE, Point
 
-_TINY = 1e-7
 # Standard deviations of logarithms: of a trial about the model, of a sensitivity, and of the power.
 _TRIAL_NOISE, _KNOB_DOUBT, _POWER_DOUBT = 0.08, 0.35, 0.25
 _MOST_TRIALS = 300
@@ -24,7 +23,7 @@ class Damage:
     power: float = 1.0
 
     def __call__(self, point: Point) -> float:
-        return self.scale * max(sum(self._row(point)), _TINY) ** self.power
+        return self.scale * max(sum(self._row(point)), LEAST_DIVERGENCE) ** self.power
 
     def _row(self, point: Point) -> list[float]:
         return [shares.get(point.get(name, -1), 0.0) for name, shares in self.shares.items()]
@@ -35,18 +34,18 @@ class Damage:
         if not trials or not self.shares:
             return self
         rows = np.array([self._row(point) for point, _ in trials])
-        observed = np.log([max(divergence, _TINY) for _, divergence in trials])
+        observed = np.log([max(divergence, LEAST_DIVERGENCE) for _, divergence in trials])
         # Quantization alone leaves divergences so small that their ratios are noise.
         trust = 1 / (_TRIAL_NOISE + 0.003 / np.exp(observed))
         doubts = np.array([3.0, _POWER_DOUBT] + [_KNOB_DOUBT] * len(self.shares))
 
         def misfit(guess: NDArray[np.float64]) -> NDArray[np.float64]:
-            totals = rows @ np.exp(guess[2:]) + _TINY
+            totals = rows @ np.exp(guess[2:]) + LEAST_DIVERGENCE
             return np.concatenate([(guess[0] + np.exp(guess[1]) * np.log(totals) - observed) * trust, guess / doubts])
 
         def slopes(guess: NDArray[np.float64]) -> NDArray[np.float64]:
             parts, power = rows * np.exp(guess[2:]), np.exp(guess[1])
-            totals = parts.sum(1, keepdims=True) + _TINY
+            totals = parts.sum(1, keepdims=True) + LEAST_DIVERGENCE
             fit = np.hstack([np.ones_like(totals), power * np.log(totals), power * parts / totals])
             return np.vstack([fit * trust[:, None], np.diag(1 / doubts)])
 

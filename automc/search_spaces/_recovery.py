@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_TINY = 1e-7
+from automc.core import LEAST_DIVERGENCE
+
 _WARM_UP_EXAMPLES = 2000
 # The mean and standard deviation, before any trial, of each coefficient of `_features`. The last is held
 # tightly: short fine-tunes make quick gains at first, which would promise too much for a long one.
@@ -13,7 +14,7 @@ _PRIOR, _DOUBT = np.array([-0.1, 0.95, 0.3]), np.array([0.25, 0.1, 0.025])
 
 
 def _features(damage: float, examples: float) -> list[float]:
-    return [1.0, np.log(max(damage, _TINY)), -np.log1p(examples / _WARM_UP_EXAMPLES)]
+    return [1.0, np.log(max(damage, LEAST_DIVERGENCE)), -np.log1p(examples / _WARM_UP_EXAMPLES)]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,6 @@ class Recovery:
         trust = (examples / examples.max()) ** 0.5 / 0.06
         features = np.array([_features(damage, count) for damage, count, _ in trained])
         rows = np.vstack([features * trust[:, None], np.diag(1 / _DOUBT)])
-        wanted = np.concatenate([np.log(np.maximum(divergences, _TINY)) * trust, _PRIOR / _DOUBT])
+        wanted = np.concatenate([np.log(np.maximum(divergences, LEAST_DIVERGENCE)) * trust, _PRIOR / _DOUBT])
         scale, power, rate = np.linalg.lstsq(rows, wanted)[0].tolist()
         return cls((scale, max(power, 0.3), max(rate, 0.0)))

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from automc.core import LEAST_DIVERGENCE
 from automc.models import forward
 from automc.policies import Pruner, Ranking, outputs_with_int8
 from automc.search_spaces._menu import INT8, REMOVED, Knob, Menu
 from automc.tasks import Task
 
-_TINY = 1e-7
 # The original is all but certain of its training examples, so its plain predictions hardly move. Softened ones do.
 _TEMPERATURE = 4.0
 # Rounding noise is alike in every example, so few will do.
@@ -51,7 +51,7 @@ def measure_sensitivities(
             outputs = outputs_with_int8(model, knob.layer, few), few_outputs
         else:
             outputs = pruner.apply(menu.policy({knob.name: option}), rankings, local=True).outputs, pruner.outputs
-        return max(float(task.divergence(*outputs, _TEMPERATURE).nan_to_num(100.0)) / _TEMPERATURE, _TINY)
+        return max(float(task.divergence(*outputs, _TEMPERATURE).nan_to_num(100.0)) / _TEMPERATURE, LEAST_DIVERGENCE)
 
     narrower = {knob: [width for width in knob.options[:-1] if width] for knob in menu.knobs if knob.group}
     probes = [(knob, REMOVED) for knob in menu.knobs if knob.block]
@@ -62,7 +62,7 @@ def measure_sensitivities(
 
     def loss(knob: Knob, width: int) -> float:
         losses = rankings[knob.layer].losses
-        return max(losses[len(losses) - width - 1], _TINY)
+        return max(losses[len(losses) - width - 1], LEAST_DIVERGENCE)
 
     rates = {
         (knob, width): value / loss(knob, width) for (knob, width), value in measured.items() if knob.group and width
@@ -79,6 +79,6 @@ def measure_sensitivities(
             removal = measured.get((knob, REMOVED), median(removals or [1.0]))
             found = {width: min(share, removal) for width, share in found.items()} | {REMOVED: removal}
         if knob.is_bits:
-            found[INT8] = measured.get((knob, INT8), _TINY)
+            found[INT8] = measured.get((knob, INT8), LEAST_DIVERGENCE)
         divergences[knob.name] = found
     return Sensitivities(divergences, len(measured) == len(probes))
