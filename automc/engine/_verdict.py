@@ -9,6 +9,7 @@ from automc.core import AutomcError
 from automc.engine._hyperparameters import searched_hyperparameters
 from automc.engine._ledger import Ledger
 from automc.engine._schedule import Schedule
+from automc.engine._standings import BASELINE
 from automc.reward import explain_miss
 from automc.store import RunFolder
 from automc.tracking import render_report
@@ -46,6 +47,8 @@ def doubts(schedule: Schedule) -> list[str]:
         trial for trial in tuned if trial.error and (trial.fidelity == "long" or not any(t.metrics for t in tuned))
     ]:
         found.append(f"Fine-tuning failed, in trial {failed[-1].number}: {failed[-1].error}")
+    if best and best.number == BASELINE and any(trial.metrics for trial in schedule.ledger.standings.attempts):
+        found.append("No trial did better for the goal than the baseline. Raise search.time, or relax the goal.")
     if best and best.fidelity == "short" and epochs != "auto":
         done = best.examples / len(schedule.survey.workload.subject.train)
         if done < 0.99 * epochs:
