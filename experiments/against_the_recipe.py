@@ -3,8 +3,8 @@
 
     against_the_recipe.py FOLDER resnet20_latency [--ratios 0 0.5 0.75] [--out runs/benchmark] [key=value ...]
 
-FOLDER holds configs/, models/, weights/, data/cifar10/ and tools/; docs/benchmarks.md says where they come from.
-Every file is judged by tools/referee.py on the test set, which uses none of automc's code. A step whose result is
+FOLDER holds weights/ and data/cifar10/; docs/benchmarks.md says where they come from.
+Every file is judged by referee.py on the test set, which uses none of automc's code. A step whose result is
 already in the output folder is not run again.
 """
 
@@ -20,13 +20,15 @@ import psutil
 
 from automc.config import load_config
 
+HERE = Path(__file__).parent
+
 
 def run_recipe(folder: Path, depth: int, ratio: float, seconds: float, out: Path) -> None:
     """With nothing pruned the recipe is int8 alone, and needs no training."""
     if not (out / "model.onnx").exists():
         settings = {"--depth": depth, "--ratio": ratio, "--seconds": seconds if ratio else 0.001, "--out": out}
         arguments = [str(each) for pair in settings.items() for each in pair]
-        subprocess.run([sys.executable, folder / "tools/hand_recipe.py", *arguments], check=True)
+        subprocess.run([sys.executable, HERE / "hand_recipe.py", folder, *arguments], check=True)
 
 
 def run_search(config: Path, overrides: list[str], out: Path) -> dict[str, float]:
@@ -47,28 +49,36 @@ def run_search(config: Path, overrides: list[str], out: Path) -> dict[str, float
 
 
 def judge(folder: Path, baseline: Path, candidate: Path) -> dict[str, float]:
-    command = [folder / "tools/referee.py", baseline, candidate, "--data", folder / "data/cifar10/test.parquet"]
+    command = [HERE / "referee.py", baseline, candidate, "--data", folder / "data/cifar10/test.parquet"]
     return json.loads(subprocess.check_output([sys.executable, *command]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("config", help="the name of a file in FOLDER/configs, without .yaml")
+    parser.add_argument("config", help="the name of a config beside this script, without .yaml")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--ratios", type=float, nargs="+", default=[0, 0.5, 0.75])
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     arguments = parser.parse_intermixed_args()
-    folder, out, path = arguments.folder, arguments.out, arguments.folder / f"configs/{arguments.config}.yaml"
+    folder, out, path = arguments.folder, arguments.out, HERE / f"{arguments.config}.yaml"
     config = load_config(path, arguments.overrides)
     depth, seconds = config.model.args["depth"], config.search.time
+
+    paths = {
+        "model.weights": f"weights/cifar_resnet{depth}.th",
+        "data.train": "data/cifar10/train-*.parquet",
+        "data.validation": "data/cifar10/validation.parquet",
+        "data.test": "data/cifar10/test.parquet",
+    }
+    overrides = [*(f"{key}={json.dumps(str(folder / name))}" for key, name in paths.items()), *arguments.overrides]
 
     files = {}
     for ratio in arguments.ratios:
         recipe = out / f"recipe-{depth}-{ratio:g}-{seconds:g}s"
         run_recipe(folder, depth, ratio, seconds, recipe)
         files[f"recipe, ratio {ratio:g}"] = recipe / "model.onnx"
-    usage = run_search(path, arguments.overrides, out / config.name)
+    usage = run_search(path, overrides, out / config.name)
     files["automc"] = out / config.name / "best/model.onnx"
 
     print("\n| Method | Test accuracy | Points lost | Speed-up | Size |\n|---|---|---|---|---|")
