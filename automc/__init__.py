@@ -12,7 +12,7 @@ from automc.core import AutomcError, InputError, Metrics, Summary
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["AutomcError", "Controller", "InputError", "Metrics", "load", "search"]
+__all__ = ["AutomcError", "Controller", "InputError", "Metrics", "export", "load", "search"]
 
 
 def search(
@@ -45,3 +45,14 @@ def load(path: str | PathLike[str], model: "nn.Module | None" = None, *, trust_c
     from automc.engine import rebuild
 
     return rebuild(Path(path), model, trust_code)
+
+
+def export(model: "nn.Module", path: str | PathLike[str], *, calibration: Any = None) -> None:
+    """Writes a model from `load`, perhaps trained further, as an ONNX file with the same bits and sparsity.
+
+    The ranges of int8 activations are those found in the search, or else are measured on `calibration`, a batch of
+    inputs. Pass one after any training that is more than a polish.
+    """
+    from automc.engine import export
+
+    export(model, Path(path), calibration)

@@ -1,26 +1,22 @@
 #!/usr/bin/env python3
 """automc against a hand recipe on CIFAR-10, for the same wall-clock time and with cold caches.
 
-    against_the_recipe.py FOLDER resnet20_latency [--ratios 0 0.5 0.75] [--out runs/benchmark] [key=value ...]
+    against_the_recipe.py FOLDER resnet20_latency [--ratios 0 0.5 0.75] [--no-solver] [key=value ...]
 
-FOLDER holds weights/ and data/cifar10/; docs/benchmarks.md says where they come from.
-Every file is judged by referee.py on the test set, which uses none of automc's code. A step whose result is
-already in the output folder is not run again.
+Every file is judged by referee.py on the test set, which uses none of automc's code.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
-import time
 from pathlib import Path
+from statistics import median
+from typing import Any
 
-import psutil
+from cifar import HERE, depth_of, judge, parser_for, run, trials_of
 
 from automc.config import load_config
-
-HERE = Path(__file__).parent
 
 
 def run_recipe(folder: Path, depth: int, ratio: float, seconds: float, out: Path) -> None:
@@ -31,74 +27,52 @@ def run_recipe(folder: Path, depth: int, ratio: float, seconds: float, out: Path
         subprocess.run([sys.executable, HERE / "hand_recipe.py", folder, *arguments], check=True)
 
 
-def run_search(config: Path, overrides: list[str], out: Path) -> dict[str, float]:
-    """The wall-clock seconds, and the peak memory of all the search's processes, with shared pages counted once."""
-    record = out.with_suffix(".json")
-    if not record.exists():
-        started, peak = time.monotonic(), 0
-        command = [sys.executable, "-m", "automc", "search", config, f"output={out}", *overrides]
-        search = psutil.Popen(command, env=os.environ | {"AUTOMC_CACHE": str(out.with_suffix(".cache"))})
-        while search.poll() is None:
-            try:
-                peak = max(peak, sum(each.memory_full_info().pss for each in [search, *search.children(True)]))
-                search.wait(5)
-            except (psutil.NoSuchProcess, psutil.TimeoutExpired):
-                continue
-        record.write_text(json.dumps({"seconds": time.monotonic() - started, "gigabytes": peak / 1e9}))
-    return json.loads(record.read_text())
-
-
-def judge(folder: Path, baseline: Path, candidate: Path) -> dict[str, float]:
-    command = [HERE / "referee.py", baseline, candidate, "--data", folder / "data/cifar10/test.parquet"]
-    return json.loads(subprocess.check_output([sys.executable, *command]))
+def describe_search(summary: dict[str, Any], trials: list[dict[str, Any]]) -> str:
+    best, usage, phases = summary["best"], summary["usage"], summary["phases"]
+    scored = [trial["policy"] for trial in trials if trial["metrics"]]
+    policies = {json.dumps([policy["layers"], policy["removed_blocks"]]) for policy in scored}
+    cheap = median(trial["seconds"] for trial in trials if trial["fidelity"] == "repaired")
+    busy = sum(trial["seconds"] / (1 if trial["fidelity"] == "long" else usage["cores"]) for trial in trials)
+    # What the driver does while a core waits for it is counted twice, so this is an upper bound.
+    overhead = phases["search"] + phases.get("finish", 0) - busy + usage["plumbing"] / usage["cores"]
+    return (
+        f"summary.json: {summary['status']}, test accuracy {best['test_score']:.2f}, {best['speedup']:.2f}×, "
+        f"{best['macs'] / summary['baseline']['macs']:.1%} of the MACs, on {summary['hardware']}.\n"
+        f"{len(policies)} distinct policies in {usage['seconds']:.0f} s and {usage['gigabytes']:.1f} GB; "
+        f"{', '.join(f'{phase} {seconds:.0f} s' for phase, seconds in phases.items())}.\n"
+        f"The median repaired trial took {cheap:.1f} s, and Ray, Optuna and MLflow {overhead / usage['seconds']:.1%}."
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser = parser_for(__doc__)
     parser.add_argument("config", help="the name of a config beside this script, without .yaml")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--ratios", type=float, nargs="+", default=[0, 0.5, 0.75])
-    parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
+    parser.add_argument("--ratios", type=float, nargs="*", default=[0, 0.5, 0.75])
+    parser.add_argument("--solver", action=argparse.BooleanOptionalAction, default=True, help="add the solver alone")
     arguments = parser.parse_intermixed_args()
-    folder, out, path = arguments.folder, arguments.out, HERE / f"{arguments.config}.yaml"
-    config = load_config(path, arguments.overrides)
-    depth, seconds = config.model.args["depth"], config.search.time
+    folder, out, config, overrides = arguments.folder, arguments.out, arguments.config, arguments.overrides
+    depth, seconds = depth_of(config), load_config(HERE / f"{config}.yaml", overrides).search.time
 
-    paths = {
-        "model.weights": f"weights/cifar_resnet{depth}.th",
-        "data.train": "data/cifar10/train-*.parquet",
-        "data.validation": "data/cifar10/validation.parquet",
-        "data.test": "data/cifar10/test.parquet",
-    }
-    overrides = [*(f"{key}={json.dumps(str(folder / name))}" for key, name in paths.items()), *arguments.overrides]
-
-    files = {}
+    files, baseline = {}, out / config / "baseline/model.onnx"
     for ratio in arguments.ratios:
         recipe = out / f"recipe-{depth}-{ratio:g}-{seconds:g}s"
         run_recipe(folder, depth, ratio, seconds, recipe)
-        files[f"recipe, ratio {ratio:g}"] = recipe / "model.onnx"
-    usage = run_search(path, overrides, out / config.name)
-    files["automc"] = out / config.name / "best/model.onnx"
+        files[f"recipe, ratio {ratio:g}"], baseline = recipe / "model.onnx", recipe / "baseline.onnx"
+    summary, trials = run(folder, "search", config, overrides, out / config), trials_of(out / config)
+    if arguments.solver:
+        # The first proposal is made before any trial has been seen. It trains for all of the time.
+        policy = out / f"{config}-solver-policy.json"
+        policy.write_text(json.dumps(min(trials, key=lambda trial: trial["number"])["policy"]))
+        run(folder, "apply", config, ["--policy", str(policy), *overrides], out / f"{config}-solver")
+        files["solver alone"] = out / f"{config}-solver/best/model.onnx"
+    files["automc"] = out / config / "best/model.onnx"
 
     print("\n| Method | Test accuracy | Points lost | Speed-up | Size |\n|---|---|---|---|---|")
     for name, file in files.items():
-        found = judge(folder, recipe / "baseline.onnx", file)
-        lost, size = found["baseline_accuracy"] - found["accuracy"], found["bytes"] / 1000
-        print(f"| {name} | {found['accuracy']:.2f} | {lost:.2f} | {found['speedup']:.2f}× | {size:.0f} kB |")
-
-    summary = json.loads((out / config.name / "summary.json").read_text())
-    best, baseline = summary["best"], summary["baseline"]
-    policies = set()
-    for line in (out / config.name / "trials.jsonl").read_text().splitlines():
-        trial = json.loads(line)["trial"]
-        if trial["number"] and trial["metrics"]:
-            policies.add(json.dumps([trial["policy"]["layers"], trial["policy"]["removed_blocks"]]))
-    print(
-        f"\nsummary.json: {summary['status']}, test accuracy {best['test_score']:.2f}, {best['speedup']:.2f}×, "
-        f"{best['macs'] / baseline['macs']:.1%} of the MACs, on {summary['hardware']}.\n"
-        f"{len(policies)} distinct policies in {usage['seconds']:.0f} s and {usage['gigabytes']:.1f} GB."
-    )
+        row = "| {accuracy:.2f} | {lost:.2f} | {speedup:.2f}× | {kilobytes:.1f} kB |"
+        print(f"| {name}", row.format(**judge(folder, baseline, file)))
+    print(f"\n{describe_search(summary, trials)}")
 
 
 if __name__ == "__main__":

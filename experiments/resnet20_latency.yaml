@@ -1,5 +1,5 @@
 # The fastest ResNet-20 that loses at most two points, in ten minutes.
-# against_the_recipe.py adds the paths of the weights and the data.
+# cifar.py adds the paths of the weights and the data.
 model:
   source: cifar_resnet.py:CifarResNet
   args: {depth: 20}

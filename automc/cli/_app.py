@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import sys
+from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 from time import monotonic
@@ -11,8 +13,12 @@ import typer
 
 from automc.cli._exit import Status, reporting_failures
 from automc.cli._init import write_starter
+from automc.core import to_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Dotted, as in search.time=5m.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,12 +46,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it 
 
 
 @app.command()
-def search(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Dotted, as in search.time=5m.")
-    ] = None,
-) -> None:
+def search(config: ConfigPath, overrides: Overrides = None) -> None:
     """Search for the model that best meets the config's goal.
 
     Exit status: 0 goal met, 1 failed, 2 bad input, 3 goal not met, 130 interrupted.
@@ -60,6 +61,55 @@ def search(
 
         summary = run_search(loaded, started)
     raise typer.Exit(Status[summary.status.upper()].value)
+
+
+@app.command()
+def apply(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    prune: Annotated[float | None, typer.Option(metavar="SHARE", help="Remove this share of the channels.")] = None,
+    bits: Annotated[int | None, typer.Option(metavar="N", help="Store weights in 2 to 8 bits.")] = None,
+    sparsity: Annotated[str | None, typer.Option(metavar="SHARE", help="Zero this share of weights, or 2:4.")] = None,
+    policy: Annotated[Path | None, typer.Option(metavar="FILE", help="Apply this policy.json.")] = None,
+) -> None:
+    """Apply one fixed policy, and fine-tune it for search.time. train.epochs=0 does without training.
+
+    The goal is reported, not enforced.
+    """
+    started = monotonic()
+    with reporting_failures():
+        from automc.cli._apply import read_request
+
+        loaded, request = read_request(config, overrides or (), prune, bits, sparsity, policy)
+
+        from automc.engine import run_search
+
+        summary = run_search(loaded, started, request=request)
+    raise typer.Exit(Status.MET.value if summary.best and summary.best.trial else Status.UNMET.value)
+
+
+@app.command()
+def inspect(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Show each layer's cost, what can be pruned, and why the rest cannot."""
+    with reporting_failures():
+        from automc.config import load_config
+
+        loaded = load_config(config, overrides or ())
+
+        from automc.engine import inspect
+        from automc.tracking import print_inspection
+
+        # The user's own code may print.
+        with redirect_stdout(sys.stderr):
+            inspection = inspect(loaded)
+    if as_json:
+        typer.echo(to_json(inspection, indent=2).decode())
+    else:
+        print_inspection(inspection)
 
 
 @app.command()

@@ -75,6 +75,7 @@ Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Reference = Annotated[str, AfterValidator(_reference)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds, json_schema_input_type=str | float)]
 CountOrAuto = Annotated[Count | Literal["auto"], expecting("a whole number from 1, or auto")]
-Bits = Annotated[
-    tuple[Literal[8, 32], ...], Field(min_length=1), OneOrMore, AfterValidator(lambda bits: tuple(sorted(set(bits))))
-]
+_ASCENDING = AfterValidator(lambda values: tuple(sorted(set(values))))
+WeightBits = Annotated[tuple[Literal[2, 3, 4, 5, 6, 7, 8, 32], ...], Field(min_length=1), OneOrMore, _ASCENDING]
+ActivationBits = Annotated[tuple[Literal[4, 5, 6, 7, 8, 32], ...], Field(min_length=1), OneOrMore, _ASCENDING]
+Ratios = Annotated[tuple[Annotated[Number, Field(ge=0, le=0.99)], ...], Field(min_length=1), OneOrMore, _ASCENDING]

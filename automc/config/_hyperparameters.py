@@ -15,6 +15,9 @@ from automc.core import Choice, InputError, Range
 SEARCHABLE: dict[str, type | None] = {
     "data.image.size": int,
     "methods.prune": None,
+    "methods.quantize": None,
+    "methods.granularity": None,
+    "methods.sparsity": None,
     "methods.distill": None,
     "methods.temperature": float,
     "train.batch_size": int,

@@ -2,21 +2,23 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, StrictBool, field_validator, model_validator
 
 from automc.config._fields import (
-    Bits,
+    ActivationBits,
     Count,
     CountOrAuto,
     NonNegative,
     Number,
     OneOrMore,
     Positive,
+    Ratios,
     Reference,
     Seconds,
     Section,
     SubkeyError,
     Text,
+    WeightBits,
     Whole,
     expecting,
 )
@@ -134,18 +136,26 @@ class SpaceConfig(Section):
 
     channels: bool = True
     blocks: bool = True
-    bits: Bits = (8, 32)
-    activation_bits: Bits = (8, 32)
-    sparsity: Literal[False] = False
+    bits: Annotated[Literal["auto"] | WeightBits, expecting("auto, or bit-widths from 2 to 8, or 32")] = "auto"
+    activation_bits: Annotated[
+        Literal["auto"] | ActivationBits, expecting("auto, or bit-widths from 4 to 8, or 32")
+    ] = "auto"
+    sparsity: Annotated[
+        Literal["auto"] | StrictBool | Ratios, expecting("auto, true, false, or shares of zeros from 0 to 0.99")
+    ] = "auto"
     exclude: Annotated[tuple[Text, ...], OneOrMore] = ()
 
 
 class MethodsConfig(Section):
     """How a policy is applied."""
 
-    prune: Literal["reconstruct", "magnitude"] = "reconstruct"
-    quantize: Literal["uniform"] = "uniform"
-    granularity: Literal["channel"] = "channel"
+    prune: Literal["reconstruct", "magnitude", "lasso", "proximal", "discrimination"] = "reconstruct"
+    quantize: Literal["uniform", "codebook"] = "uniform"
+    granularity: Annotated[
+        Literal["channel", "tensor"] | Annotated[Whole, Field(ge=4)],
+        expecting("channel, tensor, or the number of weights in a bucket, from 4"),
+    ] = "channel"
+    sparsity: Literal["unstructured", "2:4"] = "unstructured"
     distill: bool = True
     temperature: Positive = 4.0
 

@@ -3,15 +3,18 @@
 from automc.core._artifact import Artifact, Manifest, Surgery
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
 from automc.core._errors import AutomcError, InputError
+from automc.core._inspection import Inspection, LayerFacts
 from automc.core._json import from_json, to_json
 from automc.core._metrics import Cost, Metrics, Verdict
-from automc.core._policy import FLOAT_BITS, LayerPolicy, Policy
+from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
+from automc.core._request import Request
 from automc.core._space import Choice, Range, Space
 from automc.core._summary import Entry, MlflowRun, Summary, TrialCounts
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Point, Trial
 
 __all__ = [
     "FLOAT_BITS",
+    "INT8",
     "LEAST_DIVERGENCE",
     "QUIET_ENVIRONMENT",
     "Artifact",
@@ -21,6 +24,8 @@ __all__ = [
     "Entry",
     "Fidelity",
     "InputError",
+    "Inspection",
+    "LayerFacts",
     "LayerPolicy",
     "Manifest",
     "Metrics",
@@ -28,6 +33,8 @@ __all__ = [
     "Point",
     "Policy",
     "Range",
+    "Request",
+    "Scheme",
     "Space",
     "Summary",
     "Surgery",

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from automc.core._policy import Policy
+from automc.core._policy import Policy, Scheme
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Manifest:
     """The model's `model.source`; None for a model that was passed from Python."""
     args: dict[str, Any] = field(default_factory=dict)
     surgery: Surgery = field(default_factory=Surgery)
+    scheme: Scheme = field(default_factory=Scheme)
+    inputs: Any = None
+    """The batch that was exported, nested as the model takes it, with text such as `float32[1, 3]` for each tensor."""
+    free_batch: bool = True
     activation_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The calibrated range of each int8 tensor, by its name in the float export."""
     preprocessing: dict[str, Any] = field(default_factory=dict)

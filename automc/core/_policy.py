@@ -1,9 +1,15 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FLOAT_BITS = 32
+from pydantic import ConfigDict, with_config
+
+INT8, FLOAT_BITS = 8, 32
+
+# Users edit policies, and a misspelt key must not pass for a default.
+_WRITTEN_BY_HAND = with_config(ConfigDict(extra="forbid"))
 
 
+@_WRITTEN_BY_HAND
 @dataclass(frozen=True)
 class LayerPolicy:
     channels: int
@@ -13,6 +19,7 @@ class LayerPolicy:
     sparsity: float = 0.0
 
 
+@_WRITTEN_BY_HAND
 @dataclass(frozen=True)
 class Policy:
     """A request for compression, by PyTorch's layer names. A layer that is not named stays as it was."""
@@ -22,3 +29,30 @@ class Policy:
     removed_blocks: tuple[str, ...] = ()
     overrides: dict[str, Any] = field(default_factory=dict)
     """The values of searched hyperparameters, by dotted config key."""
+
+    @property
+    def int8(self) -> set[str]:
+        """The layers that run in int8 kernels, however few bits their weights are stored in."""
+        return {name for name, layer in self.layers.items() if layer.activation_bits != FLOAT_BITS}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The `methods` that decide what a policy's bits and sparsities mean."""
+
+    quantize: Literal["uniform", "codebook"] = "uniform"
+    granularity: Literal["channel", "tensor"] | int = "channel"
+    sparsity: Literal["unstructured", "2:4"] = "unstructured"
+
+    def is_plain(self, bits: int, activation_bits: int, sparsity: float) -> bool:
+        """Whether such a layer is ordinary float or int8, which needs no simulating and no unpacking."""
+        ordinary = (FLOAT_BITS, INT8) if self.granularity == "channel" else (FLOAT_BITS,)
+        return not sparsity and bits == activation_bits and bits in ordinary
+
+    def coded(self, policy: Policy) -> dict[str, LayerPolicy]:
+        """The layers that are not plain."""
+        return {
+            name: layer
+            for name, layer in policy.layers.items()
+            if not self.is_plain(layer.bits, layer.activation_bits, layer.sparsity)
+        }

@@ -5,7 +5,7 @@ from math import inf, log
 
 import numpy as np
 
-from automc.core import LEAST_DIVERGENCE, Choice, Point, Range, Space, Trial, Verdict
+from automc.core import FLOAT_BITS, INT8, LEAST_DIVERGENCE, Choice, Point, Range, Space, Trial, Verdict
 from automc.engine._forecast import Candidate, Forecast
 from automc.engine._standings import Standings
 from automc.engine._survey import Survey
@@ -14,6 +14,10 @@ from automc.search_spaces import Knob
 # Where the first proposals lie, as multiples of the aim's damage.
 _FIRST_PROPOSALS = (1.0, 0.0, 0.5, 0.25, 1.5)
 _FEWEST_OPEN_BITS, _OPEN_REGRET = 3, 0.01
+
+
+def _is_switch(knob: Knob) -> bool:
+    return knob.options == (INT8, FLOAT_BITS) and knob.is_bits
 
 
 class Aim:
@@ -35,7 +39,7 @@ class Aim:
     def covers(self, point: Point) -> bool:
         """Whether the space holds a point with the same policy."""
         menu = self._survey.menu
-        widths_open = all(point[knob.name] in self._open(knob) for knob in menu.knobs if not knob.is_bits)
+        widths_open = all(point[knob.name] in self._open(knob) for knob in menu.knobs if not _is_switch(knob))
         return widths_open and menu.shape(point).int8 == menu.shape(point | self._settled).int8
 
     def _open(self, knob: Knob) -> tuple[int, ...]:
@@ -67,7 +71,7 @@ class Aim:
             [
                 [
                     list(layers).index(knob.layer),
-                    knob.is_bits,
+                    ("width", "density", "activation_bits", "bits").index(knob.kind),
                     knob.block is not None,
                     log(layers[knob.layer].outputs),
                     self._survey.costs(whole | {knob.name: knob.options[-1]}, cost)
@@ -109,7 +113,7 @@ class Aim:
     def _settled_bits(self) -> Point:
         """The layers whose precision is not worth a trial: the other one costs far more than it gains."""
         menu, cost = self._survey.menu, self._goal.costs[0]
-        knobs = [knob for knob in menu.knobs if knob.is_bits and len(knob.options) > 1]
+        knobs = [knob for knob in menu.knobs if _is_switch(knob)]
         if len(self._goal.costs) > 1:
             return {}
         present = menu.shape(self.point).widths

@@ -3,21 +3,19 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import fmean
 from time import monotonic, time
 
 from torch import Tensor, nn
 
-from automc.core import Artifact, AutomcError, Metrics, Policy, Surgery, Trial
+from automc.core import Artifact, AutomcError, Metrics, Policy, Scheme, Surgery, Trial
 from automc.engine._fine_tune import FineTuner
 from automc.engine._orders import Order, Outcome, Placement
 from automc.engine._scoring import predict
-from automc.engine._workload import Subject, Workload, shaping, spread_rows
+from automc.engine._workload import Subject, Workload, scheme_of, shaping, spread_rows
 from automc.graph import analyse, count_macs, count_params, operate
-from automc.models import load_weights, save_weights
-from automc.policies import RANKINGS, Pruner, Ranking
-from automc.runtimes import Session, calibrate, export_float, hardware, quantize, serialise, time_beside
-from automc.search_spaces import INT8
+from automc.models import save_weights
+from automc.policies import Pruner, Ranking, Shipment, bake, restore
+from automc.runtimes import Session, hardware, time_beside
 
 _CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
@@ -37,8 +35,17 @@ class Bench:
         ]
         self._last_pruner: tuple[str, Pruner, dict[str, Ranking]] | None = None
 
-    def run(self, order: Order) -> Iterator[Outcome]:
-        """Yields wherever the trial could stop."""
+    def attempt(self, order: Order) -> Iterator[Outcome]:
+        """Yields wherever the trial could stop. A failure is an outcome too: raising would cost Tune its actor."""
+        started = monotonic()
+        try:
+            for outcome in self._run(order):
+                yield replace(outcome, trial=replace(outcome.trial, seconds=monotonic() - started))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"[:2000]
+            yield Outcome(replace(order.trial, status="failed", error=cause, seconds=monotonic() - started), final=True)
+
+    def _run(self, order: Order) -> Iterator[Outcome]:
         trial, deadline = (
             replace(order.trial, hardware=hardware()),
             monotonic() + min(order.seconds, order.latest - time()),
@@ -56,50 +63,58 @@ class Bench:
                 )
                 if report.progress < 1:
                     yield Outcome(trial)
-        artifact = self._export(subject, model, surgery, trial)
-        trial = self._time(subject, model, artifact.onnx, trial)
+        artifact, plain = self._export(subject, model, surgery, trial)
+        trial = self._time(subject, plain, artifact.onnx, trial)
         session = Session(artifact.onnx, self._threads)
         if trial.fidelity == "repaired" and len(subject.validation) > 1.5 * self._workload.estimate_size:
             rows = spread_rows(subject.validation, self._workload.estimate_size)
-            yield Outcome(self._score(subject, session, trial, rows))
-        yield Outcome(self._score(subject, session, trial), artifact, final=True)
+            estimate = self._score(subject, session, trial, rows)
+            yield Outcome(estimate)
+            # Repaired trials differ by less than two sets of examples do, so all keep the divergence of the same set.
+            trial = replace(self._score(subject, session, trial), divergence=estimate.divergence)
+        else:
+            trial = self._score(subject, session, trial)
+        yield Outcome(trial, artifact, final=True)
 
     def _prune(self, subject: Subject, order: Order) -> tuple[nn.Module, Surgery]:
         policy, model, done = order.trial.policy, subject.model, Surgery()
-        if order.parent:
-            done = order.parent.manifest.surgery
-            model = operate(model, done)
-            load_weights(model, order.parent.safetensors)
-        if self._config.space is None or (order.parent and _same_widths(order.parent.policy, policy)):
+        scheme = scheme_of(self._config.fixed(policy.overrides))
+        if parent := order.parent:
+            model, done = restore(model, parent), parent.manifest.surgery
+            if _as_trained(parent.policy, parent.manifest.scheme) == _as_trained(policy, scheme):
+                return model, done
+            model, _ = bake(model)
+        if self._config.space is None:
             return operate(model, Surgery()), done
-        pruner, rankings = self._pruner(replace(subject, model=model), order.trial)
-        pruned = pruner.apply(policy, rankings)
+        pruner, rankings = self._pruner(replace(subject, model=model), order.trial, scheme)
+        pruned = pruner.apply(policy, rankings, will_train=order.trial.fidelity != "repaired")
         return pruned.model, done.then(pruned.surgery)
 
-    def _pruner(self, subject: Subject, trial: Trial) -> tuple[Pruner, dict[str, Ranking]]:
-        method = self._config.fixed(trial.policy.overrides).methods.prune
-        key = json.dumps([trial.parent, method, shaping(trial.policy.overrides)])
+    def _pruner(self, subject: Subject, trial: Trial, scheme: Scheme) -> tuple[Pruner, dict[str, Ranking]]:
+        workload, method = self._workload, self._config.fixed(trial.policy.overrides).methods.prune
+        key = json.dumps([trial.parent, method, repr(scheme), shaping(trial.policy.overrides)])
         if self._last_pruner is None or self._last_pruner[0] != key:
-            structure, sample = analyse(subject.model, subject.inputs(2)), subject.inputs(self._workload.sample_size)
-            known = self._workload.rankings[method]
-            rankings = known if trial.parent is None else RANKINGS[method](subject.model, structure, sample)
-            self._last_pruner = key, Pruner(subject.model, structure, sample), rankings
+            structure, sample = analyse(subject.model, subject.inputs(2)), subject.inputs(workload.sample_size)
+            rankings = workload.rankings[method]
+            if trial.parent is not None and rankings:
+                rankings = subject.rank(method, structure, workload.task, workload.sample_size)
+            self._last_pruner = key, Pruner(subject.model, structure, sample, scheme), rankings
         return self._last_pruner[1:]
 
-    def _export(self, subject: Subject, model: nn.Module, surgery: Surgery, trial: Trial) -> Artifact:
-        workload, config = self._workload, self._config.fixed(trial.policy.overrides)
-        graph = export_float(model, subject.inputs(config.target.batch_size), workload.baseline.free_batch)
-        int8 = {name for name, layer in trial.policy.layers.items() if layer.bits == INT8}
+    def _export(self, subject: Subject, model: nn.Module, surgery: Surgery, trial: Trial) -> tuple[Artifact, nn.Module]:
+        """Also returns the model without its quantizers."""
+        workload, example = self._workload, subject.inputs(self._config.target.batch_size)
+        shipment = Shipment(model, trial.policy, example, workload.baseline.free_batch)
         sample = subject.inputs(min(_CALIBRATION_EXAMPLES[trial.fidelity], 2 * workload.sample_size))
-        ranges = calibrate(graph, int8, sample, self._threads)
+        ranges = shipment.calibrate(sample, self._threads)
         manifest = replace(workload.manifest(trial.policy.overrides), surgery=surgery, activation_ranges=ranges)
-        return Artifact(serialise(quantize(graph, int8, ranges)), save_weights(model), trial.policy, manifest)
+        return Artifact(shipment.file(ranges), save_weights(model), trial.policy, manifest), shipment.model
 
     def _time(self, subject: Subject, model: nn.Module, file: bytes, trial: Trial) -> Trial:
         target = self._config.target
         timed = Session(file, target.threads), subject.inputs(target.batch_size)
         # Other trials slow float code more than int8 code, so the int8 part of a file is measured against its like.
-        share = fmean([layer.bits == INT8 for layer in trial.policy.layers.values()] or [0])
+        share = len(trial.policy.int8) / max(len(trial.policy.layers), 1)
         (baseline, int8), seconds = self._references, _TIMING_SECONDS[trial.fidelity]
         baseline_ms, latency_ms = time_beside(baseline, timed, seconds * (1 - share))
         if share:
@@ -127,6 +142,6 @@ class Bench:
         return replace(trial, status="completed", metrics=metrics, divergence=divergence, estimate=rows is not None)
 
 
-def _same_widths(one: Policy, other: Policy) -> bool:
-    first, second = ({name: layer.channels for name, layer in policy.layers.items()} for policy in (one, other))
-    return first == second
+def _as_trained(policy: Policy, scheme: Scheme) -> object:
+    """What training sees of a policy, to which plain int8 and float are the same."""
+    return {name: layer.channels for name, layer in policy.layers.items()}, scheme.coded(policy), scheme

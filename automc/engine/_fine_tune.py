@@ -14,6 +14,7 @@ from automc.core import Surgery
 from automc.data import Split
 from automc.engine._orders import Order, Placement
 from automc.engine._workload import Subject, Workload
+from automc.policies import training_hooks
 from automc.runtimes import Session
 from automc.tasks import Task
 from automc.trainers import (
@@ -71,7 +72,10 @@ class FineTuner:
             module: surgery.kept.get(f"{layer}.weight", {}).get(0) for module, layer in self._workload.features.items()
         }
         distillation = Distillation(config.methods.temperature, kept)
-        return Recipe(optimizer, lr, settings.weight_decay, batch_size, distillation, config.seed, self._bfloat16)
+        hooks = training_hooks(subject.model)
+        return Recipe(
+            optimizer, lr, settings.weight_decay, batch_size, distillation, config.seed, self._bfloat16, hooks
+        )
 
 
 def _on_a_worker(

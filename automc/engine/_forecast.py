@@ -47,9 +47,12 @@ class Forecast:
                 for trial in trained
             ]
         )
-        self._latency_scale = median(
-            [standings.metrics(trial).latency_ms / survey.costs(trial.point, "latency_ms") for trial in scored] or [1.0]
-        )
+        self._scales: dict[Cost, float] = {
+            cost: median(
+                [getattr(standings.metrics(trial), cost) / survey.costs(trial.point, cost) for trial in scored] or [1.0]
+            )
+            for cost in ("latency_ms", "size_bytes")
+        }
         speeds = [
             trial.throughput * self._work(trial.point)
             for trial in sorted(trained, key=lambda trial: trial.seconds)[-2:]
@@ -71,13 +74,17 @@ class Forecast:
             knob.name: {
                 option: self._damage.shares[knob.name][option]
                 for option in knob.options
-                if (within is None or knob.is_bits or option <= within[knob.name])
-                and (around is None or option == around[knob.name] or (not knob.is_bits and option > around[knob.name]))
+                if (within is None or knob.richness(option) <= knob.richness(within[knob.name]))
+                and (
+                    around is None
+                    or option == around[knob.name]
+                    or knob.richness(option) > knob.richness(around[knob.name])
+                )
             }
             for knob in menu.knobs
         }
         widest = {name: max(options) for name, options in shares.items()}
-        in_int8 = widest | {knob.name: min(shares[knob.name]) for knob in menu.knobs if knob.is_bits}
+        in_int8 = widest | {knob.name: max(shares[knob.name], key=knob.richness) for knob in menu.knobs}
         costs: list[Callable[[Point], float]] = [partial(self._survey.costs, cost=cost) for cost in self._goal.costs]
         if len(self._goal.limits) > 1:
             costs.append(lambda point: sum(self._loads(point)))
@@ -91,7 +98,7 @@ class Forecast:
         return max(self._loads(point), default=0.0)
 
     def cost(self, point: Point, cost: Cost) -> float:
-        return self._survey.costs(point, cost) * (self._latency_scale if cost == "latency_ms" else 1)
+        return self._survey.costs(point, cost) * self._scales.get(cost, 1)
 
     def score(self, candidate: Candidate, core_seconds: float, damage: float | None = None) -> float:
         point, parent, standings = candidate.point, candidate.parent, self._standings
@@ -103,11 +110,13 @@ class Forecast:
     def _metrics(self, candidate: Candidate, core_seconds: float) -> Metrics:
         point, score, standings = candidate.point, self.score(candidate, core_seconds), self._standings
         predicted = self._survey.costs.metrics(point, score)
-        latency = predicted.latency_ms * self._latency_scale
+        latency = predicted.latency_ms * self._scales["latency_ms"]
         if tried := self._repaired.get(self._key(point)):
             measured = standings.metrics(tried)
             return replace(measured, score=score, latency_ms=sqrt(latency * measured.latency_ms))
-        return replace(predicted, latency_ms=latency)
+        return replace(
+            predicted, latency_ms=latency, size_bytes=round(predicted.size_bytes * self._scales["size_bytes"])
+        )
 
     def choose(self, candidates: Iterable[Candidate], core_seconds: float, to_beat: Trial | None = None) -> Candidate:
         """The one with the greatest expected gain over `to_beat`. A miss gains nothing, so this leaves a margin."""

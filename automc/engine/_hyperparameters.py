@@ -5,6 +5,8 @@ from automc.core import Choice, Point, Range
 from automc.engine._workload import Workload, shaping
 from automc.trainers import LEARNING_RATES
 
+_APPLYING = ("methods.prune", "methods.quantize", "methods.granularity", "methods.sparsity")
+
 
 def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
     """The config's, and the learning rate unless the config sets it or leaves the optimizer open."""
@@ -18,7 +20,7 @@ def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
 
 
 def acts_before_training(dimension: Choice | Range) -> bool:
-    return dimension.name == "methods.prune" or bool(shaping({dimension.name: None}))
+    return dimension.name in _APPLYING or bool(shaping({dimension.name: None}))
 
 
 def defaults(dimensions: tuple[Choice | Range, ...]) -> Point:

@@ -1,4 +1,4 @@
-"""Starts Ray, and runs the search and the finish on it."""
+"""Starts Ray, and runs on it a search and its finish, or the policy that is applied."""
 
 import os
 import sys
@@ -6,9 +6,12 @@ import sys
 from automc.config import Config
 from automc.controllers import check_controller
 from automc.core import InputError, Policy
+from automc.engine._applier import Applier
+from automc.engine._bench import Bench
 from automc.engine._explorer import Explorer
 from automc.engine._finisher import Finisher
 from automc.engine._hyperparameters import searched_hyperparameters
+from automc.engine._orders import Placement
 from automc.engine._placement import place_finish, place_search
 from automc.engine._schedule import ACTOR_START_SECONDS, Schedule
 from automc.store import RunFolder, read_artifact
@@ -61,3 +64,25 @@ def run_phases(schedule: Schedule, earlier: list[Policy], progress: Progress) ->
         if ledger.best and schedule.seconds_left() > ACTOR_START_SECONDS and not finisher.finished():
             progress.phase("Fine-tuning the most promising policy")
             run_phase(finisher, shared, finishing, schedule.seconds_left() + schedule.grace_seconds, cluster.scratch)
+
+
+def run_applied(schedule: Schedule, policy: Policy, progress: Progress) -> None:
+    config, workload = schedule.config, schedule.survey.workload
+    schedule.ledger.clock.enter("finish")
+    progress.phase("Applying the policy")
+    if config.train.epochs == 0:
+        # Ray would take longer to start than this takes.
+        here = Placement(1, schedule.cores_here)
+        if not (applier := Applier(schedule, here, policy)).finished():
+            *_, outcome = Bench(workload, here).attempt(applier.next_order())
+            applier.learn(outcome)
+    elif schedule.seconds_left() > RAY_START_SECONDS + ACTOR_START_SECONDS:
+        from automc.engine._cluster import connect
+        from automc.engine._tune import SharedWorkload, run_phase
+
+        with connect(config.cluster.address) as cluster:
+            placement = place_finish(config, cluster.node_cpus)
+            seconds = schedule.seconds_left() + schedule.grace_seconds
+            run_phase(
+                Applier(schedule, placement, policy), SharedWorkload(workload), placement, seconds, cluster.scratch
+            )

@@ -1,14 +1,20 @@
-"""Rebuilds a trainable model from its folder."""
+"""Rebuilds a trainable model from its folder, and exports it again once it has been trained further."""
 
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from automc.config import ModelConfig
 from automc.core import InputError
-from automc.graph import operate
-from automc.models import build_model, load_weights
-from automc.store import read_artifact
+from automc.engine._signature import zeros_like_described
+from automc.models import build_model
+from automc.policies import Shipment, restore
+from automc.store import read_artifact, write_file
+
+_ORIGIN = "_automc_origin"
 
 
 def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Module:
@@ -25,8 +31,34 @@ def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Modul
     elif not isinstance(model, nn.Module):
         raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}")
     try:
-        rebuilt = operate(model.module if isinstance(model, nn.DataParallel) else model, manifest.surgery)
+        rebuilt = restore(_unwrapped(model), artifact)
     except (KeyError, IndexError, AttributeError, RuntimeError) as error:
         raise InputError(f"The model is not the architecture that {folder} was compressed from: {error}") from None
-    load_weights(rebuilt, artifact.safetensors)
+    setattr(rebuilt, _ORIGIN, (artifact.policy, manifest))
     return rebuilt.eval()
+
+
+def export(model: nn.Module, path: Path, calibration: Any) -> None:
+    if not hasattr(_unwrapped(model), _ORIGIN):
+        raise InputError("automc.export takes a model that automc.load returned")
+    model = deepcopy(_unwrapped(model)).cpu().eval()
+    policy, manifest = getattr(model, _ORIGIN)
+    shipment = Shipment(model, policy, zeros_like_described(manifest.inputs), manifest.free_batch)
+    ranges = manifest.activation_ranges
+    if calibration is not None:
+        try:
+            ranges = shipment.calibrate(tree_map(lambda tensor: Tensor.cpu(tensor).detach(), calibration))
+        except Exception as error:  # The runtime has many kinds of its own.
+            raise InputError(f"`calibration` must be a batch of inputs like {manifest.inputs}: {error}") from error
+    try:
+        file = shipment.file(ranges)
+    except KeyError:
+        raise InputError("The model's layers have changed since it was loaded. Pass a batch as `calibration`") from None
+    try:
+        write_file(path, file)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model

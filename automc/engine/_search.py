@@ -2,28 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from automc.config import Config, dump_config
-from automc.core import Artifact, Policy, Summary, Trial
+from automc.config import Config, SpaceConfig, dump_config
+from automc.core import Artifact, Policy, Request, Summary, Trial, to_json
 from automc.engine._baseline import Measured, measure_baseline
 from automc.engine._clock import Clock
 from automc.engine._closing import score_on_test, time_again
 from automc.engine._inputs import Inputs, load_inputs
 from automc.engine._ledger import Ledger
-from automc.engine._phases import check_plan, run_phases
+from automc.engine._phases import check_plan, run_applied, run_phases
 from automc.engine._schedule import Schedule
 from automc.engine._standings import BASELINE, Standings
-from automc.engine._survey import Survey, find_menu, survey
+from automc.engine._survey import Survey, check_menu, find_menu, survey
 from automc.engine._verdict import conclusion, doubts, write_documents
 from automc.models import save_weights
 from automc.reward import Reward
 from automc.runtimes import hardware
-from automc.search_spaces import Menu
+from automc.search_spaces import Menu, requested_policy
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, Progress
 
@@ -36,8 +38,11 @@ def run_search(
     model: nn.Module | None = None,
     data: Mapping[str, Any] | None = None,
     reward: Reward | None = None,
+    request: Request | None = None,
 ) -> Summary:
-    """`started` is when the command began, on the monotonic clock."""
+    """`started` is when the command began, on the monotonic clock. With a `request`, that one policy is applied."""
+    if request:
+        config = config.fixed(request.policy.overrides).model_copy(update={"space": config.space or SpaceConfig()})
     folder, clock = RunFolder(config.output), Clock(config.search.time, started)
     folder.check()
     earlier = check_plan(config)
@@ -47,8 +52,13 @@ def run_search(
         inputs = load_inputs(config, model, data, reward)
         progress.phase("Measuring the baseline")
         measured = measure_baseline(inputs)
-        menu = find_menu(inputs, measured)
-        with folder.claim(inputs.identity):
+        menu, applied = find_menu(inputs, measured), None
+        if request and config.space:
+            applied = requested_policy(request, menu.structure, config.space, menu.scheme)
+            menu = replace(menu, knobs=())
+        else:
+            check_menu(config, menu)
+        with folder.claim(inputs.identity | ({"policy": sha256(to_json(applied)).hexdigest()} if applied else {})):
             for warning in measured.warnings:
                 progress.warn(warning)
             before = folder.summary() if folder.trials() else None
@@ -57,7 +67,7 @@ def run_search(
             else:
                 if before:
                     clock.resume(before.seconds, before.phases)
-                summary = _run(inputs, measured, menu, earlier, folder, clock, progress, before)
+                summary = _run(inputs, measured, menu, earlier, applied, folder, clock, progress, before)
     progress.close(summary)
     return summary
 
@@ -73,6 +83,7 @@ def _run(
     measured: Measured,
     menu: Menu,
     earlier: list[Policy],
+    applied: Policy | None,
     folder: RunFolder,
     clock: Clock,
     progress: Progress,
@@ -93,8 +104,8 @@ def _run(
     ledger = Ledger(folder, Standings(inputs, measured.goal), clock, mlflow, progress, summary)
     ledger.publish()
     try:
-        progress.phase("Measuring each choice's cost and sensitivity")
-        surveyed = survey(inputs, measured, menu, clock)
+        progress.phase("Measuring each choice's cost and sensitivity" if menu.knobs else "Preparing")
+        surveyed = survey(inputs, measured, menu, clock, applied)
         ledger.warn(*surveyed.warnings)
         if measured.baseline.pretrained:
             _record_baseline(ledger, surveyed, measured)
@@ -102,7 +113,10 @@ def _run(
         cores, test = torch.get_num_threads(), inputs.data.test
         schedule = Schedule(config, surveyed, ledger, len(test or ()), cores)
         with _logged_to(folder.log_path):
-            run_phases(schedule, earlier, progress)
+            if applied:
+                run_applied(schedule, applied, progress)
+            else:
+                run_phases(schedule, earlier, progress)
         clock.enter("report")
         if ledger.best:
             progress.phase("Timing the front again" + (", and scoring it on the test set" if test else ""))

@@ -59,6 +59,9 @@ class Standings:
 
     def rank(self, trial: Trial) -> tuple[float, ...]:
         """Higher is better. To be chosen over a safer model, one must also meet the goal without its luck."""
+        if trial.origin == "applied":
+            # The goal is only reported. This comes before any other rank, whose first term is never positive.
+            return 1, trial.examples
         metrics = self.metrics(trial)
         steadied = replace(metrics, score=min(max(metrics.score - self.luck(trial), metrics.score / 2), 100.0))
         verdict, steady = self.goal.judge(metrics), self.goal.judge(steadied)

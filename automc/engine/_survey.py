@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from automc.core import Choice, InputError
+from automc.config import Config
+from automc.core import Choice, InputError, Policy
 from automc.engine._baseline import Measured
 from automc.engine._clock import Clock
 from automc.engine._inputs import Inputs
 from automc.engine._references import in_int8, teacher_file
-from automc.engine._workload import Workload
+from automc.engine._workload import Workload, scheme_of
 from automc.graph import analyse
-from automc.policies import RANKINGS, Pruner, Ranking
+from automc.models import weights_digest
+from automc.policies import Pruner, Ranking
 from automc.runtimes import Session, hardware, time_in_turn
 from automc.search_spaces import (
     CostModel,
@@ -56,20 +57,27 @@ class _Rankings:
 
 def find_menu(inputs: Inputs, measured: Measured) -> Menu:
     config = inputs.config
-    menu = build_menu(analyse(inputs.subject.model, inputs.subject.inputs(2)), config.space, measured.goal.costs)
+    structure = analyse(inputs.subject.model, inputs.subject.inputs(2))
+    schemes = [scheme_of(config.fixed({"methods.sparsity": each})) for each in _options(config, "sparsity")]
+    # Where the pattern is searched, a layer may only take the sparsities that every pattern allows.
+    scheme = min(schemes, key=lambda each: each.sparsity != "2:4")
+    return build_menu(structure, config.space, scheme, measured.goal.costs)
+
+
+def check_menu(config: Config, menu: Menu) -> None:
     if config.space and not menu.knobs and not config.hyperparameters():
         reasons = [f" {name} stays whole: {reason}." for name, reason in menu.structure.left_whole.items()]
         raise InputError(f"Nothing that `space` allows can help this goal on this model.{''.join(reasons[:1])}")
-    return menu
 
 
-def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock) -> Survey:
+def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock, applied: Policy | None = None) -> Survey:
+    """A policy that is `applied` comes with a menu that has no knobs."""
     config, subject, baseline, goal = inputs.config, inputs.subject, measured.baseline, measured.goal
     macs = max(goal.baseline.macs, 1)
     sample_size = min(int(np.clip(_SAMPLE_AT_ONE_MAC / macs**0.5, *_SAMPLE_SIZES)), len(subject.train))
     sample = subject.inputs(sample_size)
 
-    quantized = menu.shape(menu.fullest(int8=True)).int8
+    quantized = (applied or menu.policy(menu.fullest(int8=True))).int8
     int8 = in_int8(measured.graph, quantized, subject.inputs(16))
     batch = subject.inputs(config.target.batch_size)
     files = [(Session(file, config.target.threads), batch) for file in (baseline.file, int8)]
@@ -77,7 +85,13 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock) -> Surv
     table = _latency_table(inputs, menu, clock.timer(_TABLE_SHARE)) if "latency_ms" in goal.costs else None
     costs = CostModel(menu, goal.baseline, LatencyModel(menu, table, float_ms, int8_ms) if table else None)
 
-    rankings = _rankings(inputs, menu, sample)
+    narrowed = applied and any(
+        layer.channels < menu.structure.layers[name].outputs for name, layer in applied.layers.items()
+    )
+    prunes = narrowed or any(knob.group for knob in menu.knobs)
+    rankings = {
+        method: _ranking(inputs, menu, method, sample_size) if prunes else {} for method in _options(config, "prune")
+    }
     found = _sensitivities(inputs, menu, rankings[config.methods.prune], sample, clock.timer(_SENSITIVITY_SHARE))
     hurried = not found.complete or (table and not table.complete)
 
@@ -115,26 +129,30 @@ def _latency_table(inputs: Inputs, menu: Menu, out_of_time: Callable[[], bool]) 
         return None
     return Cache().fetch(
         LatencyTable,
-        [repr((menu.structure.layers, menu.knobs, target)), hardware()],
+        [repr((menu.structure.layers, menu.knobs, menu.activation_bits, target)), hardware()],
         lambda: measure_latencies(menu, target.batch_size, target.threads, out_of_time),
         keep=lambda table: table.complete,
     )
 
 
 def _content(inputs: Inputs, menu: Menu) -> list[str]:
-    digests = [inputs.identity[key] for key in ("model.source", "model.weights", "data")]
-    return [*digests, repr((inputs.config.data.image.size, menu.structure.layers, menu.knobs))]
+    digests = [inputs.identity[key] for key in ("model.source", "task", "data")]
+    widths = {name: group.width for name, group in menu.structure.groups.items()}
+    shape = repr((inputs.config.data.image.size, menu.structure.layers, widths))
+    return [*digests, weights_digest(inputs.subject.model), shape]
 
 
-def _rankings(inputs: Inputs, menu: Menu, sample: Any) -> dict[str, dict[str, Ranking]]:
-    def rank(method: str) -> _Rankings:
-        prunes = any(knob.group for knob in menu.knobs)
-        return _Rankings(RANKINGS[method](inputs.subject.model, menu.structure, sample) if prunes else {})
+def _options(config: Config, method: str) -> tuple[Any, ...]:
+    """The values that a key under `methods` may take."""
+    searched = [each for each in config.hyperparameters() if each.name == f"methods.{method}"]
+    return searched[0].options if searched and isinstance(searched[0], Choice) else (getattr(config.methods, method),)
 
-    searched = [each for each in inputs.config.hyperparameters() if each.name == "methods.prune"]
-    methods = searched[0].options if searched and isinstance(searched[0], Choice) else [inputs.config.methods.prune]
-    key = _content(inputs, menu)
-    return {method: Cache().fetch(_Rankings, [*key, method], partial(rank, method)).groups for method in methods}
+
+def _ranking(inputs: Inputs, menu: Menu, method: str, examples: int) -> dict[str, Ranking]:
+    def rank() -> _Rankings:
+        return _Rankings(inputs.subject.rank(method, menu.structure, inputs.task, examples))
+
+    return Cache().fetch(_Rankings, [*_content(inputs, menu), method], rank).groups
 
 
 def _sensitivities(
@@ -142,10 +160,10 @@ def _sensitivities(
 ) -> Sensitivities:
     def measure() -> Sensitivities:
         model = inputs.subject.model
-        pruner = Pruner(model, menu.structure, sample)
+        pruner = Pruner(model, menu.structure, sample, menu.scheme)
         return measure_sensitivities(menu, model, pruner, rankings, inputs.task, sample, out_of_time)
 
-    key = [*_content(inputs, menu), inputs.config.methods.prune]
+    key = [*_content(inputs, menu), repr((menu.knobs, menu.scheme, menu.activation_bits)), inputs.config.methods.prune]
     return (
         Cache().fetch(Sensitivities, key, measure, lambda found: found.complete)
         if menu.knobs

@@ -3,7 +3,6 @@
 import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
-from time import monotonic
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -74,18 +73,11 @@ class _Trainable(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, config: dict[str, Any]) -> bool:
-        order: Order = config["order"].content
-        self._trial, self._steps, self._started = order.trial, self._bench.run(order), monotonic()
+        self._steps = self._bench.attempt(config["order"].content)
         return True
 
     def step(self) -> dict[str, Any]:
-        try:
-            outcome = next(self._steps)
-        except Exception as error:  # Raising would cost the actor, and a new one takes seconds.
-            failed = replace(self._trial, status="failed", error=f"{type(error).__name__}: {error}"[:2000])
-            outcome = Outcome(failed, final=True)
-        outcome = replace(outcome, trial=replace(outcome.trial, seconds=monotonic() - self._started))
-        return {"outcome": _Parcel(outcome)}
+        return {"outcome": _Parcel(next(self._steps))}
 
 
 class _Dispatcher:

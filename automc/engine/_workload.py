@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from automc.config import Config
-from automc.core import Manifest
+from automc.core import Manifest, Scheme
 from automc.data import Split
-from automc.policies import Ranking
+from automc.engine._signature import describe_inputs
+from automc.graph import Structure
+from automc.policies import RANKINGS, Ranking
 from automc.tasks import Task
 
 _SHAPING_KEYS = ("model.args.", "data.image.size")
@@ -20,6 +22,10 @@ _SHAPING_KEYS = ("model.args.", "data.image.size")
 def shaping(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The hyperparameters that change the model or its input, and not only its training."""
     return {key: value for key, value in overrides.items() if key.startswith(_SHAPING_KEYS)}
+
+
+def scheme_of(config: Config) -> Scheme:
+    return Scheme(config.methods.quantize, config.methods.granularity, config.methods.sparsity)
 
 
 def sized(split: Split, overrides: Mapping[str, Any]) -> Split:
@@ -41,8 +47,15 @@ class Subject:
 
     def inputs(self, count: int) -> Any:
         """A batch of training examples, repeated if there are too few."""
+        return self._batch(count)[0]
+
+    def rank(self, method: str, structure: Structure, task: Task, count: int) -> dict[str, Ranking]:
+        inputs, targets = self._batch(count)
+        return RANKINGS[method](self.model, structure, inputs, lambda outputs: task.loss(outputs, targets))
+
+    def _batch(self, count: int) -> tuple[Any, Tensor]:
         rows = spread_rows(self.train, count)
-        return self.train.batch(rows[torch.arange(count) % len(rows)])[0]
+        return self.train.batch(rows[torch.arange(count) % len(rows)])
 
 
 @dataclass(frozen=True)
@@ -83,10 +96,13 @@ class Workload:
     def manifest(self, overrides: Mapping[str, Any]) -> Manifest:
         """That of the subject, or a variant of it, before any surgery."""
         config = self.config.fixed(overrides)
-        size = config.data.image.size
+        size, rows = config.data.image.size, torch.zeros(config.target.batch_size, dtype=torch.int64)
         return Manifest(
             source=config.model.source if config.model and self.source else None,
             args=config.model.args if config.model and self.source else {},
+            scheme=scheme_of(config),
+            inputs=describe_inputs(sized(self.subject.train, overrides).batch(rows)[0]),
+            free_batch=self.baseline.free_batch,
             preprocessing=self.preprocessing | ({"size": [size, size]} if size else {}),
             classes=self.classes,
         )

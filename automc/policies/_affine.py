@@ -17,27 +17,37 @@ class Affine:
     def has_offset(self) -> bool:
         return self._norm is not None or self._layer.bias is not None
 
+    @property
+    def weight(self) -> Tensor:
+        return self._layer.weight.detach()
+
+    def gains(self) -> Tensor:
+        """What the normalisation multiplies each output by."""
+        if self._norm is None:
+            return torch.ones(len(self.weight))
+        return self._norm.weight.detach() * (self._norm.running_var + self._norm.eps).rsqrt()
+
     def matrix(self) -> Tensor:
         """A row for each output."""
-        weight = self._layer.weight.detach().flatten(1)
+        return self.weight.flatten(1) * self.gains()[:, None]
+
+    def gains_for(self, matrix: Tensor) -> Tensor:
+        """Those with which each filter keeps its length, and so its effective learning rate."""
         if self._norm is None:
-            return weight
-        return weight * (self._norm.weight.detach() * (self._norm.running_var + self._norm.eps).rsqrt())[:, None]
+            return self.gains()
+        return matrix.norm(dim=1).clamp_min(1e-8) / self.weight.flatten(1).norm(dim=1).clamp_min(1e-8)
 
     @torch.no_grad()
-    def assign(self, matrix: Tensor, offset: Tensor, mean: Tensor, variance: Tensor) -> None:
+    def assign(self, matrix: Tensor, gains: Tensor, offset: Tensor, mean: Tensor, variance: Tensor) -> None:
         """`mean` and `variance` are those of the new outputs."""
         weight, bias, norm = self._layer.weight, self._layer.bias, self._norm
+        weight.copy_((matrix / gains[:, None]).view(weight.shape))
         if norm is None:
-            weight.copy_(matrix.view(weight.shape))
             if bias is not None:
                 bias.copy_(offset)
             return
-        # Each filter keeps its length, and so its effective learning rate. The statistics are the true ones, so
-        # that training, which normalises by the batch, starts from this same function.
-        stretch = weight.flatten(1).norm(dim=1).clamp_min(1e-8) / matrix.norm(dim=1).clamp_min(1e-8)
-        weight.copy_((matrix * stretch[:, None]).view(weight.shape))
-        norm.running_mean.copy_((mean - offset) * stretch + (0 if bias is None else bias))
-        norm.running_var.copy_(variance * stretch**2)
-        norm.weight.copy_((norm.running_var + norm.eps).sqrt() / stretch)
+        # The statistics are the true ones, so that training, which normalises by the batch, starts from this function.
+        norm.running_mean.copy_((mean - offset) / gains + (0 if bias is None else bias))
+        norm.running_var.copy_(variance / gains**2)
+        norm.weight.copy_((norm.running_var + norm.eps).sqrt() * gains)
         norm.bias.copy_(mean)

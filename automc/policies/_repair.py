@@ -5,7 +5,7 @@ model really gives it, and the last layer of a residual branch also makes up for
 theirs, the fit is pulled towards the existing weights, which lets a hundred images do.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from automc.graph import Structure
 from automc.policies._affine import Affine
 from automc.policies._tap import Visit, tap, tappable
+
+Rounder = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From a layer's weight, its outputs' gains and a sample of its centred inputs, the weight that can be stored."""
 
 _ROWS_FOR_EACH_UNKNOWN = 12
 _FEWEST_ROWS = 2048
@@ -43,7 +46,13 @@ class Repairer:
         self._targets[visit.name] = positions, target
         return False
 
-    def refit(self, model: nn.Module, layers: Collection[str], kept_outputs: Mapping[str, tuple[int, ...]]) -> Any:
+    def refit(
+        self,
+        model: nn.Module,
+        layers: Collection[str],
+        kept_outputs: Mapping[str, tuple[int, ...]],
+        rounders: Mapping[str, Rounder],
+    ) -> Any:
         """Changes `model` in place, and returns its outputs on the sample."""
 
         def fit(visit: Visit) -> bool:
@@ -54,13 +63,14 @@ class Repairer:
                 target = target - visit.rows(visit.shortcut, positions)
             patches = visit.patches(positions)
             rows = _ROWS_FOR_EACH_UNKNOWN * patches.shape[1] + _FEWEST_ROWS
-            _fit(Affine(model, self._structure.layers[visit.name]), patches[:rows], target[:rows])
+            affine = Affine(model, self._structure.layers[visit.name])
+            _fit(affine, patches[:rows], target[:rows], rounders.get(visit.name))
             return True
 
         return tap(model, self._structure, self._targets.keys() & set(layers), self._inputs, fit)
 
 
-def _fit(affine: Affine, patches: Tensor, target: Tensor) -> None:
+def _fit(affine: Affine, patches: Tensor, target: Tensor, rounder: Rounder | None) -> None:
     rows, unknowns = patches.shape
     centre = patches.mean(0) * affine.has_offset
     mean = target.mean(0) * affine.has_offset
@@ -74,7 +84,13 @@ def _fit(affine: Affine, patches: Tensor, target: Tensor) -> None:
     else:
         change = patches.T @ _solve(patches @ patches.T, ridge, error)
     matrix = matrix + change.T
-    affine.assign(matrix, mean - matrix @ centre, mean, (patches @ matrix.T).var(0, correction=0))
+    gains = affine.gains_for(matrix)
+    if rounder:
+        matrix = (
+            rounder((matrix / gains[:, None]).view(affine.weight.shape), gains, patches).flatten(1) * gains[:, None]
+        )
+    # The offset comes last, so that it also corrects the bias that rounding leaves (Nagel et al., 2019).
+    affine.assign(matrix, gains, mean - matrix @ centre, mean, (patches @ matrix.T).var(0, correction=0))
 
 
 def _solve(gram: Tensor, ridge: Tensor, right: Tensor) -> Tensor:

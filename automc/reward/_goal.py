@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from automc.config import GoalConfig
 from automc.core import AutomcError, Cost, Metrics, Verdict
@@ -18,6 +20,7 @@ COSTS: dict[str, Cost] = {
 }
 # Scores are ratios of counts, so a drop of exactly `max_drop` can come out a rounding error above it.
 _ROUNDING = 1e-9
+_PROBES = (0.01, 0.3, 1.0)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,24 @@ class Goal:
     def costs(self) -> tuple[Cost, ...]:
         """Those that the goal can depend on. The first is the one that the front is drawn against."""
         named = [COSTS[name] for name in (self.config.minimize, *self.config.limits) if name]
-        return tuple(dict.fromkeys([*named, *(COSTS.values() if self.custom else ())])) or ("latency_ms",)
+        return tuple(dict.fromkeys([*named, *self._rewarded])) or ("latency_ms",)
+
+    @cached_property
+    def _rewarded(self) -> tuple[Cost, ...]:
+        """The costs that move a custom reward. If none seems to, its steps may lie between the probes."""
+        if not self.custom:
+            return ()
+        costs = tuple(dict.fromkeys(COSTS.values()))
+
+        def reward(shares: dict[Cost, float]) -> float:
+            amounts: dict[str, Any] = {cost: getattr(self.baseline, cost) * share for cost, share in shares.items()}
+            whole = {cost: amount if cost == "latency_ms" else math.ceil(amount) for cost, amount in amounts.items()}
+            return self._reward(replace(self.baseline, **whole))
+
+        # With the others at both ends, since a reward may look at one cost only once another is low enough.
+        rests = [dict.fromkeys(costs, share) for share in _PROBES]
+        moving = (cost for cost in costs if any(len({reward(rest | {cost: s}) for s in _PROBES}) > 1 for rest in rests))
+        return tuple(moving) or costs
 
     def judge(self, metrics: Metrics) -> Verdict:
         excess = {name: getattr(metrics, COSTS[name]) / limit - 1 for name, limit in self.limits.items()}

@@ -1,12 +1,13 @@
-"""Small tools for reading and tidying an ONNX graph."""
+"""Small tools for reading and writing an ONNX graph."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
+import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import GraphProto, NodeProto
 
 OPSET = 18
 _LAYER_MARK = "layer:"
@@ -58,25 +59,25 @@ def replace_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
     graph.initializer.extend(constants)
 
 
-def rename(node: NodeProto, names: Mapping[str, str]) -> None:
-    for inner in nested_nodes(node):
-        inner.input[:] = [names.get(name, name) for name in inner.input]
+class Builder:
+    """Collects new nodes for a graph. An operand is a tensor's name, or a numpy value, which becomes a constant."""
 
+    def __init__(self, graph: GraphProto, prefix: str) -> None:
+        self.nodes: list[NodeProto] = []
+        self._graph, self._names = graph, (f"{prefix}/{serial}" for serial in count())
 
-def serialise(model: ModelProto) -> bytes:
-    """The file that ships. Inner names are shortened: in a small model they outweigh a layer."""
-    shipped = ModelProto()
-    shipped.CopyFrom(model)
-    graph = shipped.graph
-    public = {value.name for value in (*graph.input, *graph.output)} | {""}
-    inner = [tensor.name for tensor in graph.initializer] + [name for node in graph.node for name in node.output]
-    names = {name: f"_{serial:x}" for name, serial in zip(inner, count()) if name not in public}
-    for tensor in graph.initializer:
-        tensor.name = names.get(tensor.name, tensor.name)
-    for node in graph.node:
-        rename(node, names)
-        node.output[:] = [names.get(name, name) for name in node.output]
-        node.ClearField("name")
-        node.ClearField("doc_string")
-    del graph.value_info[:]
-    return shipped.SerializeToString()
+    def add(self, operator: str, *operands: Any, **settings: Any) -> str:
+        name = self.fresh()
+        self.write(operator, operands, [name], **settings)
+        return name
+
+    def write(self, operator: str, operands: Sequence[Any], outputs: Sequence[str], **settings: Any) -> None:
+        inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
+        self.nodes.append(onnx.helper.make_node(operator, inputs, outputs, **settings))
+
+    def constant(self, array: Any) -> str:
+        self._graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), self.fresh()))
+        return self._graph.initializer[-1].name
+
+    def fresh(self) -> str:
+        return next(self._names)

@@ -3,14 +3,16 @@
 from automc.search_spaces._costs import CostModel, useless_widths
 from automc.search_spaces._damage import Damage
 from automc.search_spaces._latency import LatencyModel, LatencyTable, measure_latencies
-from automc.search_spaces._menu import INT8, Knob, Menu, build_menu
+from automc.search_spaces._menu import Knob, Menu, build_menu, excluded_layers
+from automc.search_spaces._offer import DENSE
 from automc.search_spaces._recovery import Recovery
+from automc.search_spaces._requested import requested_policy
 from automc.search_spaces._sensitivity import Sensitivities, measure_sensitivities
 from automc.search_spaces._solver import solve
 from automc.search_spaces._toll import Toll
 
 __all__ = [
-    "INT8",
+    "DENSE",
     "CostModel",
     "Damage",
     "Knob",
@@ -21,8 +23,10 @@ __all__ = [
     "Sensitivities",
     "Toll",
     "build_menu",
+    "excluded_layers",
     "measure_latencies",
     "measure_sensitivities",
+    "requested_policy",
     "solve",
     "useless_widths",
 ]

@@ -1,12 +1,12 @@
 """Predicts what a point costs, without building its model."""
 
-from automc.core import Cost, Metrics, Point
+from automc.core import FLOAT_BITS, Cost, Metrics, Point
 from automc.search_spaces._latency import LatencyModel
 from automc.search_spaces._menu import Menu, Shape
 
-# An int8 layer also stores two scales, a zero point and a bias for each output, and a few more nodes.
-_INT8_CHANNEL_BYTES, _INT8_LAYER_BYTES = 13, 330
-_FLOAT_LAYER_BYTES = 150
+# Beside its weights, a layer stores some bytes for each output, and some for its nodes.
+_FLOAT_BYTES, _INT8_BYTES, _PACKED_BYTES = (4, 90), (12, 290), (4, 500)
+_MASK_NODE_BYTES, _BUCKET_NODE_BYTES, _UNPACKING_BYTES = 140, 240, 300
 
 
 class CostModel:
@@ -29,19 +29,32 @@ class CostModel:
         return max(1, getattr(self._baseline, cost) - self._whole[cost] + self._count(cost, shape))
 
     def _count(self, cost: str, shape: Shape) -> int:
+        if cost == "size_bytes":
+            return self._bytes(shape)
         total = 0
         for name, (inputs, outputs) in shape.widths.items():
             layer = self._layers[name]
-            weights = layer.weights(inputs, outputs)
             if cost == "macs":
                 total += layer.macs(inputs, outputs)
-            elif cost == "params":
-                total += weights + outputs * (2 * bool(layer.norm) + (f"{name}.bias" in self._menu.structure.shapes))
-            elif name in shape.int8:
-                total += weights + _INT8_CHANNEL_BYTES * outputs + _INT8_LAYER_BYTES
             else:
-                total += 4 * (weights + outputs) + _FLOAT_LAYER_BYTES
+                vectors = 2 * bool(layer.norm) + (f"{name}.bias" in self._menu.structure.shapes)
+                total += layer.weights(inputs, outputs) + outputs * vectors
         return total
+
+    def _bytes(self, shape: Shape) -> int:
+        scheme = self._menu.scheme
+        coded = {stored for stored in set(shape.formats.values()) if not scheme.is_plain(*stored)}
+        total = float(_UNPACKING_BYTES * (len({bits for bits, _, _ in coded}) + bool(coded)))
+        for name, (inputs, outputs) in shape.widths.items():
+            weights = self._layers[name].weights(inputs, outputs)
+            bits, _, sparsity = shape.formats.get(name, (FLOAT_BITS, FLOAT_BITS, 0.0))
+            each_output, nodes = _FLOAT_BYTES if bits == FLOAT_BITS else _PACKED_BYTES if coded else _INT8_BYTES
+            total += weights * (1 - sparsity) * bits / 8 + each_output * outputs + nodes
+            if sparsity:
+                total += weights / 8 + _MASK_NODE_BYTES
+            if bits != FLOAT_BITS and isinstance(scheme.granularity, int) and weights > scheme.granularity * outputs:
+                total += 2 * outputs * -(-weights // outputs // scheme.granularity) + _BUCKET_NODE_BYTES
+        return round(total)
 
 
 def useless_widths(menu: Menu, costs: CostModel) -> set[tuple[str, int]]:

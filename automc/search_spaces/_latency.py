@@ -26,7 +26,7 @@ def measure_latencies(menu: Menu, batch_size: int, threads: int, out_of_time: Ca
     shapes += [
         structure.widths({knob.group: width}) for knob in menu.knobs if knob.group for width in knob.options if width
     ]
-    precisions = (False, True) if any(knob.is_bits for knob in menu.knobs) else (False,)
+    precisions = (False, True) if menu.shape(menu.fullest(int8=True)).int8 else (False,)
     wanted = (
         Kernel.of(structure.layers[name], inputs, outputs, int8)
         for shape in shapes

@@ -1,34 +1,46 @@
 """What may be chosen for a model, and how a point becomes a Policy."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from math import gcd
+from typing import Any, Literal
 
 from automc.config import SpaceConfig
-from automc.core import FLOAT_BITS, Cost, InputError, LayerPolicy, Point, Policy
+from automc.core import FLOAT_BITS, INT8, Cost, InputError, LayerPolicy, Point, Policy, Scheme
 from automc.graph import Structure
+from automc.policies import unit_of
+from automc.search_spaces._offer import DENSE, make_offer
 
 REMOVED = 0
 """As a width: the block that holds these channels goes altogether."""
-INT8 = 8
 
 _MOST_STEPS = 8
 # Convolution kernels, float and int8, work on 8 or 16 channels at a time. The latency table settles which.
 _KERNEL_STEP = 8
 
+Kind = Literal["width", "bits", "activation_bits", "density"]
+
 
 @dataclass(frozen=True)
 class Knob:
-    """One choice. It sets a group's width, or removes a block, or both; or it sets a layer's bits."""
+    """One choice. It sets a group's width, or removes a block, or both; or it sets how a layer is stored."""
 
     name: str
     layer: str
     options: tuple[int, ...]
     """From the most compressed to the least."""
-    is_bits: bool = False
+    kind: Kind = "width"
     group: str | None = None
     block: str | None = None
+
+    @property
+    def is_bits(self) -> bool:
+        return self.kind == "bits"
+
+    def richness(self, option: int) -> int:
+        """A trained layer can become a poorer one, and not a richer. Float and int8 train alike."""
+        return min(option, INT8) if self.is_bits else option
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,8 @@ class Shape:
 
     widths: dict[str, list[int]]
     """Inputs and outputs."""
+    formats: dict[str, tuple[int, int, float]]
+    """The bits, activation bits and sparsity of each layer that has a knob for any of them."""
     int8: set[str]
     removed_blocks: tuple[str, ...]
 
@@ -45,42 +59,52 @@ class Shape:
 class Menu:
     structure: Structure
     knobs: tuple[Knob, ...]
+    scheme: Scheme = field(default_factory=Scheme)
+    activation_bits: int = INT8
+    """Of a quantized layer, unless a knob says otherwise."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The kinds of choice that cannot help the goal, each with the reason."""
 
     def fullest(self, int8: bool = False) -> Point:
         """Nothing pruned, and either as much or as little as may be in int8."""
-        return {knob.name: knob.options[0 if int8 and knob.is_bits else -1] for knob in self.knobs}
+        return {knob.name: max(knob.options, key=knob.richness) if int8 else knob.options[-1] for knob in self.knobs}
 
     def shape(self, point: Point) -> Shape:
         """A knob that the point does not name leaves the model as it was."""
-        groups, blocks, int8 = {}, [], set()
+        groups, blocks = {}, []
+        stored: dict[str, dict[str, int]] = {}
         for knob in self.knobs:
-            value = point.get(knob.name)
-            if knob.is_bits:
-                if value == INT8:
-                    int8.add(knob.layer)
+            if (value := point.get(knob.name)) is None:
+                continue
+            if knob.kind != "width":
+                stored.setdefault(knob.layer, {})[knob.kind] = value
             elif knob.block and value == REMOVED:
                 blocks.append(knob.block)
-            elif knob.group and value:
+            elif knob.group:
                 groups[knob.group] = value
         widths = self.structure.widths(groups)
         for block in blocks:
             for layer in self.structure.blocks[block].layers:
                 del widths[layer]
-        return Shape(widths, int8 & widths.keys(), tuple(blocks))
+        formats = {name: self._format(**values) for name, values in stored.items() if name in widths}
+        int8 = {name for name, (_, activation_bits, _) in formats.items() if activation_bits != FLOAT_BITS}
+        return Shape(widths, formats, int8, tuple(blocks))
+
+    def _format(self, bits: int = FLOAT_BITS, activation_bits: int = 0, density: int = DENSE) -> tuple[int, int, float]:
+        activation_bits = FLOAT_BITS if bits == FLOAT_BITS else activation_bits or self.activation_bits
+        return bits, activation_bits, (DENSE - density) / DENSE
 
     def canonical(self, point: Point) -> Point:
         """The same policy, in which a removed layer, should it come back, has the precision of most others."""
         shape = self.shape(point)
         usual = self.fullest(int8=2 * len(shape.int8) > len(shape.widths))
-        return point | {
-            knob.name: usual[knob.name] for knob in self.knobs if knob.is_bits and knob.layer not in shape.widths
-        }
+        gone = (knob for knob in self.knobs if knob.kind != "width" and knob.layer not in shape.widths)
+        return point | {knob.name: usual[knob.name] for knob in gone}
 
     def policy(self, point: Point, overrides: Mapping[str, Any] | None = None) -> Policy:
         shape = self.shape(point)
         layers = {
-            name: LayerPolicy(outputs, *[INT8 if name in shape.int8 else FLOAT_BITS] * 2)
-            for name, (_, outputs) in shape.widths.items()
+            name: LayerPolicy(outputs, *shape.formats.get(name, ())) for name, (_, outputs) in shape.widths.items()
         }
         return Policy(layers=layers, removed_blocks=shape.removed_blocks, overrides=dict(overrides or {}))
 
@@ -91,20 +115,25 @@ class Menu:
             layer = policy.layers.get(knob.layer)
             if knob.block in policy.removed_blocks:
                 point[knob.name] = REMOVED
-            elif layer and (knob.is_bits or knob.group):
-                wanted = layer.bits if knob.is_bits else layer.channels
+            elif layer and (knob.kind != "width" or knob.group):
+                wanted = {
+                    "width": layer.channels / unit_of(self.structure.groups[knob.group]) if knob.group else 0,
+                    "bits": layer.bits,
+                    "activation_bits": layer.activation_bits,
+                    "density": DENSE * (1 - layer.sparsity),
+                }[knob.kind]
                 point[knob.name] = min(filter(None, knob.options), key=lambda option: abs(option - wanted))
         return point
 
 
-def build_menu(structure: Structure, space: SpaceConfig | None, costs: Collection[Cost]) -> Menu:
+def build_menu(structure: Structure, space: SpaceConfig | None, scheme: Scheme, costs: Collection[Cost]) -> Menu:
     """`costs` are those that the goal depends on."""
     if space is None:
         return Menu(structure, ())
-    excluded = _excluded(structure, space.exclude)
+    excluded = excluded_layers(structure, space.exclude)
     step = _KERNEL_STEP if "latency_ms" in costs else 1
     knobs = {
-        name: Knob(f"{name}.channels", name, _widths(group.width, step), group=name)
+        name: Knob(f"{name}.channels", name, _widths(group.width, step // gcd(step, unit_of(group))), group=name)
         for name, group in structure.groups.items()
         if space.channels and excluded.isdisjoint(group.producers)
     }
@@ -115,12 +144,19 @@ def build_menu(structure: Structure, space: SpaceConfig | None, costs: Collectio
             knob = knobs.get(name) or Knob(f"{block.name}.kept", block.layers[0], (1,))
             knobs[name] = replace(knob, options=(REMOVED, *knob.options), block=block.name)
 
-    ordered, bits = [], _bits(space, costs)
+    offer = make_offer(space, scheme, costs)
+    quantizes = offer.bits != (FLOAT_BITS,)
+    storage: dict[Kind, tuple[int, ...]] = {
+        "bits": offer.bits if quantizes else (),
+        "activation_bits": offer.activation_bits if quantizes and len(offer.activation_bits) > 1 else (),
+        "density": offer.densities if offer.densities != (DENSE,) else (),
+    }
+    ordered = []
     for name in structure.layers:
         ordered += [knob for knob in knobs.values() if knob.layer == name and len(knob.options) > 1]
-        if INT8 in bits and name not in excluded:
-            ordered.append(Knob(f"{name}.bits", name, bits, is_bits=True))
-    return Menu(structure, tuple(ordered))
+        if name not in excluded:
+            ordered += [Knob(f"{name}.{kind}", name, options, kind) for kind, options in storage.items() if options]
+    return Menu(structure, tuple(ordered), scheme, offer.activation_bits[-1], offer.left_out)
 
 
 def _lies_within(structure: Structure, name: str, layers: Iterable[str]) -> bool:
@@ -128,7 +164,7 @@ def _lies_within(structure: Structure, name: str, layers: Iterable[str]) -> bool
     return {*group.producers, *group.readers} <= set(layers)
 
 
-def _excluded(structure: Structure, patterns: Iterable[str]) -> set[str]:
+def excluded_layers(structure: Structure, patterns: Iterable[str]) -> set[str]:
     """A pattern names layers, or modules and so all the layers inside them."""
     excluded = set()
     for pattern in patterns:
@@ -138,14 +174,6 @@ def _excluded(structure: Structure, patterns: Iterable[str]) -> set[str]:
             raise InputError(f"space.exclude: {pattern!r} matches no layer. Layers have names such as {examples}")
         excluded |= found
     return excluded
-
-
-def _bits(space: SpaceConfig, costs: Collection[Cost]) -> tuple[int, ...]:
-    bits = tuple(sorted(set(space.bits) & set(space.activation_bits)))
-    if not bits:
-        raise InputError("space.bits and space.activation_bits must share a value: a layer is either int8 or float")
-    asked = {"bits", "activation_bits"} & space.model_fields_set
-    return bits if asked or {"latency_ms", "size_bytes"} & set(costs) else (FLOAT_BITS,)
 
 
 def _widths(width: int, smallest_step: int) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """What automc keeps on disk: the run folder, its trial log, and the cache."""
 
+from automc.store._atomic import write_file
 from automc.store._cache import Cache
 from automc.store._model_folder import read_artifact
 from automc.store._run_folder import RunFolder
 
-__all__ = ["Cache", "RunFolder", "read_artifact"]
+__all__ = ["Cache", "RunFolder", "read_artifact", "write_file"]

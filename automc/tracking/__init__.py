@@ -1,7 +1,8 @@
 """How a search is shown: in the terminal, in the report and in MLflow."""
 
+from automc.tracking._inspection import print_inspection
 from automc.tracking._mlflow_log import MlflowLog
 from automc.tracking._progress import Progress
 from automc.tracking._report import render_report
 
-__all__ = ["MlflowLog", "Progress", "render_report"]
+__all__ = ["MlflowLog", "Progress", "print_inspection", "render_report"]

@@ -5,13 +5,14 @@ from typing import TypeVar
 
 from automc.trainers._distillation import Distillation
 from automc.trainers._lessons import Teacher
-from automc.trainers._loop import Recipe, Report, Stint, train
+from automc.trainers._loop import Hook, Recipe, Report, Stint, train
 from automc.trainers._optimizers import LEARNING_RATES, choose_optimizer
 from automc.trainers._precision import bfloat16_is_faster
 
 __all__ = [
     "LEARNING_RATES",
     "Distillation",
+    "Hook",
     "Recipe",
     "Report",
     "Stint",

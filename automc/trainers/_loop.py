@@ -1,6 +1,7 @@
 """The one training loop. It runs alone, or on every worker of a `torch.distributed` group."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
@@ -21,6 +22,14 @@ _WARM_UP = 0.04
 _CURVE_POINTS = 20
 
 
+class Hook(ABC):
+    """How a compression method takes part in training. Every worker has a copy, and they are called alike."""
+
+    @abstractmethod
+    def after_step(self, model: nn.Module, progress: float) -> None:
+        """`progress` rises to exactly 1."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     optimizer: str
@@ -31,6 +40,7 @@ class Recipe:
     distillation: Distillation
     seed: int
     bfloat16: bool = False
+    hooks: tuple[Hook, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,8 @@ def train(
         for optimizer in optimizers:
             optimizer.step()
         progress = min(reached, 1.0)
+        for hook in recipe.hooks:
+            hook.after_step(model, progress)
         recent.append(total)
         if progress == 1 or progress * _CURVE_POINTS >= len(losses) + 1:
             losses.append((seen, sum(recent) / len(recent)))

@@ -30,7 +30,7 @@ def test_defaults():
     config = load_config({})
     assert (config.name, config.output) == ("search", Path.cwd() / "runs" / "search")
     assert (config.goal.minimize, config.goal.max_drop, config.search.time) == ("latency", 1, 1200)
-    assert config.space.bits == (8, 32)
+    assert config.space.bits == "auto"
     assert load_config({"space": "none"}).space is None
 
 
@@ -148,8 +148,8 @@ def test_the_dump_of_a_custom_reward_loads_back_to_the_same_constraints(tmp_path
         ("data.image.mean=[0.5]", "data.image: mean and std"),
         ("data.train=*.parquet", "put quotes around"),
         ("train={backend: local, workers: 2}", "train.workers: "),
-        ("space.bits=[]", "space.bits: expected at least 1"),
-        ("space.bits=[16]", "space.bits: expected 8 or 32"),
+        ("space.bits=[]", "space.bits: expected auto, or bit-widths"),
+        ("space.bits=[16]", "space.bits: expected auto, or bit-widths from 2 to 8"),
         ("space=", "space: is empty"),
         ("name=a/b", "name: 'a/b' cannot name a folder"),
         ("search.time", "expected an override"),
@@ -165,7 +165,7 @@ def test_a_mistake_is_named(override, words):
         *("task=regression", "task=tasks.py:Mine", "metric=f1", "pretrain={epochs: 3}", "target.opset=18"),
         *("model.source=hf:org/bert", "model.source=timm:resnet18", "model.source=torchvision:resnet18"),
         *("data.text=sentence", "data.label=none", "data.label=[a, b]", "data.augment=t.py:fn", "data.train=a.csv"),
-        *("space.bits=[4, 8]", "space.sparsity=true", "cluster.dashboard=false"),
+        "cluster.dashboard=false",
     ],
 )
 def test_what_is_not_built_is_refused(override):
@@ -250,7 +250,7 @@ def test_no_heavy_library_is_imported():
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/configs")
 def test_the_benchmark_configs_load_or_are_refused_as_unsupported():
     for path in SHARED.glob("*.yaml"):
-        if path.stem.endswith(("_latency", "_macs", "_imagenette")):
+        if path.stem.endswith(("_latency", "_macs", "_size", "_imagenette")):
             assert Path(load_config(path).model.source.rpartition(":")[0]).is_file()
         else:
             assert "is not supported" in refusal(path)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from automc.core import LayerPolicy, Policy
+from automc.core import LayerPolicy, Policy, Scheme
 from automc.graph import analyse, operate
 from automc.policies import RANKINGS, Pruner, outputs_with_int8
 from tests import nets
@@ -13,7 +13,8 @@ from tests.nets import NETS, built, images
 
 def prune(model, policy, sample, method="reconstruct"):
     structure = analyse(model, sample[:2])
-    return Pruner(model, structure, sample).apply(policy, RANKINGS[method](model, structure, sample))
+    rankings = RANKINGS[method](model, structure, sample, lambda outputs: outputs[0].square().mean())
+    return Pruner(model, structure, sample, Scheme()).apply(policy, rankings)
 
 
 def halved(model):
@@ -26,7 +27,7 @@ def error(model, original, inputs):
     return (model(inputs) - original(inputs)).square().mean() / original(inputs).var()
 
 
-@pytest.mark.parametrize("method", RANKINGS)
+@pytest.mark.parametrize("method", ["magnitude", "reconstruct"])
 @pytest.mark.parametrize("kind", NETS)
 def test_repair_beats_cutting_alone_on_new_inputs(kind, method):
     model = built(kind)

@@ -14,6 +14,18 @@ def goal(custom=None, **written):
     return Goal(load_config({"goal": written}).goal, BASELINE, custom)
 
 
+@pytest.mark.parametrize(
+    ("reward", "costs"),
+    [
+        (lambda new, old: new.score - new.latency_ms / old.latency_ms, ("latency_ms",)),
+        (lambda new, old: new.score - (new.size_bytes if new.macs < old.macs / 2 else 1e6), ("macs", "size_bytes")),
+        (lambda new, old: new.score, ("latency_ms", "macs", "params", "size_bytes")),
+    ],
+)
+def test_the_costs_that_a_custom_reward_depends_on_are_found(reward, costs):
+    assert Goal(load_config({}).goal.with_custom_reward(), BASELINE, reward).costs == costs
+
+
 def test_a_drop_of_exactly_the_allowance_is_met():
     assert goal(max_drop=2.0).judge(replace(BASELINE, score=90.05)).met
     assert not goal(max_drop=2.0).judge(replace(BASELINE, score=90.0)).met

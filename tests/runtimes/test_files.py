@@ -1,8 +1,5 @@
-from collections import Counter
-
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from onnx import numpy_helper
@@ -12,20 +9,13 @@ from automc.graph import analyse, operate
 from automc.runtimes import Kernel, Session, calibrate, export_float, quantize, serialise, time_in_turn, time_kernels
 from tests import nets
 from tests.nets import NETS, built, images
+from tests.runtimes.files import kernels_of
 
 
 def file_of(model, layers=None):
     graph = export_float(model, images(1))
     layers = analyse(model, images(2)).layers if layers is None else layers
     return serialise(quantize(graph, layers, calibrate(graph, layers, images(256))))
-
-
-def kernels_of(file, tmp_path):
-    """What a stock ONNX Runtime really runs."""
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
-    onnxruntime.InferenceSession(file, options)
-    return Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
 
 
 @torch.no_grad()

@@ -1,0 +1,40 @@
+from dataclasses import dataclass
+
+from automc.core._metrics import Metrics
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    name: str
+    inputs: int
+    outputs: int
+    macs: int
+    params: int
+    """Its weights, without its bias and its normalisation."""
+    latency_ms: float
+    """Timed by itself."""
+    int8_latency_ms: float
+    group: str | None
+    """The first of the layers that are pruned together with it."""
+    widths: tuple[int, ...]
+    """The channels that the group's first layer may keep."""
+    block: str | None
+    """The block with which it may be removed."""
+    bits: tuple[int, ...]
+    activation_bits: tuple[int, ...]
+    sparsities: tuple[float, ...]
+    left_whole: str | None
+    """Why it keeps all its channels."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What `automc inspect` prints."""
+
+    metric: str
+    hardware: str
+    baseline: Metrics
+    layers: tuple[LayerFacts, ...]
+    left_out: dict[str, str]
+    """The kinds of choice that cannot help the goal, each with the reason."""
+    warnings: tuple[str, ...]

@@ -1,0 +1,68 @@
+"""Rounds and thins a layer's weights without training, and has the weights that are left make up for each error.
+
+This is GPTQ (Frantar et al., 2023), with the inputs in order of their energy. With a mask it is SparseGPT (Frantar and
+Alistarh, 2023), except that the whole mask is chosen beforehand.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from automc.policies._quantizer import Quantizer, midpoints
+from automc.policies._sparsity import keep_most_important
+
+_MOST_UNKNOWNS = 5000
+_COLUMNS_AT_ONCE = 64
+
+
+@torch.no_grad()
+def round_weights(
+    quantizer: Quantizer, sparsity: float, weight: Tensor, gains: Tensor, patches: Tensor | None = None
+) -> Tensor:
+    """Fits `quantizer`, and returns unrounded weights which it rounds well.
+
+    `gains` are what each output is later multiplied by. Without `patches`, a sample of centred inputs, each weight
+    simply takes its nearest level.
+    """
+    rows = weight.flatten(1)
+    if patches is None or rows.shape[1] > _MOST_UNKNOWNS:
+        _fit(quantizer, sparsity, weight, rows * gains[:, None])
+        return weight.clone()
+    gram = (patches.T @ patches).double()
+    gram.diagonal().add_((0.01 + 0.2 * rows.shape[1] / len(patches)) * gram.diagonal().mean() + 1e-8)
+    order = gram.diagonal().argsort(descending=True)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram[order][:, order]))
+    _fit(quantizer, sparsity, weight, rows * gains[:, None] * inverse.diagonal()[order.argsort()].rsqrt().float())
+    adjusted = _compensate(quantizer, rows, order, torch.linalg.cholesky(inverse, upper=True).float())
+    return adjusted[:, order.argsort()].reshape(weight.shape)
+
+
+def _fit(quantizer: Quantizer, sparsity: float, weight: Tensor, effect: Tensor) -> None:
+    if quantizer.mask is not None:
+        quantizer.mask.copy_(keep_most_important(effect.abs().view(weight.shape), sparsity, quantizer.scheme.sparsity))
+    if quantizer.rounds_weights:
+        quantizer.fit(weight)
+
+
+def _compensate(quantizer: Quantizer, rows: Tensor, order: Tensor, factor: Tensor) -> Tensor:
+    """In numpy, whose calls cost a fraction of torch's: there are several for each column."""
+
+    def columns_of(values: Tensor) -> np.ndarray:
+        return values.expand(rows.shape)[:, order].T.contiguous().numpy()
+
+    columns, spread = columns_of(rows), factor.numpy()
+    kept = None if quantizer.mask is None else columns_of(quantizer.mask.flatten(1))
+    if quantizer.rounds_weights:
+        steps, levels = columns_of(quantizer.steps()), quantizer.levels().numpy()
+        edges = midpoints(quantizer.levels()).numpy()
+    errors = np.zeros_like(columns)
+    for start in range(0, len(columns), _COLUMNS_AT_ONCE):
+        end = min(start + _COLUMNS_AT_ONCE, len(columns))
+        for at in range(start, end):
+            columns[at] -= spread[start:at, at] @ errors[start:at]
+            stored = columns[at]
+            if quantizer.rounds_weights:
+                stored = levels[edges.searchsorted(stored / steps[at])] * steps[at]
+            errors[at] = (columns[at] - (stored if kept is None else stored * kept[at])) / spread[at, at]
+        columns[end:] -= spread[start:end, end:].T @ errors[start:end]
+    return torch.from_numpy(columns).T

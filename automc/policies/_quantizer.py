@@ -1,0 +1,158 @@
+"""What one layer's weights and input become in the file, computed so that training can pass through it.
+
+Steps are learned as in Esser et al. (LSQ, 2020), but as logarithms, so that one learning rate suits them all.
+A codebook is that of Han et al. (Deep Compression, 2016), but its weights may change centroid as they train, and each
+centroid is an int8 value, so that the layer still runs in int8.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from automc.core import FLOAT_BITS, INT8, LayerPolicy, Scheme
+from automc.runtimes import WEIGHT_LEVELS, Coding, InputGrid
+
+_CLIPPINGS = torch.linspace(0.2, 1.0, 9).tolist()
+_LLOYD_STEPS = 6
+# The outermost centroids start short of the int8 limit, so that they can move both ways.
+_CENTROID_REACH = 0.85
+_MOST_INPUT_VALUES = 100_000
+
+
+def _round(values: Tensor) -> Tensor:
+    return values + (values.round() - values).detach()
+
+
+def _uniform_levels(bits: int) -> Tensor:
+    """Odd numbers where they fit: without a zero, four levels lie evenly about it."""
+    if 2**bits <= WEIGHT_LEVELS:
+        return torch.arange(1 - 2**bits, 2**bits, 2.0)
+    return torch.arange(-WEIGHT_LEVELS, WEIGHT_LEVELS + 1.0)[: 2**bits]
+
+
+def midpoints(levels: Tensor) -> Tensor:
+    return (levels[1:] + levels[:-1]).detach() / 2
+
+
+class Quantizer(nn.Module):
+    """weight = mask × step × level. The layer keeps its unrounded weights, which are what trains."""
+
+    mask: Tensor | None
+    input_zero: Tensor
+
+    def __init__(self, weight: Tensor, layer: LayerPolicy, scheme: Scheme) -> None:
+        super().__init__()
+        self.layer, self.scheme = layer, scheme
+        self._rows, self._columns = weight.flatten(1).shape
+        self._bucket = min(scheme.granularity, self._columns) if isinstance(scheme.granularity, int) else self._columns
+        self.register_buffer("mask", torch.ones_like(weight, dtype=torch.bool) if layer.sparsity else None)
+        self.centroids: nn.Parameter | None = None
+        if self.rounds_weights:
+            buckets = self._rows * -(-self._columns // self._bucket)
+            self.log_steps = nn.Parameter(torch.zeros(1 if scheme.granularity == "tensor" else buckets))
+            # With more bits than this, every int8 level is in use already.
+            if scheme.quantize == "codebook" and 2**layer.bits <= WEIGHT_LEVELS:
+                self.centroids = nn.Parameter(torch.linspace(-_CENTROID_REACH, _CENTROID_REACH, 2**layer.bits))
+        if self.rounds_input:
+            self.log_input_step = nn.Parameter(torch.zeros(()))
+            self.register_buffer("input_zero", torch.zeros(()))
+
+    @property
+    def rounds_weights(self) -> bool:
+        return self.layer.bits != FLOAT_BITS
+
+    @property
+    def rounds_input(self) -> bool:
+        """Eight bits lose too little to be worth simulating."""
+        return self.layer.activation_bits < INT8
+
+    def extra_repr(self) -> str:
+        return f"bits={self.layer.bits}, activation_bits={self.layer.activation_bits}, sparsity={self.layer.sparsity}"
+
+    def levels(self) -> Tensor:
+        """Whole numbers, ascending."""
+        if self.centroids is None:
+            return _uniform_levels(self.layer.bits).to(self.log_steps)
+        return _round(WEIGHT_LEVELS * self.centroids.sort().values).clamp(-WEIGHT_LEVELS, WEIGHT_LEVELS)
+
+    def steps(self) -> Tensor:
+        """Broadcasts over the weights, taken as a row for each output."""
+        steps = self.log_steps.exp()
+        if self._bucket == self._columns:
+            return steps[:, None]
+        return steps.view(self._rows, -1).repeat_interleave(self._bucket, 1)[:, : self._columns]
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if self.rounds_weights:
+            steps, levels = self.steps(), self.levels()
+            scaled = weight.flatten(1) / steps
+            # Gradients pass straight through the rounding, up to half a gap beyond the outermost levels.
+            low, high = (1.5 * levels[[0, -1]] - 0.5 * levels[[1, -2]]).tolist()
+            passing = scaled.clamp(low, high)
+            nearest = levels.index_select(0, self._codes(scaled).flatten()).view(scaled.shape)
+            weight = ((nearest + (passing - passing.detach())) * steps).view(weight.shape)
+        return weight if self.mask is None else weight * self.mask
+
+    def round_input(self, inputs: Tensor) -> Tensor:
+        return (
+            self._on_grid(inputs.float(), self.log_input_step.exp(), self.input_zero) if self.rounds_input else inputs
+        )
+
+    @torch.no_grad()
+    def fit(self, weight: Tensor) -> None:
+        """Sets the steps, and any centroids, for the least squared error: a coarse search, then Lloyd's algorithm."""
+        rows = weight.flatten(1)
+        kept = torch.ones_like(rows) if self.mask is None else self.mask.flatten(1).float()
+        widest = self._granules(rows.abs() * kept).amax(1).clamp_min(1e-8) / self.levels()[-1]
+
+        def nearest(steps: Tensor) -> Tensor:
+            self.log_steps.copy_(steps.log())
+            return self.levels()[self._codes(rows / self.steps())]
+
+        errors = [
+            self._granules((nearest(share * widest) * self.steps() - rows).square() * kept).sum(1)
+            for share in _CLIPPINGS
+        ]
+        steps = torch.tensor(_CLIPPINGS)[torch.stack(errors).argmin(0)] * widest
+        for _ in range(_LLOYD_STEPS):
+            levels = nearest(steps) * kept
+            steps = self._granules(levels * rows).sum(1) / self._granules(levels.square()).sum(1).clamp_min(1)
+            steps = steps.maximum(widest / 100)
+            self.log_steps.copy_(steps.log())
+            if self.centroids is not None:
+                scaled = rows / self.steps()
+                codes, values = self._codes(scaled)[kept > 0], scaled[kept > 0] / WEIGHT_LEVELS
+                self.centroids.scatter_reduce_(0, codes, values.clamp(-1, 1), "mean", include_self=False)
+
+    @torch.no_grad()
+    def fit_input(self, inputs: Tensor) -> None:
+        values = inputs.flatten()
+        values = values[torch.randint(len(values), (_MOST_INPUT_VALUES,), generator=torch.Generator().manual_seed(0))]
+        low, high = values.min().clamp_max(0), values.max().clamp_min(1e-6)
+        widest = (high - low) / (2**self.layer.activation_bits - 1)
+        self.input_zero.copy_((-low / widest).round())
+        steps = (share * widest for share in _CLIPPINGS)
+        best = min(steps, key=lambda step: float(F.mse_loss(self._on_grid(values, step, self.input_zero), values)))
+        self.log_input_step.copy_(best.log())
+
+    @torch.no_grad()
+    def coding(self, weight: Tensor) -> Coding:
+        kept = None if self.mask is None else self.mask.flatten(1).numpy()
+        if not self.rounds_weights:
+            return Coding(FLOAT_BITS, kept)
+        codes = self._codes(weight.flatten(1) / self.steps()).to(torch.uint8).numpy()
+        buckets = self.log_steps.exp().view(self._rows, -1).numpy() if self._bucket < self._columns else None
+        grid = None
+        if self.rounds_input:
+            grid = InputGrid(self.layer.activation_bits, float(self.log_input_step.exp()), int(self.input_zero))
+        return Coding(self.layer.bits, kept, codes, self.levels().to(torch.int8).numpy(), buckets, self._bucket, grid)
+
+    def _codes(self, scaled: Tensor) -> Tensor:
+        return torch.bucketize(scaled.detach().contiguous(), midpoints(self.levels()))
+
+    def _granules(self, rows: Tensor) -> Tensor:
+        """A row for each step, of the values that share it."""
+        return F.pad(rows, (0, -self._columns % self._bucket)).reshape(len(self.log_steps), -1)
+
+    def _on_grid(self, values: Tensor, step: Tensor, zero: Tensor) -> Tensor:
+        return _round((values / step).clamp(-float(zero), 2**self.layer.activation_bits - 1 - float(zero))) * step

@@ -1,0 +1,22 @@
+from typing import Any
+
+import torch
+from torch import nn
+
+from automc.graph import Group, Structure
+from automc.policies._rank_types import Loss, Ranking
+
+
+def by_magnitude(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) -> dict[str, Ranking]:
+    """Li et al. (Pruning Filters, 2017), with squared weights summed over every layer that touches the channel."""
+    return {name: magnitude(model, structure, group) for name, group in structure.groups.items()}
+
+
+def magnitude(model: nn.Module, structure: Structure, group: Group) -> Ranking:
+    energy = torch.zeros(group.width)
+    for (name, axis), rows in group.tensors.items():
+        if name.removesuffix(".weight") in structure.layers:
+            shares = model.get_parameter(name).detach().square().movedim(axis, 0).flatten(1).sum(1)
+            energy += (shares / shares.sum().clamp_min(1e-20))[rows].sum(1)
+    losses, order = energy.sort()
+    return Ranking(tuple(order.tolist()), tuple(losses.cumsum(0).tolist()))

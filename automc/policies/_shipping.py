@@ -1,0 +1,22 @@
+"""Turns a compressed model into the file that ships."""
+
+from typing import Any
+
+from torch import nn
+
+from automc.core import Policy
+from automc.policies._simulation import bake
+from automc.runtimes import Ranges, calibrate, export_float, quantize, serialise
+
+
+class Shipment:
+    def __init__(self, model: nn.Module, policy: Policy, example: Any, free_batch: bool) -> None:
+        self.model, self._codings = bake(model)
+        """Without its quantizers."""
+        self._graph, self._int8 = export_float(self.model, example, free_batch), policy.int8
+
+    def calibrate(self, sample: Any, threads: int = 1) -> Ranges:
+        return calibrate(self._graph, self._int8, sample, threads)
+
+    def file(self, ranges: Ranges) -> bytes:
+        return serialise(quantize(self._graph, self._int8, ranges, self._codings))

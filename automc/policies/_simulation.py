@@ -1,0 +1,66 @@
+"""Gives a model's layers their quantizers, and takes them away again. The model stays of the user's own class."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from automc.core import Artifact, Policy, Scheme
+from automc.graph import operate
+from automc.models import load_weights
+from automc.policies._quantizer import Quantizer
+from automc.runtimes import Coding
+
+
+def new_quantizers(model: nn.Module, policy: Policy, scheme: Scheme) -> dict[str, Quantizer]:
+    return {
+        name: Quantizer(model.get_parameter(f"{name}.weight"), layer, scheme)
+        for name, layer in scheme.coded(policy).items()
+    }
+
+
+def attach(model: nn.Module, quantizers: Mapping[str, Quantizer]) -> None:
+    for name, quantizer in quantizers.items():
+        layer = model.get_submodule(name)
+        layer.quantizer = quantizer
+        # torch's parametrizations would rename the weight, and a model that has them cannot be pickled.
+        layer.forward = partial(_forward, layer)
+
+
+def _forward(layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    # An attribute hides the parameter of the same name.
+    vars(layer)["weight"] = layer.quantizer(layer.weight)
+    try:
+        return type(layer).forward(layer, layer.quantizer.round_input(inputs), *args, **kwargs)
+    finally:
+        del vars(layer)["weight"]
+
+
+def quantized_layers(model: nn.Module) -> dict[str, Any]:
+    return {
+        name: layer for name, layer in model.named_modules() if isinstance(getattr(layer, "quantizer", None), Quantizer)
+    }
+
+
+@torch.no_grad()
+def bake(model: nn.Module) -> tuple[nn.Module, dict[str, Coding]]:
+    """A plain model with the rounded weights, and how each such layer is stored."""
+    if not quantized_layers(model):
+        return model, {}
+    model, codings = deepcopy(model), {}
+    for name, layer in quantized_layers(model).items():
+        codings[name] = layer.quantizer.coding(layer.weight)
+        layer.weight = nn.Parameter(layer.quantizer(layer.weight))
+        del layer.quantizer, layer.forward
+    return model, codings
+
+
+def restore(original: nn.Module, artifact: Artifact) -> nn.Module:
+    """A new model, as it was when it was saved. `original` gives the architecture."""
+    model = operate(original, artifact.manifest.surgery)
+    attach(model, new_quantizers(model, artifact.policy, artifact.manifest.scheme))
+    load_weights(model, artifact.safetensors)
+    return model

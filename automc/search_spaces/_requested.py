@@ -1,0 +1,63 @@
+"""Turns what a user asks to have applied into a whole Policy, or says why the model cannot take it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from difflib import get_close_matches
+
+from automc.config import SpaceConfig
+from automc.core import FLOAT_BITS, INT8, InputError, LayerPolicy, Policy, Request, Scheme
+from automc.graph import Structure
+from automc.policies import unit_of
+from automc.search_spaces._menu import excluded_layers
+
+
+def requested_policy(request: Request, structure: Structure, space: SpaceConfig, scheme: Scheme) -> Policy:
+    given, excluded = request.policy, excluded_layers(structure, space.exclude)
+    _check_names("layer", given.layers, structure.layers)
+    _check_names("removable block", given.removed_blocks, structure.blocks)
+    gone = {layer for name in given.removed_blocks for layer in structure.blocks[name].layers}
+    groups = {}
+    for name, group in structure.groups.items():
+        if request.prune is None:
+            named = next((layer for layer in (name, *group.producers) if layer in given.layers), None)
+            if named and (named == name or structure.layers[named].outputs == group.width * unit_of(group)):
+                groups[name] = min(max(given.layers[named].channels // unit_of(group), 1), group.width)
+        elif excluded.isdisjoint(group.producers):
+            groups[name] = max(round(group.width * (1 - request.prune)), 1)
+
+    layers = {}
+    for name, (_, outputs) in structure.widths(groups).items():
+        layer = given.layers.get(name, LayerPolicy(outputs))
+        if request.prune is None and layer.channels != outputs and name not in gone:
+            reason = structure.left_whole.get(name, "it cannot grow, and it shares its channels with other layers")
+            raise InputError(f"The policy gives {name} {layer.channels} channels, but it must have {outputs}: {reason}")
+        layer = replace(layer, channels=outputs)
+        if request.bits is not None and name not in excluded:
+            narrowest = INT8 if space.activation_bits == "auto" else space.activation_bits[0]
+            layer = replace(layer, bits=request.bits, activation_bits=FLOAT_BITS if request.bits > INT8 else narrowest)
+        if request.sparsity is not None and name not in excluded:
+            layer = replace(layer, sparsity=request.sparsity)
+        _check_storage(name, layer, scheme)
+        if name not in gone:
+            layers[name] = layer
+    return replace(given, layers=layers, removed_blocks=tuple(dict.fromkeys(given.removed_blocks)))
+
+
+def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
+    for name in names:
+        if name not in known:
+            nearest = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, known, 1))
+            raise InputError(f"The policy names {name!r}, which is not a {kind} of this model.{nearest}")
+
+
+def _check_storage(name: str, layer: LayerPolicy, scheme: Scheme) -> None:
+    rules = {
+        "bits must be 2 to 8, or 32": layer.bits in (*range(2, 9), FLOAT_BITS),
+        "activation_bits must be 4 to 8, or 32": layer.activation_bits in (*range(4, 9), FLOAT_BITS),
+        "a layer with float weights has a float input": layer.bits != FLOAT_BITS or layer.activation_bits == FLOAT_BITS,
+        "sparsity must be from 0 to 0.99": 0 <= layer.sparsity <= 0.99,
+        "with methods.sparsity=2:4, sparsity must be 0 or 0.5": scheme.sparsity != "2:4" or layer.sparsity in (0, 0.5),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise InputError(f"The policy for {name} is wrong: {rule}")

@@ -1,0 +1,118 @@
+import json
+
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from typer.testing import CliRunner
+
+import automc
+from automc.cli._app import app
+from tests.engine import toy
+from tests.engine.runs import accuracy_of, rows_of, summary_of
+
+
+def call(*arguments, expect=0):
+    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert done.exit_code == expect, done.output
+    return done
+
+
+def apply(*arguments, expect=0):
+    return call("apply", "toy.yaml", "search.time=60s", "train.epochs=0", *arguments, expect=expect)
+
+
+def layers_of(folder):
+    return json.loads((folder / "policy.json").read_text())["layers"]
+
+
+def test_every_method_at_once_is_trained_reloaded_and_exported_again(project):
+    methods = ["methods.prune=lasso", "methods.quantize=codebook", "space.exclude=[head]", "goal.limits.size=1kB"]
+    call("apply", "toy.yaml", "--prune", "0.5", "--bits", "4", "--sparsity", "2:4", "train.epochs=6", *methods)
+    (run,) = project.glob("runs/toy-apply-prune0.5-bits4-sparsity0.5-*")
+    summary, (row,), layers = summary_of(run), rows_of(run), layers_of(run / "best")
+    assert (summary["status"], summary["best"]["trial"], row["fidelity"]) == ("unmet", 1, "long")
+    assert layers["blocks.0.conv1"] == {"channels": 16, "bits": 4, "activation_bits": 8, "sparsity": 0.5}
+    assert layers["head"] == {"channels": 4, "bits": 32, "activation_bits": 32, "sparsity": 0.0}
+    assert summary["best"]["size_bytes"] < summary["baseline"]["size_bytes"] / 15
+    assert summary["best"]["score"] == pytest.approx(accuracy_of(run / "best/model.onnx", *toy.examples(400, 1)))
+    assert summary["best"]["score"] > 85
+
+    small = automc.load(run / "best", model=toy.Net())
+    automc.export(small, "again.onnx")
+    assert (project / "again.onnx").read_bytes() == (run / "best/model.onnx").read_bytes()
+
+    # Taught the labels in another order, it is a different model in a file of the same kind.
+    optimizer = torch.optim.Adam(small.train().parameters(), 0.01)
+    for step in range(80):
+        inputs, labels = toy.examples(32, 100 + step)
+        optimizer.zero_grad()
+        F.cross_entropy(small(inputs), 3 - labels).backward()
+        optimizer.step()
+    automc.export(small, "retrained.onnx", calibration=toy.examples(128, 3)[0])
+    inputs, labels = toy.examples(400, 1)
+    assert accuracy_of("retrained.onnx", inputs, 3 - labels) > 80
+    assert (project / "retrained.onnx").stat().st_size < 1.15 * summary["best"]["size_bytes"]
+    assert small.training
+    with pytest.raises(automc.InputError, match=r"automc\.load returned"):
+        automc.export(toy.Net(), "other.onnx")
+    with pytest.raises(automc.InputError, match="calibration"):
+        automc.export(small, "other.onnx", calibration=torch.zeros(2, 5))
+
+
+def test_what_is_not_named_stays_and_a_saved_policy_gives_the_same_architecture(project):
+    written = {"layers": {"blocks.1.conv1": {"channels": 5}}, "removed_blocks": ["blocks.0"]}
+    (project / "mine.json").write_text(json.dumps(written))
+    apply("--policy", "mine.json", "output=first")
+    assert {name: (layer["channels"], layer["bits"]) for name, layer in layers_of(project / "first/best").items()} == {
+        **{"stem.0": (32, 32), "blocks.1.conv1": (5, 32), "blocks.1.conv2": (32, 32), "head": (4, 32)}
+    }
+    apply("--policy", "first/best/policy.json", "output=second")
+    shapes = [
+        [tensor.dims for tensor in onnx.load(f"{run}/best/model.onnx").graph.initializer] for run in ("first", "second")
+    ]
+    assert shapes[0] == shapes[1]
+    assert "different `policy`" in apply("--bits", "8", "output=second", expect=2).output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--prune", "50"], "--prune is the share"),
+        (["--prune", "nan"], "--prune is the share"),
+        (["--bits", "16"], "--bits must be 2 to 8"),
+        (["--sparsity", "1"], "--sparsity must be"),
+        (["--sparsity", "most"], "--sparsity must be"),
+        (["--sparsity", "0.9", "methods.sparsity=2:4"], "must be 0 or 0.5"),
+        (["--policy", "absent.json"], "cannot be read"),
+        ({"layers": {"blocks.1.conv": {"channels": 5}}}, "Did you mean 'blocks.1.conv2'"),
+        ({"layers": {"head": {"channels": 2}}}, "the model's output"),
+        ({"layers": {"blocks.1.conv1": {"channels": 33}}}, "must have 32"),
+        ({"layers": {"stem.0": {"channels": 8}, "blocks.1.conv2": {"channels": 9}}}, "must have 8"),
+        ({"layers": {"head": {"channels": 4, "bits": 1}}}, "bits must be 2 to 8"),
+        ({"layers": {"head": {"channels": 4, "bit": 4}}}, "layers.head.bit"),
+        ({"removed_blocks": ["stem"]}, "not a removable block"),
+        ({"overrides": {"model.source": "other.py:Net"}}, "not a hyperparameter"),
+        ({"overrides": {"train.lr": "fast"}}, "train.lr"),
+        ({"format": 2}, "newer automc"),
+    ],
+)
+def test_a_bad_request_names_its_cause_and_writes_nothing(project, arguments, cause):
+    if isinstance(arguments, dict):
+        (project / "mine.json").write_text(json.dumps(arguments))
+        arguments = ["--policy", "mine.json"]
+    assert cause in apply(*arguments, expect=2).output
+    assert not (project / "runs").exists()
+
+
+def test_inspect_gives_each_layers_cost_and_the_reason_for_what_is_left_out(project):
+    found = json.loads(call("inspect", "toy.yaml", "--json", "space.exclude=[blocks.1.conv1]").stdout)
+    layers = {layer["name"]: layer for layer in found["layers"]}
+    assert sum(layer["macs"] for layer in layers.values()) == found["baseline"]["macs"]
+    assert (layers["blocks.0.conv2"]["group"], layers["blocks.0.conv2"]["block"]) == ("stem.0", "blocks.0")
+    assert (layers["blocks.0.conv1"]["bits"], layers["blocks.1.conv1"]["bits"]) == ([8, 32], [32])
+    assert "space.exclude" in layers["blocks.1.conv1"]["left_whole"]
+    assert "output" in layers["head"]["left_whole"]
+    assert {"sparsity", "weights under 8 bits"} <= found["left_out"].keys()
+    assert "Weight bits: 2, 3, 4, 5, 6, 8, 32" in call("inspect", "toy.yaml", "goal.minimize=size").stdout
+    assert not (project / "runs").exists()
