@@ -66,7 +66,7 @@ def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int) 
 
     trainer = _Trainer(
         train,
-        torch_config=BackendConfig(),
+        torch_config=_OwnProcessGroup(),
         scaling_config=ScalingConfig(num_workers=workers, resources_per_worker=resources),
         run_config=RunConfig(
             name="train",
@@ -136,6 +136,12 @@ def _store(address: str, rank: int, size: int) -> dist.Store:
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     host, port = broadcast_from_rank_zero(listener.getsockname()[:2])
     return dist.TCPStore(host, port, size, True, _RENDEZVOUS_TIMEOUT, master_listen_fd=listener.detach())
+
+
+class _OwnProcessGroup(BackendConfig):
+    """Sets nothing up, since the workers call `_join_process_group`. `TorchTrainer` only reads the name."""
+
+    backend = "gloo"
 
 
 class _ScalingPolicy(FixedScalingPolicy):

@@ -53,6 +53,7 @@ def start_twice():
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     signals, seen = [], {}
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     before = dict(os.environ)
 
     try:
