@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, numpy_helper
 
 from automc.runtimes._calibration import Ranges
 from automc.runtimes._coding import Coding, InputGrid
+from automc.runtimes._fusion import fuse_convolutions
 from automc.runtimes._int8_plan import plan_int8
 from automc.runtimes._onnx_graph import Builder, attributes, marked_layer, replace_nodes
 from automc.runtimes._packing import Packer
@@ -54,6 +55,8 @@ def quantize(
         writer.emit(node, plan.results.get(name))
     packer.finish()
     replace_nodes(result.graph, unpacking.nodes + writer.nodes)
+    if codings:
+        fuse_convolutions(result.graph)
     return result
 
 

@@ -72,7 +72,7 @@ def _drop_defaults(node: NodeProto) -> None:
         for name, value in values.items()
         if schema[name].default_value.type and value == helper.get_attribute_value(schema[name].default_value)
     }
-    if node.op_type == "Conv":
+    if node.op_type in ("Conv", "QLinearConv"):
         needless |= {"kernel_shape"} | {name for name in ("strides", "dilations") if set(values.get(name, ())) == {1}}
     kept = [attribute for attribute in node.attribute if attribute.name not in needless]
     del node.attribute[:]

@@ -5,7 +5,7 @@ from automc.search_spaces._latency import LatencyModel
 from automc.search_spaces._menu import Menu, Shape
 
 # Beside its weights, a layer stores some bytes for each output, and some for its nodes.
-_FLOAT_BYTES, _INT8_BYTES, _PACKED_BYTES = (4, 90), (12, 290), (4, 500)
+_FLOAT_BYTES, _INT8_BYTES, _PACKED_BYTES = (4, 90), (12, 290), (4, 310)
 _MASK_NODE_BYTES, _BUCKET_NODE_BYTES, _UNPACKING_BYTES = 140, 240, 300
 
 

@@ -22,6 +22,8 @@ _TEMPERATURE = 4.0
 _EXAMPLES_FOR_BITS = 16
 # Those of the best uniform quantizer, by bits (Max, 1960).
 _ROUNDING_ERRORS = {2: 0.119, 3: 0.0374, 4: 0.0115, 5: 0.0035, 6: 0.00104, 7: 0.0003}
+# Cuts in several layers compound. Rounding errors are independent, and the later layers' refit takes much of them back.
+_ROUNDING_DISCOUNT = 0.3
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def measure_sensitivities(
             removal = measured.get((knob, REMOVED), median(removals or [1.0]))
             found = {width: min(share, removal) for width, share in found.items()} | {REMOVED: removal}
         if knob.kind != "width":
-            rate = error_rates.get(knob) or median(error_rates.values() or [1.0])
+            rate = _ROUNDING_DISCOUNT * (error_rates.get(knob) or median(error_rates.values() or [1.0]))
             floor = measured.get((knob, INT8), LEAST_DIVERGENCE) if knob.is_bits else 0.0
             found = {option: rate * _error(knob, option) + floor * (option != FLOAT_BITS) for option in knob.options}
         divergences[knob.name] = found
