@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from automc.policies._simulation import quantized_layers
 from automc.policies._sparsity import keep_most_important
@@ -11,6 +11,7 @@ from automc.trainers import Hook
 
 _THINNING_ENDS, _THINNINGS = 0.4, 40
 _SETTLING_STARTS, _SETTLING_PULL = 0.95, 0.3
+_DAMPENING, _STEPS_FOR_A_PULL = 0.55, 2
 
 
 class GradualSparsity(Hook):
@@ -36,21 +37,31 @@ class GradualSparsity(Hook):
 
 
 class Settling(Hook):
-    """Near the end, moves each weight towards its level, so that it stays there.
+    """Draws each weight towards its level, ever more strongly beside the optimizer's own steps.
 
-    Weights on the edge between two levels flip however low the learning rate is, which leaves batch normalisation
-    with the statistics of other weights (Nagel et al., 2022).
+    Left alone, a quarter of all 2-bit weights gather on the edge between two levels, and flip however low the learning
+    rate is. This is the oscillation dampening of Nagel et al. (2022), kept apart from the loss as weight decay is.
     """
 
     def __init__(self) -> None:
-        self._done = False
+        self._steps, self._settled = 0, False
+        self._before: dict[str, Tensor] = {}
 
     @torch.no_grad()
     def after_step(self, model: nn.Module, progress: float) -> None:
-        if progress >= _SETTLING_STARTS and not self._done:
-            self._done = True
-            for layer in quantized_layers(model).values():
+        self._steps += 1
+        layers = {name: layer for name, layer in quantized_layers(model).items() if layer.quantizer.rounds_weights}
+        if progress >= _SETTLING_STARTS:
+            for layer in () if self._settled else layers.values():
                 layer.weight.lerp_(layer.quantizer(layer.weight), _SETTLING_PULL)
+            self._settled = True
+        elif self._steps % _STEPS_FOR_A_PULL:
+            self._before = {name: layer.weight.clone() for name, layer in layers.items()}
+        else:
+            strength = _STEPS_FOR_A_PULL * _DAMPENING * progress / (1 - progress) ** 0.7
+            for name, layer in layers.items():
+                stride = float((layer.weight - self._before[name]).norm() / layer.weight.norm().clamp_min(1e-12))
+                layer.weight.lerp_(layer.quantizer(layer.weight), min(strength * stride, _SETTLING_PULL))
 
 
 def training_hooks(model: nn.Module) -> tuple[Hook, ...]:

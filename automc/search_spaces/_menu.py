@@ -18,6 +18,8 @@ REMOVED = 0
 _MOST_STEPS = 8
 # Convolution kernels, float and int8, work on 8 or 16 channels at a time. The latency table settles which.
 _KERNEL_STEP = 8
+# A small file should not be a slow one, and int8 kernels read channels in fours.
+_INT8_STEP = 4
 
 Kind = Literal["width", "bits", "activation_bits", "density"]
 
@@ -131,7 +133,7 @@ def build_menu(structure: Structure, space: SpaceConfig | None, scheme: Scheme, 
     if space is None:
         return Menu(structure, ())
     excluded = excluded_layers(structure, space.exclude)
-    step = _KERNEL_STEP if "latency_ms" in costs else 1
+    step = _KERNEL_STEP if "latency_ms" in costs else _INT8_STEP if "size_bytes" in costs else 1
     knobs = {
         name: Knob(f"{name}.channels", name, _widths(group.width, step // gcd(step, unit_of(group))), group=name)
         for name, group in structure.groups.items()

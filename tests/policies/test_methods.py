@@ -173,6 +173,17 @@ def test_steps_centroids_and_input_steps_train(trained):
     }
 
 
+def test_dampening_clears_the_edges_between_levels(trained, monkeypatch):
+    def on_an_edge():
+        layer = fine_tune(applied(trained, (2, 8, 0.0), Scheme())[0], 9600)[3]
+        return float(((layer.weight.flatten(1) / layer.quantizer.steps() + 1) % 2 - 1).abs().lt(0.2).float().mean())
+
+    monkeypatch.setattr("automc.policies._hooks._SETTLING_PULL", 0.05)
+    dampened = on_an_edge()
+    monkeypatch.setattr("automc.policies._hooks._DAMPENING", 0.0)
+    assert dampened < on_an_edge() / 2
+
+
 def test_sparsity_follows_the_cubic_schedule():
     model, _ = applied(built(nets.ResNet), (32, 32, 0.9), Scheme(), will_train=True)
     hook, mask, found = GradualSparsity(model), model.get_submodule("late.1.a.0").quantizer.mask, []
