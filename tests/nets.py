@@ -121,7 +121,70 @@ class Chunked(nn.Module):
         return self.head(self.tail(left * right).mean((2, 3)))
 
 
-NETS = [ResNet, InlineBranch, PaddedShortcut, ConcatDepthwise, Gated, Tokens, HardCoded, Chunked]
+class Grouped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.twos, self.fours = unit(3, 16), unit(16, 32, groups=2), unit(32, 32, groups=4)
+        self.head = nn.Linear(32, 4)
+
+    def forward(self, x):
+        x = F.relu(self.twos(F.relu(self.stem(x))))
+        return self.head((x + self.fours(x)).mean((2, 3)))
+
+
+class Shuffled(nn.Module):
+    def __init__(self, shape=(2, -1)):
+        super().__init__()
+        self.left, self.right, self.mix, self.head = unit(3, 12), unit(3, 12), unit(24, 8), nn.Linear(512, 4)
+        self.shape = shape
+
+    def forward(self, x):
+        x = torch.cat([self.left(x), self.right(x)], 1).unflatten(1, self.shape)
+        x = self.mix(F.relu(x.transpose(1, 2).contiguous().flatten(1, 2)))
+        return self.head(x.permute(0, 2, 3, 1).flatten(1))
+
+
+class Upsampled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.up, self.head = unit(3, 16, stride=2), nn.ConvTranspose2d(16, 8, 2, 2), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.head(F.relu(self.up(F.relu(self.stem(x)))).mean((2, 3)))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(24, 16), nn.Linear(16, 4)
+        self.lstm = nn.LSTM(16, 8, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        return self.head(self.lstm(self.embed(x.transpose(1, 2).flatten(2)))[0].mean(1))
+
+
+class AuxiliaryHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head, self.auxiliary = unit(3, 12), nn.Linear(12, 4), nn.Linear(12, 4)
+
+    def forward(self, x):
+        x = self.stem(x).mean((2, 3))
+        return (self.head(x), self.auxiliary(x)) if self.training else self.head(x)
+
+
+class SwappedAtSix(nn.Module):
+    """Still runs once it is narrowed, but with its channels in the wrong places."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = unit(3, 12), nn.Linear(12, 4)
+
+    def forward(self, x):
+        return self.head(torch.cat(self.stem(x).split(6, 1)[::-1], 1).mean((2, 3)))
+
+
+NETS = [ResNet, InlineBranch, PaddedShortcut, ConcatDepthwise, Gated, Tokens, HardCoded, Chunked, Grouped, Shuffled]
 
 
 def images(count, seed=0):

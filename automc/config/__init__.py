@@ -1,6 +1,6 @@
 """The typed config: its schema, YAML and overrides, and the Python code that it names."""
 
-from automc.config._code import code_digest, load_code
+from automc.config._code import code_digest, load_code, split_hub
 from automc.config._config import Config
 from automc.config._credentials import without_credentials
 from automc.config._dump import dump_config
@@ -44,5 +44,6 @@ __all__ = [
     "json_schema",
     "load_code",
     "load_config",
+    "split_hub",
     "without_credentials",
 ]

@@ -21,6 +21,12 @@ def split_reference(reference: str) -> tuple[str, str]:
     return module, name
 
 
+def split_hub(source: str) -> tuple[str, str] | None:
+    """The library and the model's name, for a source such as `timm:resnet18`."""
+    library, _, name = source.partition(":")
+    return (library, name) if name and library in ("timm", "torchvision") else None
+
+
 def is_reference(text: str) -> bool:
     module, name = split_reference(text)
     dotted = name if module.endswith(".py") else f"{module}.{name}"

@@ -14,6 +14,7 @@ from automc.config._sections import (
     GoalConfig,
     MethodsConfig,
     ModelConfig,
+    PretrainConfig,
     SearchConfig,
     SpaceConfig,
     TargetConfig,
@@ -21,7 +22,7 @@ from automc.config._sections import (
     TrainConfig,
 )
 from automc.config._yaml import plain
-from automc.core import Choice, Range
+from automc.core import Choice, InputError, Range
 
 
 class Config(Section):
@@ -33,8 +34,8 @@ class Config(Section):
     name: Text = "search"
     output: Path = Field(default_factory=lambda fields: Path.cwd() / "runs" / fields.get("name", ""))
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
-    task: Literal["classification"] = "classification"
-    metric: Literal["accuracy"] = "accuracy"
+    task: Literal["classification", "multilabel", "regression"] = "classification"
+    metric: Literal["accuracy", "f1", "auc", "map", "r2"] | None = None
     model: ModelConfig | None = None
     data: DataConfig = DataConfig()
     goal: GoalConfig = Field(default_factory=GoalConfig)
@@ -43,6 +44,7 @@ class Config(Section):
     methods: MethodsConfig = MethodsConfig()
     search: SearchConfig = SearchConfig()
     train: TrainConfig = TrainConfig()
+    pretrain: PretrainConfig | None = None
     cluster: ClusterConfig = ClusterConfig()
     tracking: TrackingConfig = TrackingConfig()
 
@@ -72,7 +74,16 @@ class Config(Section):
             for value in extremes_of(dimension):
                 config.fixed({dimension.name: value})
         config._searched = searched
+        config._check_across_sections()
         return config
+
+    def _check_across_sections(self) -> None:
+        if self.metric and self.data.unlabelled:
+            raise InputError("metric: with data.label=none the score is agreement with the original; leave it out")
+        if self.pretrain and self.model and self.model.weights:
+            raise InputError("pretrain: is for a model without weights; leave out this or model.weights")
+        if self.pretrain and any(each.name.startswith("model.args.") for each in self._searched):
+            raise InputError("pretrain: trains one model, so model.args cannot be searched beside it")
 
     def hyperparameters(self) -> tuple[Choice | Range, ...]:
         """The ranges and choices, named by dotted key."""
@@ -84,7 +95,7 @@ class Config(Section):
         for key, value in overrides.items():
             name = key.partition(".")[0]
             if name not in sections:
-                sections[name] = getattr(self, name).model_dump()
+                sections[name] = getattr(self, name).model_dump(exclude_unset=True)
             assign(sections, key, plain(value))
         config = self.model_copy(
             update={name: validated(type(getattr(self, name)), values, f"{name}.") for name, values in sections.items()}

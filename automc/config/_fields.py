@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import core_schema
 
-from automc.config._code import is_reference
+from automc.config._code import is_reference, split_hub
 from automc.config._units import parse_seconds
 
 
@@ -73,6 +73,7 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Reference = Annotated[str, AfterValidator(_reference)]
+ModelSource = Annotated[str, AfterValidator(lambda text: text if split_hub(text) else _reference(text))]
 Seconds = Annotated[float, BeforeValidator(parse_seconds, json_schema_input_type=str | float)]
 CountOrAuto = Annotated[Count | Literal["auto"], expecting("a whole number from 1, or auto")]
 _ASCENDING = AfterValidator(lambda values: tuple(sorted(set(values))))

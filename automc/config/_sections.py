@@ -1,4 +1,5 @@
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +9,7 @@ from automc.config._fields import (
     ActivationBits,
     Count,
     CountOrAuto,
+    ModelSource,
     NonNegative,
     Number,
     OneOrMore,
@@ -22,7 +24,7 @@ from automc.config._fields import (
     Whole,
     expecting,
 )
-from automc.config._problems import unknown_key
+from automc.config._problems import unknown_key, validated
 from automc.config._units import LIMIT_UNITS, Limit, parse_limit
 
 CostName = Literal["latency", "macs", "flops", "params", "size"]
@@ -32,7 +34,7 @@ OBJECTIVES = ("minimize", "maximize", "reward")
 class ModelConfig(Section):
     """The model to compress: `source(**args)`, with `weights` loaded."""
 
-    source: Reference | None = None
+    source: ModelSource | None = None
     args: dict[str, Any] = Field(default_factory=dict)
     weights: Path | None = None
 
@@ -45,6 +47,8 @@ class ImageConfig(Section):
     std: Annotated[tuple[Positive, ...], Field(min_length=1), OneOrMore] | None = None
     channels: Literal[1, 3] | None = None
     resize: Literal["crop", "stretch"] = "crop"
+    crop: Annotated[Positive, Field(le=1)] = 1.0
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
 
     @model_validator(mode="after")
     def _statistics_agree(self) -> Self:
@@ -55,6 +59,11 @@ class ImageConfig(Section):
             raise ValueError(f"mean and std have {means} values, but channels is {self.channels}")
         return self
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Fills in the keys that the user did not write."""
+        written = self.model_dump(exclude_unset=True, exclude_none=True)
+        return validated(type(self), {**defaults, **written}, "data.image.")
+
 
 class DataConfig(Section):
     """The examples: files, or a `source` that returns datasets."""
@@ -62,7 +71,9 @@ class DataConfig(Section):
     train: Text | None = None
     validation: Text | None = None
     test: Text | None = None
-    label: Text = "label"
+    label: Annotated[tuple[Text, ...], Field(min_length=1), OneOrMore] = ("label",)
+    features: Annotated[tuple[Text, ...], OneOrMore] = ()
+    group: Text | None = None
     classes: (
         Annotated[tuple[Annotated[Whole | str, expecting("a whole number or text")], ...], Field(min_length=2)] | None
     ) = None
@@ -70,8 +81,14 @@ class DataConfig(Section):
     augment: Annotated[tuple[Literal["crop", "flip"], ...], OneOrMore] = ()
     source: Reference | None = None
 
+    @property
+    def unlabelled(self) -> bool:
+        return self.label == ("none",)
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.group and self.validation:
+            raise SubkeyError("group", "steers the default split, and there is none beside data.validation")
         if self.source and (self.train or self.validation or self.test):
             raise SubkeyError("source", "stands instead of data.train, data.validation and data.test; give one kind")
         for label, count in Counter(self.classes or ()).items():
@@ -189,6 +206,12 @@ class TrainConfig(Section):
         if self.backend == "local" and self.workers not in ("auto", 1):
             raise SubkeyError("workers", f"the local backend has one worker; {self.workers} need train.backend=ray")
         return self
+
+
+class PretrainConfig(Section):
+    """Trains the baseline first, for a model without weights."""
+
+    epochs: Positive
 
 
 class ClusterConfig(Section):

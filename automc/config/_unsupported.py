@@ -5,18 +5,15 @@ from automc.config._document import Document, lookup
 from automc.core import InputError
 
 _ANY = r".*"
-_DATA = r"\{.*|\w+://.*|.*\.(csv|tsv|jsonl)"
+_DATA = r"\{.*|\w+://.*"
 
 # What the design names and this version lacks: each key, with a pattern for the values that are refused.
 _UNSUPPORTED = {
-    "task": r"multilabel|regression|detection|embedding|.+:.+",
-    "metric": r"f1|auc",
-    "model.source": r"(hf|timm|torchvision):.*",
+    "task": r"detection|embedding|.+:.+",
+    "model.source": r"hf:.*",
     "data.train": _DATA,
     "data.validation": _DATA,
     "data.test": _DATA,
-    "data.label": r"none|\[.*|.*\*.*",
-    "data.features": _ANY,
     "data.text": _ANY,
     "data.max_length": _ANY,
     "data.augment": r".+:.+",
@@ -26,7 +23,6 @@ _UNSUPPORTED = {
     "target.opset": _ANY,
     "target.resource": _ANY,
     "target.command": _ANY,
-    "pretrain": _ANY,
     "cluster.storage": _ANY,
     "cluster.dashboard": _ANY,
 }

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Sized
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -19,6 +21,7 @@ from torch.utils.data import (
 from automc.core import InputError
 
 _BATCH = 64
+_BARE = Tensor | np.ndarray | Image.Image
 # These choose an order, or weights, for a whole dataset. Any other sampler may be what sets a split apart.
 _WHOLE = (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler)
 
@@ -33,6 +36,11 @@ def batches(source: Any) -> tuple[Iterable[Any], int | None]:
 
 
 def unpack(item: Any) -> tuple[Any, Any]:
+    """The target is None for an item that is only a tensor or an image."""
+    if isinstance(item, tuple | list) and len(item) == 1 and isinstance(item[0], _BARE):
+        return item[0], None
+    if isinstance(item, _BARE):
+        return item, None
     if not isinstance(item, tuple | list) or len(item) != 2:
         found = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
         raise InputError(f"each item must be a pair of (inputs, target), not {found}")

@@ -13,9 +13,15 @@ Picture = bytes | Path | Image.Image | None
 class Examples:
     """What a reader returns. Labels come at once and pictures on demand, so that a bad label is reported quickly."""
 
-    labels: list[Any]
+    count: int
+    labels: dict[str, list[Any]]
+    """By column: one for classes, and none for data without labels. Only a table's have a name."""
     locate: Callable[[int], str]
     """Says where a row came from, for an error message."""
     pictures: Callable[[], Iterator[Picture]] | None = None
     arrays: Any = None
     """In place of pictures: a nest of numpy arrays that the model takes as they are."""
+    features: tuple[str, ...] = ()
+    """The columns of `arrays`, where they come from a table."""
+    groups: list[Any] | None = None
+    """Rows of one group stay on one side of the default split."""

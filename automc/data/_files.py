@@ -1,29 +1,52 @@
 import glob
 from pathlib import Path
 
+from automc.config import DataConfig
 from automc.core import InputError
+from automc.data._columns import choose_columns, examples_of
+from automc.data._delimited import read_delimited
 from automc.data._examples import Examples
 from automc.data._folder import read_folder
+from automc.data._json_lines import read_json_lines
 from automc.data._parquet import read_parquet
+from automc.data._table import Table
 
-_READERS = {".parquet": read_parquet, ".pq": read_parquet}
+_READERS = {
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".csv", ".tsv"), read_delimited),
+    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
+}
 
 
-def read_files(pattern: str, label: str, key: str) -> Examples:
-    """Read a folder, a file, or the files that match a glob; `key` names the setting in errors."""
-    path = Path(pattern)
-    if path.is_dir():
-        return read_folder(path)
-    paths = [path] if path.exists() else _matches(path)
+def read_files(config: DataConfig) -> dict[str, Examples]:
+    """Each split is a folder, a file, or the files that match a glob."""
+    written = {"train": config.train, "validation": config.validation, "test": config.test}
+    paths = {name: Path(pattern) for name, pattern in written.items() if pattern}
+    tables = {name: _tables(path, f"data.{name}") for name, path in paths.items() if not path.is_dir()}
+    if len(tables) < len(paths) and (config.features or (config.group and "train" not in tables)):
+        raise InputError("data.features and data.group name columns, which a folder of images does not have")
+    columns = choose_columns(config, tables) if tables else None
+    examples = {}
+    for name, path in paths.items():
+        may_lack_labels = name == "train" and "validation" in paths
+        if columns and name in tables:
+            examples[name] = examples_of(tables[name], columns, name == "train", may_lack_labels)
+        else:
+            examples[name] = read_folder(path, config.unlabelled, may_lack_labels)
+    return examples
+
+
+def _tables(pattern: Path, key: str) -> list[Table]:
+    paths = [pattern] if pattern.exists() else _matches(pattern)
     if not paths:
-        raise InputError(f"{key}: {'no file matches' if glob.has_magic(pattern) else 'there is no'} {pattern}")
+        raise InputError(f"{key}: {'no file matches' if glob.has_magic(str(pattern)) else 'there is no'} {pattern}")
     for path in paths:
         if path.suffix.lower() not in _READERS:
             raise InputError(
                 f"{key}: {path} is in a format that is not supported. "
-                "Use .parquet files, a folder with a subfolder for each class, or data.source"
+                "Use .parquet, .csv, .tsv or .jsonl files, a folder with a subfolder for each class, or data.source"
             )
-    return _READERS[paths[0].suffix.lower()](paths, label)
+    return [_READERS[path.suffix.lower()](path) for path in paths]
 
 
 def _matches(pattern: Path) -> list[Path]:

@@ -12,24 +12,32 @@ _SUFFIXES = {
 }
 
 
-def read_folder(root: Path) -> Examples:
-    """A folder with a subfolder of images for each class."""
-    paths: list[Path] = []
-    labels: list[str] = []
+def read_folder(root: Path, unlabelled: bool, may_lack_labels: bool) -> Examples:
+    """A folder with a subfolder of images for each class, or just with images."""
     try:
-        for entry in _visible(root):
-            if entry.is_dir():
-                images = list(_images(Path(entry)))
-                # Passing over an empty class would shift the outputs of all that follow it.
-                if not images:
-                    raise InputError(f"{entry.path} holds no images. Each subfolder of {root} must be a class")
-                paths += images
-                labels += [entry.name] * len(images)
-            elif _is_image(entry):
-                raise InputError(f"{entry.path} has no class. Put each image in a subfolder named after its class")
+        if unlabelled or (may_lack_labels and not any(entry.is_dir() for entry in _visible(root))):
+            paths, labels = list(_images(root)), {}
+        else:
+            classes = dict(_classes(root))
+            paths = [path for images in classes.values() for path in images]
+            labels = {"": [name for name, images in classes.items() for _ in images]}
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
-    return Examples(labels, lambda row: str(paths[row]), lambda: iter(paths))
+    return Examples(len(paths), labels, lambda row: str(paths[row]), lambda: iter(paths))
+
+
+def _classes(root: Path) -> Iterator[tuple[str, list[Path]]]:
+    for entry in _visible(root):
+        if entry.is_dir():
+            images = list(_images(Path(entry)))
+            # Passing over an empty class would shift the outputs of all that follow it.
+            if not images:
+                raise InputError(f"{entry.path} holds no images. Each subfolder of {root} must be a class")
+            yield entry.name, images
+        elif _is_image(entry):
+            raise InputError(
+                f"{entry.path} has no class. Put it in a subfolder named after its class, or set data.label=none"
+            )
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:

@@ -28,6 +28,8 @@ class ImageFormat:
     height: int
     channels: int
     resize: str | None
+    crop: float
+    interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -37,7 +39,8 @@ class ImageFormat:
             "color": "RGB" if self.channels == 3 else "grey",
             "size": [self.height, self.width],
             "resize": self.resize,
-            "interpolation": "bilinear",
+            "crop": self.crop,
+            "interpolation": self.interpolation,
             "divide_by": 255,
             "mean": list(self.mean),
             "std": list(self.std),
@@ -59,16 +62,16 @@ def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageF
             width, height = ImageOps.exif_transpose(image).size
     else:
         width = height = config.size
-    count = sum(len(examples.labels) for examples in splits.values())
+    count = sum(examples.count for examples in splits.values())
     require_memory(count * height * width * channels, "Lower data.image.size, or use fewer images.")
     resize = None if config.size is None else config.resize
     mean, std = (tuple(values) * (channels // len(values)) for values in (mean, std))
-    return ImageFormat(width, height, channels, resize, mean, std)
+    return ImageFormat(width, height, channels, resize, config.crop, config.interpolation, mean, std)
 
 
 def decode(examples: Examples, form: ImageFormat) -> np.ndarray:
     """Every picture as 8-bit pixels: N, H, W, C."""
-    pixels = np.empty((len(examples.labels), form.height, form.width, form.channels), np.uint8)
+    pixels = np.empty((examples.count, form.height, form.width, form.channels), np.uint8)
 
     def fill(start: int, pictures: list[Picture]) -> None:
         for row, picture in enumerate(pictures, start):
@@ -122,16 +125,18 @@ def _conform(image: Image.Image, form: ImageFormat) -> Image.Image:
     mode, size = "RGB" if form.channels == 3 else "L", (form.width, form.height)
     if image.mode != mode:
         image = _eight_bit(image).convert(mode)
-    if image.size == size:
+    if image.size == size and (form.crop == 1 or form.resize is None):
         return image
     if form.resize is None:
         raise InputError(
             f"the image is {image.width}×{image.height}, but the first is {form.width}×{form.height}. "
             "Set data.image.size to resize them all"
         )
+    method, margin = Image.Resampling[form.interpolation.upper()], (1 - form.crop) / 2
     if form.resize == "crop":
-        return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
-    return image.resize(size, Image.Resampling.BILINEAR)
+        return ImageOps.fit(image, size, method, bleed=margin)
+    left, top = margin * image.width, margin * image.height
+    return image.resize(size, method, (left, top, image.width - left, image.height - top))
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -1,21 +1,64 @@
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from automc.core import InputError
+from automc.data._cells import class_label, numbers
 from automc.data._examples import Examples
 
+Encoded = tuple[dict[str, np.ndarray], tuple[int | str, ...]]
+"""Each split's targets, and the names of the model's outputs, if they have any."""
 
-def encode_labels(
-    splits: Mapping[str, Examples], classes: Sequence[int | str] | None
-) -> tuple[dict[str, np.ndarray], tuple[int | str, ...]]:
-    """Each split's output indices, and the labels in output order: none if the labels are indices already."""
-    texts = {name: _texts(examples) for name, examples in splits.items()}
+
+def encode_labels(splits: Mapping[str, Examples], task: str, classes: Sequence[int | str] | None) -> Encoded:
+    """A split without labels gets a row of no targets for each example."""
+    empty = {name: np.zeros((examples.count, 0), np.float32) for name, examples in splits.items()}
+    labelled = {name: examples for name, examples in splits.items() if examples.labels}
+    if not labelled:
+        return empty, tuple(classes or ())
+    targets, names = _classes(labelled, classes) if task == "classification" else _values(labelled, task, classes)
+    return empty | targets, names
+
+
+def _values(splits: Mapping[str, Examples], task: str, classes: Sequence[int | str] | None) -> Encoded:
+    targets = {}
+    for name, examples in splits.items():
+        columns = dict(examples.labels)
+        if "" in columns and isinstance(columns[""][0], list):
+            columns = _spread(columns[""], examples)
+        if classes and "" not in examples.labels:
+            if set(classes) != columns.keys():
+                raise InputError(f"data.classes must list the label columns, in the outputs' order: {_some(columns)}")
+            columns = {str(column): columns[str(column)] for column in classes}
+        values = [numbers(cells, examples.locate, f"the label {column!r}") for column, cells in columns.items()]
+        targets[name] = np.column_stack(values)
+        if task == "multilabel" and len(wrong := np.argwhere(~np.isin(targets[name], (0, 1)))):
+            row, at = wrong[0].tolist()
+            found = f"{list(columns)[at]!r} is {targets[name][row, at]:g}"
+            raise InputError(f"{examples.locate(row)}: the label {found}, but multilabel takes only 0 and 1")
+    return targets, tuple(classes or filter(None, examples.labels))
+
+
+def _spread(rows: list[Any], examples: Examples) -> dict[str, list[Any]]:
+    """A vector for each example, as a column for each of its places."""
+    for row, values in enumerate(rows):
+        if not isinstance(values, list) or len(values) != len(rows[0]):
+            raise InputError(f"{examples.locate(row)}: the target must have {len(rows[0])} values, as the first has")
+    return {str(at): list(cells) for at, cells in enumerate(zip(*rows, strict=True))}
+
+
+def _classes(splits: Mapping[str, Examples], classes: Sequence[int | str] | None) -> Encoded:
+    labels = {name: _one_column(examples) for name, examples in splits.items()}
+    texts = {name: _texts(labels[name], examples) for name, examples in splits.items()}
+    first = next(iter(splits))
     if classes:
         complaint = f"is not in data.classes ({_some(classes)})"
-    elif any(isinstance(label, str) for label in splits["train"].labels):
-        classes = sorted(set(texts["train"]))
-        complaint = f"is not in the training data ({_some(classes)}). If it is a class, list them all in data.classes"
+    elif all(isinstance(label, str) for label in labels[first]):
+        classes = sorted(set(texts[first]))
+        _refuse_respellings(classes)
+        where = "training" if first == "train" else first
+        complaint = f"is not in the {where} data ({_some(classes)}). If it is a class, list them all in data.classes"
     else:
         complaint = "is not an output index (0, 1, 2, ...). List the labels in output order in data.classes"
 
@@ -33,14 +76,29 @@ def encode_labels(
         targets[name] = np.array([outputs.get(text, -1) for text in texts[name]], np.int64)
         if targets[name].min() < 0:
             row = int(targets[name].argmin())
-            raise InputError(f"{examples.locate(row)}: the label {examples.labels[row]!r} {complaint}")
+            raise InputError(f"{examples.locate(row)}: the label {labels[name][row]!r:.60} {complaint}")
     return targets, tuple(classes or ())
 
 
-def _texts(examples: Examples) -> list[str]:
+def _one_column(examples: Examples) -> list[Any]:
+    (column, cells), *others = examples.labels.items()
+    if others:
+        raise InputError(f"data.label matches {len(others) + 1} columns. Name one, or set `task: multilabel`")
+    # A folder's name is text even where it is a number, as in torchvision.
+    return list(map(class_label, cells)) if column else cells
+
+
+def _refuse_respellings(classes: Iterable[int | str]) -> None:
+    seen: dict[str, int | str] = {}
+    for label in classes:
+        if (other := seen.setdefault(str(label).strip().casefold(), label)) != label:
+            raise InputError(f"The labels {other!r} and {label!r} look alike. If both are classes, set data.classes")
+
+
+def _texts(labels: list[Any], examples: Examples) -> list[str]:
     """The labels as text, so that 7, 7.0 and "7" are the same."""
     texts = []
-    for row, label in enumerate(examples.labels):
+    for row, label in enumerate(labels):
         if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
             texts.append(str(int(label)))
         elif isinstance(label, str) and label.strip():

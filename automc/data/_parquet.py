@@ -1,41 +1,35 @@
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from automc.core import InputError
-from automc.data._examples import Examples, Picture
+from automc.data._examples import Picture
+from automc.data._table import Table
 
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def read_parquet(paths: Sequence[Path], label: str) -> Examples:
-    """Files with a column of encoded images and a column of labels."""
-    labels: list[object] = []
-    starts, columns = [], []
-    for path in paths:
-        with _opened(path) as file:
-            schema = file.schema_arrow
-            if label not in schema.names:
-                raise InputError(f"{path} has no column {label!r}. Set data.label to one of: {', '.join(schema.names)}")
-            columns.append(_image_column(schema, label, path))
-            starts.append(len(labels))
-            labels += file.read([label])[label].to_pylist()
+def read_parquet(path: Path) -> Table:
+    with _opened(path) as file:
+        schema, rows = file.schema_arrow, file.metadata.num_rows
+    images = _image_column(schema, path)
 
-    def locate(row: int) -> str:
-        index = bisect_right(starts, row) - 1
-        return f"{paths[index]}, row {row - starts[index]}"
+    def cells(name: str) -> list[Any]:
+        with _opened(path) as file:
+            return file.read([name])[name].to_pylist()
 
     def pictures() -> Iterator[Picture]:
-        for path, column in zip(paths, columns, strict=True):
-            with _opened(path) as file:
-                for batch in file.iter_batches(256, columns=[column]):
-                    yield from (_picture(cell, path) for cell in batch[column].to_pylist())
+        with _opened(path) as file:
+            for batch in file.iter_batches(256, columns=[images]):
+                yield from (_picture(cell, path) for cell in batch[images].to_pylist())
 
-    return Examples(labels, locate, pictures)
+    # pandas stores an index that is not a plain range as a column.
+    names = [name for name in schema.names if not name.startswith("__index_level_")]
+    return Table(path, names, rows, cells, lambda row: f"{path}, row {row}", pictures if images else None)
 
 
 @contextmanager
@@ -47,17 +41,13 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).strip()}") from None
 
 
-def _image_column(schema: pa.Schema, label: str, path: Path) -> str:
-    found = [field.name for field in schema if field.name != label and _holds_files(field.type)]
-    if len(found) == 1:
-        return found[0]
+def _image_column(schema: pa.Schema, path: Path) -> str | None:
+    found = [field.name for field in schema if _holds_files(field.type)]
     if "image" in found:
         return "image"
-    if found:
+    if len(found) > 1:
         raise InputError(f"{path} has several columns of images ({', '.join(found)}). Name the right one 'image'")
-    raise InputError(
-        f"{path} has no column of images (binary, or a struct of bytes and path) among: {', '.join(schema.names)}"
-    )
+    return found[0] if found else None
 
 
 def _holds_files(kind: pa.DataType) -> bool:

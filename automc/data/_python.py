@@ -29,7 +29,7 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def read_python(source: Any, name: str) -> Examples:
+def read_python(source: Any, name: str, unlabelled: bool) -> Examples:
     """Materialise a Dataset, a DataLoader or an iterable of (inputs, target)."""
     where = f"The {name} data"
     labels: list[Any] = []
@@ -40,6 +40,7 @@ def read_python(source: Any, name: str) -> Examples:
         stream, count = batches(source)
         for batch in stream:
             inputs, targets = unpack(batch)
+            targets = [None] * len(inputs) if targets is None else targets
             if isinstance(inputs, list) and isinstance(inputs[0], Image.Image):
                 pictures += inputs
                 size += sum(4 * image.width * image.height for image in inputs)
@@ -59,9 +60,10 @@ def read_python(source: Any, name: str) -> Examples:
     def locate(row: int) -> str:
         return f"{where}, row {row}"
 
+    columns = {} if unlabelled or all(label is None for label in labels) else {"": labels}
     if not parts:
-        return Examples(labels, locate, lambda: iter(pictures))
-    return Examples(labels, locate, arrays=tree_map(lambda *arrays: np.concatenate(arrays), *parts))
+        return Examples(len(labels), columns, locate, lambda: iter(pictures))
+    return Examples(len(labels), columns, locate, arrays=tree_map(lambda *arrays: np.concatenate(arrays), *parts))
 
 
 def _array(leaf: Any) -> np.ndarray:

@@ -21,6 +21,7 @@ class Split:
     arrays: Any
     """The inputs: a nest of arrays with a row for each example. Those with four axes are N, H, W, C."""
     labels: np.ndarray
+    """Each example's output index, or its row of values. That row is empty in data without labels."""
     augmentations: tuple[str, ...] = ()
     normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The mean and std of each channel, where the inputs are 8-bit pixels."""
@@ -38,14 +39,17 @@ class Split:
 
     @property
     def targets(self) -> Tensor:
-        """Each example's output index."""
         return torch.tensor(self.labels)
+
+    @property
+    def labelled(self) -> bool:
+        return self.labels.size > 0
 
     def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Tensor]:
         """The preprocessed inputs and the targets of some rows. Given a generator, each is augmented from it."""
         index = rows.numpy()
         inputs = tree_map(lambda array: self._preprocess(array.take(index, axis=0), augment), self.arrays)
-        return inputs, torch.from_numpy(self.labels.take(index))
+        return inputs, torch.from_numpy(self.labels[index])
 
     def resized(self, size: int) -> "Split":
         """The same examples, with each batch resized to a square."""
@@ -69,4 +73,7 @@ class Split:
         images = images.permute(0, 3, 1, 2)
         if self.size is not None and images.shape[2:] != (self.size, self.size):
             images = functional.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
-        return images.contiguous(memory_format=torch.channels_last if self.channels_last else torch.contiguous_format)
+        if self.channels_last:
+            return images.contiguous(memory_format=torch.channels_last)
+        # Grey images count as contiguous in both layouts, and only a copy resets the strides that convolutions go by.
+        return images.clone(memory_format=torch.contiguous_format)

@@ -5,13 +5,14 @@ from time import perf_counter
 
 import torch
 from onnx import ModelProto
+from torch import Tensor
 
 from automc.core import AutomcError, InputError, Metrics
 from automc.engine._inputs import Inputs
 from automc.engine._scoring import predict
 from automc.engine._workload import Baseline, Subject
 from automc.graph import count_macs, count_params
-from automc.models import forward
+from automc.models import forward, has_weights
 from automc.reward import Goal
 from automc.runtimes import Session, export_float, serialise, time_in_turn
 
@@ -36,16 +37,10 @@ def measure_baseline(inputs: Inputs) -> Measured:
     seconds_per_example = (perf_counter() - started) * cores / len(subject.validation)
     score = task.score(outputs, subject.validation.targets)
 
-    may_be_untrained = config.space is None and not (config.model and config.model.weights)
-    near_chance = task.near_chance(outputs, subject.validation.targets)
-    # Random weights can beat chance by luck, so only a model that was passed in is taken at its score.
-    pretrained = not near_chance and not (may_be_untrained and inputs.source)
-    if near_chance and not may_be_untrained:
-        raise InputError(
-            f"The model scores {score:.1f} on the validation set, which is near chance. "
-            "Check model.weights, the order of the labels (data.classes) and the preprocessing (data.image)"
-        )
-    if not pretrained and config.train.epochs == 0:
+    pretrained = _is_trained(inputs, outputs, score)
+    if not pretrained and not subject.train.labelled:
+        raise InputError("The model is untrained, and the training data has no labels to learn from")
+    if not pretrained and config.train.epochs == 0 and not config.pretrain:
         raise InputError("The model is untrained, and train.epochs=0 would leave it so")
     session = Session(file, config.target.threads)
     (latency,) = time_in_turn([(session, subject.inputs(config.target.batch_size))], _TIMING_SECONDS)
@@ -59,6 +54,28 @@ def measure_baseline(inputs: Inputs) -> Measured:
         raise InputError(str(error)) from error
     baseline = Baseline(file, free_batch, outputs, pretrained, seconds_per_example)
     return Measured(baseline, graph, goal, _warnings(inputs, pretrained, score))
+
+
+def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
+    """Refuses a model that should be, and is not."""
+    config, model = inputs.config, inputs.config.model
+    if config.data.unlabelled:
+        return True
+    if config.pretrain and not inputs.trained_here:
+        return False
+    near_chance = inputs.task.near_chance(outputs, inputs.subject.validation.targets)
+    if config.space is None and not inputs.trained_here and not (model and has_weights(model)):
+        # Random weights can beat chance by luck, so only a model that was passed in is taken at its score.
+        return not near_chance and not inputs.source
+    if near_chance:
+        advice = (
+            "Raise pretrain.epochs or search.time, change train.lr, or scale the data"
+            if inputs.trained_here
+            else "Check model.weights, the order of the labels (data.classes) and the preprocessing (data.image). "
+            "A model without weights needs `pretrain`"
+        )
+        raise InputError(f"The model scores {score:.1f} on the validation set, which is near chance. {advice}")
+    return True
 
 
 def _export(subject: Subject, batch_size: int) -> tuple[ModelProto, bool]:
@@ -79,8 +96,8 @@ def _export(subject: Subject, batch_size: int) -> tuple[ModelProto, bool]:
 
 
 def _warnings(inputs: Inputs, pretrained: bool, score: float) -> tuple[str, ...]:
-    warnings = []
-    if pretrained and inputs.data.default_split:
+    warnings = list(inputs.warnings)
+    if pretrained and inputs.data.default_split and not (inputs.trained_here or inputs.config.data.unlabelled):
         warnings.append(
             "The validation set is a share of the training data, which the pretrained model has probably seen. "
             "Its scores are then too high; set data.validation."

@@ -18,13 +18,13 @@ from automc.policies import training_hooks
 from automc.runtimes import Session
 from automc.tasks import Task
 from automc.trainers import (
-    LEARNING_RATES,
     Distillation,
     Recipe,
     Report,
     Stint,
     Teacher,
     bfloat16_is_faster,
+    default_rate,
     run_on_ray_train,
     train,
 )
@@ -67,7 +67,7 @@ class FineTuner:
         optimizer = self._workload.optimizer if settings.optimizer == "auto" else settings.optimizer
         if self._bfloat16 is None:
             self._bfloat16 = bfloat16_is_faster(subject.model, subject.inputs(batch_size))
-        lr = settings.lr or math.sqrt(math.prod(LEARNING_RATES[optimizer]))
+        lr = settings.lr or default_rate(optimizer)
         kept = {
             module: surgery.kept.get(f"{layer}.weight", {}).get(0) for module, layer in self._workload.features.items()
         }

@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves
 from automc.config import Config, code_digest, function_digest, load_code
 from automc.core import Choice, InputError
 from automc.data import Data, Split, load_data
+from automc.engine._targets import choose_task, with_targets
 from automc.engine._workload import Subject
-from automc.models import build_model, forward, load_weights_file, weights_digest
+from automc.models import as_built, build_model, forward, image_settings, load_source, load_weights_file, weights_digest
 from automc.reward import Reward
 from automc.runtimes import ONNX_SIZE_LIMIT
-from automc.tasks import TASKS, Task
+from automc.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Inputs:
     reward: Reward | None
     identity: dict[str, str]
     """What a resumed search must share with the one before, by config key."""
+    warnings: tuple[str, ...]
+    trained_here: bool = False
+    """Whether `pretrain` has been done."""
 
 
 def load_inputs(
@@ -41,16 +45,17 @@ def load_inputs(
     if reward is not None and not callable(reward):
         raise InputError(f"The reward must be a function of (candidate, baseline), not a {type(reward).__name__}")
     reference = config.model.source if config.model and model is None else None
-    model = _load_model(config, model)
-    loaded = _load_data(config, data)
-    task = TASKS[config.task]()
-    subject = _in_a_layout_that_works(Subject(model, loaded.train, loaded.validation))
-    with torch.no_grad():
-        outputs = forward(model, subject.inputs(2))
-    for split in filter(None, (loaded.train, loaded.validation, loaded.test)):
-        task.check(outputs, split.targets, len(loaded.classes))
-    source = load_code(reference, "model.source") if reference else None
-    return Inputs(config, task, subject, source, loaded, reward, _identity(config, reference, model, loaded, reward))
+    task, model = choose_task(config), _load_model(config, model)
+    image_defaults = {}
+    if reference and config.model:
+        image_defaults = image_settings(config.model, model)
+        config = config.model_copy(update={"model": as_built(config.model, model)})
+    loaded = _load_data(config, data, image_defaults)
+    subject = _in_a_layout_that_works(Subject(model, loaded.train, loaded.validation), loaded.warnings)
+    subject, loaded = with_targets(config, task, subject, loaded)
+    source = load_source(reference) if reference else None
+    identity = _identity(config, reference, model, loaded, reward)
+    return Inputs(config, task, subject, source, loaded, reward, identity, loaded.warnings)
 
 
 def _load_model(config: Config, given: nn.Module | None) -> nn.Module:
@@ -80,18 +85,18 @@ def _load_model(config: Config, given: nn.Module | None) -> nn.Module:
     return model
 
 
-def _load_data(config: Config, given: Mapping[str, Any] | None) -> Data:
+def _load_data(config: Config, given: Mapping[str, Any] | None, image_defaults: Mapping[str, Any]) -> Data:
     """Where the image size is searched, images are decoded at the largest."""
     sizes = next((each for each in config.hyperparameters() if each.name == "data.image.size"), None)
     if sizes is None or config.data.image.size is None:
-        return load_data(config.data, config.seed, given)
+        return load_data(config.data, config.seed, given, config.task, image_defaults)
     largest = max(sizes.options) if isinstance(sizes, Choice) else int(sizes.high)
-    data = load_data(config.fixed({sizes.name: largest}).data, config.seed, given)
+    data = load_data(config.fixed({sizes.name: largest}).data, config.seed, given, config.task, image_defaults)
     splits: dict[str, Any] = {name: getattr(data, name) for name in ("train", "validation", "test")}
     return replace(data, **{name: split and split.resized(config.data.image.size) for name, split in splits.items()})
 
 
-def _in_a_layout_that_works(subject: Subject) -> Subject:
+def _in_a_layout_that_works(subject: Subject, hints: tuple[str, ...]) -> Subject:
     def plain(split: Split) -> Split:
         return replace(split, channels_last=False)
 
@@ -104,14 +109,14 @@ def _in_a_layout_that_works(subject: Subject) -> Subject:
         except Exception as error:  # The user's forward may raise anything.
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
     shapes = ", ".join(f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tree_leaves(inputs))
-    raise InputError(f"The model cannot take a batch of the data, {shapes}: {cause}")
+    raise InputError("\n".join([f"The model cannot take a batch of the data, {shapes}: {cause}", *hints[:1]]))
 
 
 def _identity(
     config: Config, source: str | None, model: nn.Module, data: Data, reward: Reward | None
 ) -> dict[str, str]:
     values = {
-        **{key: getattr(config, key) for key in ("seed", "task", "metric")},
+        **{key: getattr(config, key) for key in ("seed", "task", "metric", "pretrain")},
         **{f"goal.{key}": value for key, value in config.goal.model_dump(exclude={"reward"}).items()},
         **{f"target.{key}": value for key, value in config.target.model_dump().items()},
         **{f"methods.{key}": value for key, value in config.methods.model_dump().items()},

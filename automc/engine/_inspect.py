@@ -5,7 +5,6 @@ from automc.core import FLOAT_BITS, Inspection, LayerFacts
 from automc.engine._baseline import measure_baseline
 from automc.engine._inputs import load_inputs
 from automc.engine._survey import find_menu
-from automc.policies import unit_of
 from automc.runtimes import Kernel, hardware, time_kernels
 from automc.search_spaces import DENSE, Menu, excluded_layers
 
@@ -40,7 +39,7 @@ def inspect(config: Config) -> Inspection:
             latency_ms=times[kernels[name, False]].work * layer.calls,
             int8_latency_ms=times[kernels[name, True]].work * layer.calls,
             group=group.name if group else None,
-            widths=tuple(width * unit_of(group) for width in widths[group.name] if width) if group else (),
+            widths=tuple(width * group.unit for width in widths[group.name] if width) if group else (),
             block=blocks.get(name),
             bits=bits,
             activation_bits=tuple(sorted({*narrow, *(each for each in bits if each == FLOAT_BITS)})),

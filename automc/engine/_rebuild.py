@@ -27,11 +27,11 @@ def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Modul
             raise InputError(
                 f"Pass the original architecture as `model`, or trust_code=True to import {manifest.source}"
             )
-        model = build_model(ModelConfig(source=manifest.source, args=manifest.args))
+        model = build_model(ModelConfig(source=manifest.source, args=manifest.args), download=False)
     elif not isinstance(model, nn.Module):
         raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}")
     try:
-        rebuilt = restore(_unwrapped(model), artifact)
+        rebuilt = restore(deepcopy(_unwrapped(model)).cpu(), artifact)
     except (KeyError, IndexError, AttributeError, RuntimeError) as error:
         raise InputError(f"The model is not the architecture that {folder} was compressed from: {error}") from None
     setattr(rebuilt, _ORIGIN, (artifact.policy, manifest))

@@ -18,6 +18,7 @@ from automc.engine._closing import score_on_test, time_again
 from automc.engine._inputs import Inputs, load_inputs
 from automc.engine._ledger import Ledger
 from automc.engine._phases import check_plan, run_applied, run_phases
+from automc.engine._pretraining import pretrain
 from automc.engine._schedule import Schedule
 from automc.engine._standings import BASELINE, Standings
 from automc.engine._survey import Survey, check_menu, find_menu, survey
@@ -50,6 +51,10 @@ def run_search(
     with progress:
         progress.phase("Loading the model and the data")
         inputs = load_inputs(config, model, data, reward)
+        identity = inputs.identity | ({"policy": sha256(to_json(request)).hexdigest()} if request else {})
+        if config.pretrain:
+            progress.phase("Training the baseline")
+            inputs = pretrain(inputs, folder.pretrained(identity), clock.left())
         progress.phase("Measuring the baseline")
         measured = measure_baseline(inputs)
         menu, applied = find_menu(inputs, measured), None
@@ -58,14 +63,17 @@ def run_search(
             menu = replace(menu, knobs=())
         else:
             check_menu(config, menu)
-        with folder.claim(inputs.identity | ({"policy": sha256(to_json(applied)).hexdigest()} if applied else {})):
+        with folder.claim(identity):
+            if inputs.trained_here:
+                folder.save_pretrained(save_weights(inputs.subject.model))
             for warning in measured.warnings:
                 progress.warn(warning)
             before = folder.summary() if folder.trials() else None
             if before and _is_finished(before, config):
                 summary = before
             else:
-                if before:
+                # An interrupted `apply` has kept none of its training, so it has all of its time again.
+                if before and (not applied or before.trials.completed):
                     clock.resume(before.seconds, before.phases)
                 summary = _run(inputs, measured, menu, earlier, applied, folder, clock, progress, before)
     progress.close(summary)

@@ -49,7 +49,7 @@ def doubts(schedule: Schedule) -> list[str]:
         found.append(f"Fine-tuning failed, in trial {failed[-1].number}: {failed[-1].error}")
     if best and best.number == BASELINE and any(trial.metrics for trial in schedule.ledger.standings.attempts):
         found.append("No trial did better for the goal than the baseline. Raise search.time, or relax the goal.")
-    if best and best.fidelity == "short" and epochs != "auto":
+    if best and (best.fidelity == "short" or best.origin == "applied") and epochs != "auto":
         done = best.examples / len(schedule.survey.workload.subject.train)
         if done < 0.99 * epochs:
             found.append(f"Time ran out for the best trial after {done:.1f} of its {epochs:g} epochs.")

@@ -13,6 +13,7 @@ from automc.core import Manifest, Scheme
 from automc.data import Split
 from automc.engine._signature import describe_inputs
 from automc.graph import Structure
+from automc.models import forward
 from automc.policies import RANKINGS, Ranking
 from automc.tasks import Task
 
@@ -51,6 +52,9 @@ class Subject:
 
     def rank(self, method: str, structure: Structure, task: Task, count: int) -> dict[str, Ranking]:
         inputs, targets = self._batch(count)
+        if not self.train.labelled:
+            with torch.no_grad():
+                targets = task.answers(forward(self.model, inputs))
         return RANKINGS[method](self.model, structure, inputs, lambda outputs: task.loss(outputs, targets))
 
     def _batch(self, count: int) -> tuple[Any, Tensor]:

@@ -24,6 +24,16 @@ class Group:
     producers: dict[str, Ids]
     readers: dict[str, Ids]
 
+    @property
+    def unit(self) -> int:
+        """The channels that the group's own layer loses with each step of its width: one from each equal part."""
+        return self.producers[self.name].shape[1]
+
+    @property
+    def narrowest(self) -> int:
+        """With one channel in each part, a grouped convolution would turn into a depthwise one."""
+        return min(self.unit, 2)
+
 
 def find_groups(lanes: LaneMap) -> tuple[dict[str, Group], dict[str, str]]:
     """The groups, and for each layer that is in none, the reason."""
@@ -40,7 +50,7 @@ def find_groups(lanes: LaneMap) -> tuple[dict[str, Group], dict[str, str]]:
         roots = list(positions)
         alike = all(root not in fixed and owners[root] == owners[roots[0]] for root in roots)
         named = any(name in group.producers for group in groups.values())
-        if alike and not named and len(roots) == len(lanes.layer_outputs[name]) > 1:
+        if alike and not named and len(roots) > 1:
             groups[name] = Group(name, len(roots), _rows(tensors, roots), _rows(outputs, roots), _rows(inputs, roots))
 
     grouped = {name for group in groups.values() for name in group.producers}

@@ -1,19 +1,20 @@
 """Follows every channel through a trace, to learn which channels can only be removed together.
 
 Each layer's output channels start new lanes. A sum joins the lanes that meet in it, a concatenation lines them up,
-and an operation that is not understood fixes them. This is the dependency graph of Fang et al. (DepGraph, 2023), kept
-for each channel instead of each layer, so that padded and concatenated tensors need no offsets.
+an operation on equal parts joins each part's nth lane, and one that is not understood fixes them. This is the
+dependency graph of Fang et al. (DepGraph, 2023), kept for each channel instead of each layer, so that padded and
+concatenated tensors need no offsets.
 """
 
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
 from automc.graph._layers import layer_of
+from automc.graph._rearranging import REARRANGEMENTS, keeps_order, layout, marked, rearranged
 from automc.graph._trace import Call, Value
 
 Ids = NDArray[np.int64]
@@ -21,19 +22,24 @@ Ids = NDArray[np.int64]
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "sqrt", "rsqrt", "erf", "maximum", "minimum"),
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid"),
-    *("hardtanh", "hardswish", "hardsigmoid", "clamp", "clip", "clone", "contiguous", "detach", "to", "float"),
+    *("hardtanh", "hardswish", "hardsigmoid", "clamp", "clip", "clone", "detach", "to", "float"),
     "zeros_like",
 }
-_REARRANGEMENTS = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim"),
-    *("getitem", "expand", "expand_as"),
-}
-_NORMS = {"batch_norm": 1, "instance_norm": 1, "prelu": 1, "layer_norm": -1, "rms_norm": -1}
+_NORMS = {"batch_norm": 1, "instance_norm": 1, "prelu": 1, "layer_norm": -1, "rms_norm": -1, "group_norm": 1}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 @dataclass(frozen=True)
 class _Lanes:
     axis: int
+    ids: Ids
+
+
+@dataclass(frozen=True)
+class _Folded:
+    """Channels that a reshape has spread over two axes, as in the middle of a shuffle."""
+
+    marks: Tensor
     ids: Ids
 
 
@@ -47,6 +53,9 @@ class LaneMap:
         """The lane of each index, along each axis of a parameter or buffer that runs over channels."""
         self.layer_inputs: dict[str, Ids] = {}
         self.layer_outputs: dict[str, Ids] = {}
+        self.parts: list[int] = []
+        """The number of equal parts in each split and fold. Narrowing must leave these as they are."""
+        self._folded: dict[Value, _Folded] = {}
         self._parents: list[int] = []
         self._fixed: list[tuple[Ids, str]] = []
         self._lanes: dict[Value, _Lanes] = {}
@@ -82,8 +91,16 @@ class LaneMap:
         for one, other in zip(first.tolist(), second.tolist(), strict=True):
             self._parents[self._root(other)] = self._root(one)
 
+    def _tie(self, ids: Ids, parts: int) -> Ids:
+        """Keeps equal parts equal. Returns the first."""
+        first, *others = np.split(ids, parts)
+        for other in others:
+            self._join(first, other)
+        return first
+
     def _fix(self, values: list[Value], reason: str) -> None:
-        self._fixed += [(self._lanes[value].ids, reason) for value in values if value in self._lanes]
+        for tracked in (self._lanes, self._folded):
+            self._fixed += [(tracked[value].ids, reason) for value in values if value in tracked]
 
     def _along(self, value: Value, axis: int) -> Ids:
         """The lanes along one axis of a value; fixed ones, if its channels lie elsewhere."""
@@ -105,7 +122,17 @@ class LaneMap:
         try:
             if name := layer_of(call):
                 self._lanes[call.outputs[0]] = self._layer(call, name)
-            elif any(value in self._lanes for value in call.inputs):
+            elif not any(value in self._lanes or value in self._folded for value in call.inputs):
+                return
+            elif call.name in REARRANGEMENTS:
+                self._rearrangement(call)
+            elif not self._folded.keys().isdisjoint(call.inputs):
+                raise _NotUnderstood
+            elif call.name in ("chunk", "split", "tensor_split"):
+                self._split(call)
+            elif call.name in _RECURRENT or call.name.startswith("conv_transpose"):
+                self._other_reader(call)
+            else:
                 self._lanes[call.outputs[0]] = self._operation(call)
         except _NotUnderstood:
             self._fix(call.inputs, f"its channels pass through `{call.name}`")
@@ -116,18 +143,45 @@ class LaneMap:
         axis = len(source.shape) - len(weight.shape) + 1
         groups = call.argument(6, "groups", 1) if call.name != "linear" else 1
         inputs = self._along(source, axis)
-        if groups == 1:
-            outputs = self._new(weight.shape[0])
-            self._own(weight, 1, inputs)
-        elif groups == len(inputs):
+        if 1 < groups == len(inputs):
             outputs = inputs.repeat(weight.shape[0] // groups)
         else:
-            outputs = self._new(weight.shape[0], "it is a grouped convolution")
-            self._fixed.append((inputs, "it feeds a grouped convolution"))
+            outputs = self._new(weight.shape[0])
+            self._tie(outputs, groups)
+            self._own(weight, 1, self._tie(inputs, groups))
         self._own(weight, 0, outputs)
         self._own(call.argument(2, "bias"), 0, outputs)
         self.layer_inputs[name], self.layer_outputs[name] = inputs, outputs
         return _Lanes(axis, outputs)
+
+    def _other_reader(self, call: Call) -> None:
+        """A transposed convolution or a recurrent layer, which can read fewer channels but keeps its own."""
+        source, *others = call.inputs
+        self._fix(others, f"its channels are the state of `{call.name}`")
+        if call.name in _RECURRENT:
+            weights = [value for value in others if ".weight_ih_l0" in f".{value.stored}"]
+            side, axis = 1, -1
+        else:
+            weights = others[:1] if call.argument(6, "groups", 1) == 1 else []
+            side, axis = 0, 1 - len(others[0].shape)
+        if not weights:
+            raise _NotUnderstood
+        for weight in weights:
+            self._own(weight, side, self._along(source, axis))
+
+    def _split(self, call: Call) -> None:
+        source, count = call.inputs[0], len(call.outputs)
+        if source not in self._lanes:
+            raise _NotUnderstood
+        lanes = self._lanes[source]
+        widths = {value.shape[lanes.axis] for value in call.outputs}
+        if widths == {len(lanes.ids)}:
+            self._lanes |= dict.fromkeys(call.outputs, lanes)
+        elif len(widths) == 1:
+            self._lanes |= dict.fromkeys(call.outputs, _Lanes(lanes.axis, self._tie(lanes.ids, count)))
+            self.parts.append(count)
+        else:
+            raise _NotUnderstood
 
     def _operation(self, call: Call) -> _Lanes:
         if len(call.outputs) != 1:
@@ -141,8 +195,6 @@ class LaneMap:
         lanes = self._lanes[call.inputs[0]]
         if call.name in _NORMS:
             return self._norm(call, lanes)
-        if call.name in _REARRANGEMENTS:
-            return self._rearrangement(call, lanes)
         if call.name in ("mean", "sum", "amax"):
             return self._reduction(call, lanes)
         if call.name == "pad":
@@ -176,30 +228,35 @@ class LaneMap:
         source, *parameters = call.inputs
         if lanes.axis != _NORMS[call.name] % len(source.shape) or any(len(value.shape) > 1 for value in parameters):
             raise _NotUnderstood
+        if call.name == "group_norm":
+            self._tie(lanes.ids, groups := call.argument(1, "num_groups"))
+            self.parts.append(groups)
         for value in parameters:
             if value.shape == lanes.ids.shape:
                 self._own(value, 0, lanes.ids)
         return lanes
 
-    def _rearrangement(self, call: Call, lanes: _Lanes) -> _Lanes:
-        """Makes the same call on a tensor of positions, to see where each channel goes."""
-        source = call.inputs[0]
-        if len(call.inputs) > 1 and call.name != "expand_as":
+    def _rearrangement(self, call: Call) -> None:
+        source, result = call.inputs[0], call.outputs[0]
+        others = call.inputs[1:]
+        if others and (call.name != "expand_as" or (source not in self._lanes and source not in self._folded)):
             raise _NotUnderstood
-        shape = [-1 if axis == lanes.axis else 1 for axis in range(len(source.shape))]
-        marked = torch.arange(len(lanes.ids)).view(shape).expand(source.shape).contiguous()
-        args, kwargs = tree_map_only(
-            Value, lambda value: marked if value is source else torch.empty(value.shape), (call.args, call.kwargs)
-        )
-        (moved,) = tree_leaves(call.function(*args, **kwargs))
-        varying = [axis for axis in range(moved.ndim) if moved.diff(dim=axis).any()]
-        if len(varying) != 1:
+        if folded := self._folded.get(source):
+            before, ids = folded.marks, folded.ids
+        else:
+            before, ids = marked(source.shape, self._lanes[source].axis), self._lanes[source].ids
+        marks = rearranged(call, before)
+        axes, positions = layout(marks)
+        each_once = np.array_equal(np.sort(positions, axis=None), np.arange(len(ids)))
+        if len(axes) == 1 and (each_once if folded else keeps_order(positions, len(ids))):
+            self._lanes[result] = _Lanes(axes[0], ids[positions])
+        elif len(axes) == 2 and each_once:
+            self._folded[result] = _Folded(marks, ids)
+            if not folded:
+                self._tie(ids[positions.ravel()], len(positions))
+                self.parts.append(len(positions))
+        else:
             raise _NotUnderstood
-        order = moved.movedim(varying[0], 0).reshape(moved.shape[varying[0]], -1)[:, 0].numpy()
-        # A slice or a shuffle picks channels by position, and pruning moves them.
-        if not np.array_equal(order, np.arange(len(lanes.ids)).repeat(len(order) // len(lanes.ids))):
-            raise _NotUnderstood
-        return _Lanes(varying[0], lanes.ids[order])
 
     def _reduction(self, call: Call, lanes: _Lanes) -> _Lanes:
         rank, reduced = len(call.inputs[0].shape), call.argument(1, "dim", call.kwargs.get("axis"))
@@ -221,7 +278,7 @@ class LaneMap:
 def _stored_axis(value: Value, from_end: int) -> tuple[Value, int]:
     """The parameter behind a view such as `gain[:, None, None]`, and its axis that runs over channels."""
     width, source = value.shape[from_end], value
-    while source.producer and source.producer.name in _REARRANGEMENTS and prod(source.shape) == width:
+    while source.producer and source.producer.name in REARRANGEMENTS and prod(source.shape) == width:
         source = source.producer.inputs[0]
     if source is not value and prod(source.shape) == width and width in source.shape:
         return source, source.shape.index(width)

@@ -69,7 +69,10 @@ def analyse(model: nn.Module, example: Any) -> Structure:
     experiment = _Experiment(model, example)
     for group in list(groups.values()):
         try:
-            experiment.run(narrowing({group: np.array([0])}, shapes))
+            surgery = narrowing({group: np.array([0])}, shapes)
+            experiment.run(surgery)
+            if lanes.parts and LaneMap(trace(operate(model, surgery), example)[0]).parts != lanes.parts:
+                raise ValueError("its channels are then divided differently")
         except Exception as error:  # The user's forward may raise anything.
             left_whole[group.name] = f"the model fails once it is narrowed: {str(error).partition(chr(10))[0]}"
             del groups[group.name]
@@ -89,16 +92,26 @@ class _Experiment:
     def __init__(self, model: nn.Module, example: Any) -> None:
         self._model, self._example = model, example
         self._shapes = [output.shape for output in self._outputs(model)]
+        try:
+            self._outputs(operate(model, Surgery()).train())
+            self._trains = True
+        except Exception:  # The user's forward may raise anything.
+            self._trains = False
 
     def run(self, surgery: Surgery) -> list[Tensor]:
-        outputs = self._outputs(operate(self._model, surgery))
+        model = operate(self._model, surgery)
+        outputs = self._outputs(model)
         if [output.shape for output in outputs] != self._shapes:
             raise ValueError("its output changes shape")
+        if self._trains:
+            # An auxiliary head runs only in training, where the trace has not seen it.
+            self._outputs(model.train())
         return outputs
 
     @torch.no_grad()
     def _outputs(self, model: nn.Module) -> list[Tensor]:
-        return forward(model, self._example)
+        with torch.random.fork_rng(devices=[]):
+            return forward(model, self._example)
 
 
 def _removable(branch: Branch, experiment: _Experiment) -> Block | None:

@@ -1,17 +1,48 @@
+from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
+from typing import Any
 
 from torch import nn
 
-from automc.config import ModelConfig, load_code
+from automc.config import ModelConfig, load_code, split_hub
 from automc.core import InputError
+from automc.models._hubs import HUBS
 from automc.models._weights import load_weights_file
 
 
-def build_model(config: ModelConfig) -> nn.Module:
+def load_source(source: str, download: bool = False) -> Callable[..., nn.Module]:
+    """With `download`, a library's model comes with its pretrained weights."""
+    if hub := split_hub(source):
+        return partial(HUBS[hub[0]][0], hub[1], download)
+    return load_code(source, "model.source")
+
+
+def image_settings(config: ModelConfig, model: nn.Module) -> dict[str, Any]:
+    """The values for `data.image` that come with a library's model."""
+    hub = split_hub(config.source or "")
+    return HUBS[hub[0]][1](hub[1], model, config.args) if hub else {}
+
+
+def as_built(config: ModelConfig, model: nn.Module) -> ModelConfig:
+    """With the arguments that torchvision chose because it loaded its weights, so that a rebuild needs no download."""
+    if not split_hub(config.source or ""):
+        return config
+    chosen = {name: getattr(model, name) for name in ("transform_input", "aux_logits") if hasattr(model, name)}
+    return config.model_copy(update={"args": config.args | chosen})
+
+
+def has_weights(config: ModelConfig) -> bool:
+    """Of code that builds a model, there is no telling."""
+    declined = not config.args.get("weights", True) or not config.args.get("pretrained", True)
+    return config.weights is not None or (split_hub(config.source or "") is not None and not declined)
+
+
+def build_model(config: ModelConfig, download: bool = True) -> nn.Module:
     """A new model on the CPU, in eval mode, with its weights loaded."""
     if config.source is None:
         raise InputError("model.source is missing: name the class or function that builds the model")
-    source = load_code(config.source, "model.source")
+    source = load_source(config.source, download and config.weights is None)
     if isinstance(source, nn.Module) or not callable(source):
         raise InputError(
             f"model.source: {config.source} is an instance of {type(source).__name__}; "
@@ -20,6 +51,8 @@ def build_model(config: ModelConfig) -> nn.Module:
     try:
         # Constructors often pop from the lists that they are given.
         model = source(**deepcopy(config.args))
+    except InputError:
+        raise
     except Exception as error:
         detail = str(error).partition("\n")[0]
         raise InputError(

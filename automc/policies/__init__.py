@@ -1,7 +1,7 @@
 """Applying a Policy: pruning, repair, quantization and sparsity."""
 
 from automc.policies._hooks import training_hooks
-from automc.policies._pruner import Pruned, Pruner, unit_of
+from automc.policies._pruner import Pruned, Pruner
 from automc.policies._ranking import RANKINGS, Ranking
 from automc.policies._rounding import outputs_with_int8
 from automc.policies._shipping import Shipment
@@ -17,5 +17,4 @@ __all__ = [
     "outputs_with_int8",
     "restore",
     "training_hooks",
-    "unit_of",
 ]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from automc.core import Policy, Scheme, Surgery
-from automc.graph import Group, Structure, operate
+from automc.graph import Structure, operate
 from automc.models import forward
 from automc.policies._affine import Affine
 from automc.policies._gptq import round_weights
@@ -23,11 +23,6 @@ from automc.policies._tap import tappable
 
 # This much of a layer's sparsity costs next to nothing at once, and the gradual schedule starts from there.
 _SPARSITY_BEFORE_TRAINING = 2 / 3
-
-
-def unit_of(group: Group) -> int:
-    """The channels that the group's own layer loses with each step of its width."""
-    return group.producers[group.name].shape[1]
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ class Pruner:
         removed = {
             name: np.array(rankings[name].order[: group.width - width])
             for name, group in structure.groups.items()
-            if name in policy.layers and (width := policy.layers[name].channels // unit_of(group)) < group.width
+            if name in policy.layers and (width := policy.layers[name].channels // group.unit) < group.width
         }
         surgery = structure.surgery(removed, blocks)
         model = operate(self._model, surgery)

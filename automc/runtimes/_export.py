@@ -95,7 +95,8 @@ def _fold(model: ModelProto) -> ModelProto:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
-        open_session(model.SerializeToString(), options)
+        # That fusion makes a new node, which would lack the layer's mark.
+        open_session(model.SerializeToString(), options, disabled_optimizers=["MatMul_BatchNormalization_Fusion"])
         folded = onnx.load(options.optimized_model_filepath)
     del folded.opset_import[:]
     folded.opset_import.extend(model.opset_import)

@@ -39,8 +39,8 @@ def session_options(threads: int) -> ort.SessionOptions:
     return options
 
 
-def open_session(file: bytes, options: ort.SessionOptions) -> ort.InferenceSession:
-    return ort.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+def open_session(file: bytes, options: ort.SessionOptions, **settings: Any) -> ort.InferenceSession:
+    return ort.InferenceSession(file, options, providers=["CPUExecutionProvider"], **settings)
 
 
 class Session:

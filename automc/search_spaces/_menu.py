@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from automc.config import SpaceConfig
 from automc.core import FLOAT_BITS, INT8, Cost, InputError, LayerPolicy, Point, Policy, Scheme
-from automc.graph import Structure
-from automc.policies import unit_of
+from automc.graph import Group, Structure
 from automc.search_spaces._offer import DENSE, make_offer
 
 REMOVED = 0
@@ -119,7 +118,7 @@ class Menu:
                 point[knob.name] = REMOVED
             elif layer and (knob.kind != "width" or knob.group):
                 wanted = {
-                    "width": layer.channels / unit_of(self.structure.groups[knob.group]) if knob.group else 0,
+                    "width": layer.channels / self.structure.groups[knob.group].unit if knob.group else 0,
                     "bits": layer.bits,
                     "activation_bits": layer.activation_bits,
                     "density": DENSE * (1 - layer.sparsity),
@@ -135,7 +134,7 @@ def build_menu(structure: Structure, space: SpaceConfig | None, scheme: Scheme, 
     excluded = excluded_layers(structure, space.exclude)
     step = _KERNEL_STEP if "latency_ms" in costs else _INT8_STEP if "size_bytes" in costs else 1
     knobs = {
-        name: Knob(f"{name}.channels", name, _widths(group.width, step // gcd(step, unit_of(group))), group=name)
+        name: Knob(f"{name}.channels", name, _widths(group, step // gcd(step, group.unit)), group=name)
         for name, group in structure.groups.items()
         if space.channels and excluded.isdisjoint(group.producers)
     }
@@ -178,8 +177,9 @@ def excluded_layers(structure: Structure, patterns: Iterable[str]) -> set[str]:
     return excluded
 
 
-def _widths(width: int, smallest_step: int) -> tuple[int, ...]:
+def _widths(group: Group, smallest_step: int) -> tuple[int, ...]:
     """Even steps of a power of two, and below the first of them a few halvings, for layers that are far too wide."""
+    width = group.width
     step = max(smallest_step, 1 << (-(-width // _MOST_STEPS) - 1).bit_length())
     halvings = (step >> times for times in (1, 2) if step >> times >= max(smallest_step, 4))
-    return tuple(sorted({*halvings, *range(step, width, step), width}))
+    return tuple(each for each in sorted({*halvings, *range(step, width, step), width}) if each >= group.narrowest)

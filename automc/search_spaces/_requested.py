@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from automc.config import SpaceConfig
 from automc.core import FLOAT_BITS, INT8, InputError, LayerPolicy, Policy, Request, Scheme
 from automc.graph import Structure
-from automc.policies import unit_of
 from automc.search_spaces._menu import excluded_layers
 
 
@@ -20,10 +19,10 @@ def requested_policy(request: Request, structure: Structure, space: SpaceConfig,
     for name, group in structure.groups.items():
         if request.prune is None:
             named = next((layer for layer in (name, *group.producers) if layer in given.layers), None)
-            if named and (named == name or structure.layers[named].outputs == group.width * unit_of(group)):
-                groups[name] = min(max(given.layers[named].channels // unit_of(group), 1), group.width)
+            if named and (named == name or structure.layers[named].outputs == group.width * group.unit):
+                groups[name] = min(max(given.layers[named].channels // group.unit, group.narrowest), group.width)
         elif excluded.isdisjoint(group.producers):
-            groups[name] = max(round(group.width * (1 - request.prune)), 1)
+            groups[name] = max(round(group.width * (1 - request.prune)), group.narrowest)
 
     layers = {}
     for name, (_, outputs) in structure.widths(groups).items():

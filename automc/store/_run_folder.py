@@ -15,6 +15,7 @@ from automc.store._trial_log import append_trial, read_trials
 _IDENTITY = "automc.json"
 _LOCK = ".automc.lock"
 _TRIALS = "trials.jsonl"
+_PRETRAINED = "baseline/model.safetensors"
 _SUMMARY = "summary.json"
 
 
@@ -97,6 +98,22 @@ class RunFolder:
 
     def baseline(self) -> bytes:
         return self._inside("baseline/model.onnx").read_bytes()
+
+    def save_pretrained(self, weights: bytes) -> None:
+        write_file(self._inside(_PRETRAINED), weights)
+
+    def pretrained(self, identity: dict[str, str]) -> bytes | None:
+        """The baseline's weights, if an earlier invocation trained them: training again would give another model."""
+        path, begun = self._inside(_PRETRAINED), bool(self.trials())
+        try:
+            require_identity(self._inside(_IDENTITY), identity)
+            if not path.is_file():
+                raise self._refusal(f"{path} is missing, so this search cannot resume")
+        except InputError:
+            if begun:
+                raise
+            return None
+        return path.read_bytes()
 
     def keep(self, name: str, artifact: Artifact) -> None:
         write_artifact(self._front(name), artifact)

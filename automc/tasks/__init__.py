@@ -1,8 +1,10 @@
 """Loss and metric."""
 
 from automc.tasks._classification import Classification
-from automc.tasks._task import Task
+from automc.tasks._multilabel import Multilabel
+from automc.tasks._regression import Regression
+from automc.tasks._task import AGREEMENT, Task
 
-TASKS: dict[str, type[Task]] = {"classification": Classification}
+TASKS: dict[str, type[Task]] = {"classification": Classification, "multilabel": Multilabel, "regression": Regression}
 
-__all__ = ["TASKS", "Task"]
+__all__ = ["AGREEMENT", "TASKS", "Task"]

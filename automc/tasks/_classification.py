@@ -1,10 +1,9 @@
-from math import sqrt
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from automc.core import InputError
+from automc.tasks._by_label import mean_over_labels
 from automc.tasks._task import Task
 
 
@@ -14,10 +13,17 @@ def _logits(outputs: list[Tensor]) -> Tensor:
     return values.clamp_min(1e-12).log() if is_softmax else values
 
 
+def _accuracy(outputs: list[Tensor], targets: Tensor) -> float:
+    return 100 * int((outputs[0].argmax(1) == targets).sum()) / len(targets)
+
+
 class Classification(Task):
     """The model's first output holds a logit, or a probability, for each class."""
 
-    metric = "accuracy"
+    metrics = ("accuracy", "f1", "auc")
+
+    def answers(self, outputs: list[Tensor]) -> Tensor:
+        return outputs[0].argmax(-1)
 
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
         return F.cross_entropy(_logits(outputs), targets)
@@ -28,25 +34,31 @@ class Classification(Task):
         return F.kl_div(ours, theirs, reduction="batchmean", log_target=True) * temperature**2
 
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:
-        return 100 * int((outputs[0].argmax(1) == targets).sum()) / len(targets)
-
-    def standard_error(self, score: float, examples: int) -> float:
-        # Laplace's rule, so that a perfect score on a few examples does not look certain.
-        share = (score / 100 * examples + 1) / (examples + 2)
-        return 100 * sqrt(share * (1 - share) / examples)
+        if self.metric not in ("f1", "auc"):
+            return _accuracy(outputs, targets)
+        classes = torch.arange(outputs[0].shape[1])
+        predicted = (
+            self.answers(outputs)[:, None] == classes if self.metric == "f1" else _logits(outputs).log_softmax(1)
+        )
+        return mean_over_labels(self.metric, targets[:, None] == classes, predicted)
 
     def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:
         """Chance is what the same predictions would score against shuffled labels, as in Cohen's kappa."""
         classes = outputs[0].shape[1]
+        if self.metric == "auc":
+            # A model may rank a rare class well, and never name it.
+            return self._ranks_by_chance(targets[:, None] == torch.arange(classes), _logits(outputs).log_softmax(1))
         predicted, true = (torch.bincount(x, minlength=classes) / len(x) for x in (outputs[0].argmax(1), targets))
         chance = 100 * float(predicted @ true)
         margin = max(0.05 * (100 - chance), 2 * self.standard_error(chance, len(targets)))
-        return self.score(outputs, targets) < min(chance + margin, (100 + chance) / 2)
+        return _accuracy(outputs, targets) < min(chance + margin, (100 + chance) / 2)
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
-        if not outputs or outputs[0].ndim != 2 or outputs[0].shape[1] < 2:
-            found = f"has the shape {tuple(outputs[0].shape)}" if outputs else "holds no tensor"
-            raise InputError(f"Classification needs a logit for each class, but the model's output {found}")
+        if outputs[0].ndim != 2 or outputs[0].shape[1] < 2:
+            raise InputError(
+                f"Classification needs a logit for each class, but the model's output has the shape "
+                f"{tuple(outputs[0].shape)}. For one logit that means yes or no, set `task: multilabel`"
+            )
         width = outputs[0].shape[1]
         if classes > width:
             raise InputError(f"The data has {classes} classes, but the model has only {width} outputs")

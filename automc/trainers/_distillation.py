@@ -25,10 +25,13 @@ class Distillation:
 
     def loss(self, task: Task, answers: list[Tensor], taught: list[Tensor], targets: Tensor) -> Tensor:
         """Both lists hold a model's outputs, and then its feature maps."""
-        count = len(answers) - len(self.features)
+        count = len(taught) - len(self.features)
+        # In training a model may have more outputs, as from an auxiliary head.
+        maps = answers[len(answers) - len(self.features) :]
         loss = task.divergence(answers[:count], taught[:count], self.temperature)
-        loss = loss + _LABEL_WEIGHT * task.loss(answers[:count], targets)
-        for ours, theirs, kept in zip(answers[count:], taught[count:], self.features.values(), strict=False):
+        if targets.numel():
+            loss = loss + _LABEL_WEIGHT * task.loss(answers[:count], targets)
+        for ours, theirs, kept in zip(maps, taught[count:], self.features.values(), strict=False):
             theirs = theirs if kept is None else theirs[:, list(kept)]
             # A searched width or image size leaves nothing to compare.
             if ours.shape == theirs.shape:

@@ -36,9 +36,11 @@ class Teacher:
     def __init__(self, model: Predictor, split: Split) -> None:
         self.model, self.split = model, split
         answers = model.predict(split.batch(torch.arange(1))[0])
-        self.remembers = len(split) * sum(2 * answer.numel() for answer in answers) <= _MEMORY_BYTES
+        self.remembers = (
+            len(split) * sum(_kept_as(answer).itemsize * answer.numel() for answer in answers) <= _MEMORY_BYTES
+        )
         rows = len(split) * self.remembers
-        self._answers = [torch.empty(rows, *answer.shape[1:], dtype=torch.bfloat16) for answer in answers]
+        self._answers = [torch.empty(rows, *answer.shape[1:], dtype=_kept_as(answer)) for answer in answers]
         self._known = torch.zeros(rows, dtype=torch.bool)
 
     def recall(self, rows: Tensor) -> list[Tensor]:
@@ -47,6 +49,11 @@ class Teacher:
                 answers[new] = output.to(answers.dtype)
             self._known[new] = True
         return [answers[rows] for answers in self._answers]
+
+
+def _kept_as(answer: Tensor) -> torch.dtype:
+    """Feature maps are large. Outputs are not, and a regression's need their digits."""
+    return torch.bfloat16 if answer.ndim > 2 else torch.float32
 
 
 def lessons(

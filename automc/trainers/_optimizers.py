@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from math import prod, sqrt
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ LEARNING_RATES = {"muon": (0.004, 0.01), "sgd": (0.003, 0.03), "adam": (3e-4, 3e
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ_STEPS = 4
 _ADAM_BESIDE_MUON = 0.3
+
+
+def default_rate(name: str) -> float:
+    return sqrt(prod(LEARNING_RATES[name]))
 
 
 def make_optimizers(name: str, model: nn.Module, lr: float, weight_decay: float) -> list[Optimizer]:

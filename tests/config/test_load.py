@@ -162,9 +162,8 @@ def test_a_mistake_is_named(override, words):
 @pytest.mark.parametrize(
     "override",
     [
-        *("task=regression", "task=tasks.py:Mine", "metric=f1", "pretrain={epochs: 3}", "target.opset=18"),
-        *("model.source=hf:org/bert", "model.source=timm:resnet18", "model.source=torchvision:resnet18"),
-        *("data.text=sentence", "data.label=none", "data.label=[a, b]", "data.augment=t.py:fn", "data.train=a.csv"),
+        *("task=detection", "task=tasks.py:Mine", "target.opset=18", "model.source=hf:org/bert"),
+        *("data.text=sentence", "data.augment=t.py:fn", "data.train=s3://bucket/a.csv"),
         "cluster.dashboard=false",
     ],
 )
@@ -250,7 +249,7 @@ def test_no_heavy_library_is_imported():
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/configs")
 def test_the_benchmark_configs_load_or_are_refused_as_unsupported():
     for path in SHARED.glob("*.yaml"):
-        if path.stem.endswith(("_latency", "_macs", "_size", "_imagenette")):
-            assert Path(load_config(path).model.source.rpartition(":")[0]).is_file()
+        if path.stem != "distilbert_sst2":
+            assert Path(load_config(path).data.train).parent.is_dir()
         else:
             assert "is not supported" in refusal(path)

@@ -51,7 +51,7 @@ def test_cifar_equals_a_plain_reading():
     ("train", "validation", "classes", "targets", "outputs"),
     [
         (["dog", "cat", "Zebra"], ["dog"], None, [2], ("Zebra", "cat", "dog")),
-        (["2", "10"], [2], None, [1], ("10", "2")),
+        (["2", "10"], [2], None, [2], ()),
         ([7, 3], ["7"], None, [7], ()),
         ([7.0, 3.0], [True], None, [1], ()),
         ([217, 0], ["217"], [217, "0"], [0], (217, "0")),
@@ -110,7 +110,7 @@ def test_a_bad_image_is_named_by_file_and_row(tmp_path, image, message):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("a.csv", "not supported"),
+        ("a.xlsx", "a.xlsx"),
         ("a.parquet", "cannot be read as Parquet"),
         ("table.parquet", "no column of images"),
         ("b-*.parquet", "data.train: no file matches"),
@@ -118,9 +118,9 @@ def test_a_bad_image_is_named_by_file_and_row(tmp_path, image, message):
     ],
 )
 def test_bad_files_are_refused(tmp_path, name, message):
-    for each in ("a.csv", "a.parquet"):
+    for each in ("a.xlsx", "a.parquet"):
         (tmp_path / each).write_text("x,label\n1,0\n")
-    pq.write_table(pa.table({"x": [1], "label": [0]}), tmp_path / "table.parquet")
+    pq.write_table(pa.table({"label": [0]}), tmp_path / "table.parquet")
     with pytest.raises(InputError, match=message):
         load(train=str(tmp_path / name))
 

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
+from automc.data import Split
 from tests.data.files import load, noise, pixels, whole
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -73,3 +74,8 @@ def test_the_default_split_is_a_stratified_partition(seed):
     assert torch.equal(data.validation.targets, labels[whole(data.validation)])
     assert len(data.train.targets.unique()) == len(counts)
     assert np.abs(np.bincount(data.validation.targets, minlength=len(counts)) - 0.2 * counts).max() < 2
+
+
+def test_grey_images_too_can_take_the_layout_that_view_needs():
+    split = Split(np.zeros((2, 8, 8, 1), np.float32), np.zeros(2, np.int64), channels_last=False)
+    assert torch.nn.Conv2d(1, 4, 3)(split.batch(torch.arange(2))[0]).is_contiguous()

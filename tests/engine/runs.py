@@ -6,6 +6,9 @@ import subprocess
 import sys
 
 import onnxruntime
+from typer.testing import CliRunner
+
+from automc.cli._app import app
 
 AUTOMC = [sys.executable, "-m", "automc"]
 
@@ -13,6 +16,13 @@ AUTOMC = [sys.executable, "-m", "automc"]
 def search(*arguments, expect=0):
     done = subprocess.run([*AUTOMC, "search", *arguments], capture_output=True, text=True, timeout=600)
     assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+def call(*arguments, expect=0):
+    """In this process, which saves the imports."""
+    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert done.exit_code == expect, done.output
     return done
 
 

@@ -4,18 +4,10 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from typer.testing import CliRunner
 
 import automc
-from automc.cli._app import app
 from tests.engine import toy
-from tests.engine.runs import accuracy_of, rows_of, summary_of
-
-
-def call(*arguments, expect=0):
-    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert done.exit_code == expect, done.output
-    return done
+from tests.engine.runs import accuracy_of, call, rows_of, summary_of
 
 
 def apply(*arguments, expect=0):

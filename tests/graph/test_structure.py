@@ -18,15 +18,17 @@ def assert_pruning_equals_masking(model, inputs, seed):
     """A channel that is gone must do what a channel that nothing reads does."""
     structure, random = analyse(model, inputs[:2]), np.random.default_rng(seed)
     removed = {
-        name: random.permutation(group.width)[: random.integers(1, group.width)]
+        name: random.permutation(group.width)[: random.integers(0, group.width - group.narrowest) + 1]
         for name, group in structure.groups.items()
     }
     masked = copy.deepcopy(model)
     with torch.no_grad():
         for name, channels in removed.items():
-            for layer, columns in structure.groups[name].readers.items():
-                if structure.layers[layer].groups == 1:
-                    masked.get_submodule(layer).weight[:, columns[channels].ravel()] = 0
+            for (key, axis), columns in structure.groups[name].tensors.items():
+                owner = masked.get_submodule(key.rpartition(".")[0])
+                reads = 0 if isinstance(owner, torch.nn.ConvTranspose2d) else 1
+                if axis == reads and "weight" in key and masked.state_dict()[key].ndim > 1:
+                    masked.get_parameter(key).index_fill_(axis, torch.from_numpy(columns[channels].ravel()), 0)
         pruned = operate(model, structure.surgery(removed, ()))
         torch.testing.assert_close(pruned(inputs), masked(inputs), atol=1e-4, rtol=1e-4)
     widths = structure.widths({name: structure.groups[name].width - len(gone) for name, gone in removed.items()})
@@ -45,6 +47,35 @@ def test_pruning_equals_masking_and_saves_the_predicted_macs(kind, seed):
     torch.testing.assert_close(model.state_dict(), before)
 
 
+@pytest.mark.parametrize(
+    ("kind", "layer", "unit"),
+    [
+        (nets.Chunked, "stem.0", 2),
+        (nets.Grouped, "stem.0", 2),
+        (nets.Grouped, "twos.0", 4),
+        (nets.Shuffled, "left.0", 1),
+        (nets.Shuffled, "mix.0", 1),
+        (nets.Upsampled, "stem.0", 1),
+        (nets.Recurrent, "embed", 1),
+    ],
+)
+def test_channels_are_followed_through_parts_and_into_other_kinds_of_layer(kind, layer, unit):
+    structure, *_ = assert_pruning_equals_masking(built(kind), images(4), seed=0)
+    assert structure.groups[layer].unit == unit
+
+
+def test_a_group_norm_loses_a_channel_from_each_of_its_groups():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 12, 1), torch.nn.GroupNorm(3, 12), torch.nn.Conv2d(12, 2, 1))
+    surgery = analyse(model, images(2)).surgery({"0": np.array([1])}, ())
+    assert surgery.kept["1.weight"] == {0: (0, 2, 3, 4, 6, 7, 8, 10, 11)}
+    assert operate(model, surgery)[1].num_channels == 9
+
+
+def test_a_recurrent_layers_macs_are_counted():
+    first, second = 4 * 8 * (16 + 8), 4 * 8 * (16 + 8)
+    assert count_macs(built(nets.Recurrent), images(2)) == 8 * (24 * 16 + 2 * first + 2 * second) + 16 * 4
+
+
 def test_a_residual_stream_is_one_group():
     groups = structure_of(nets.ResNet).groups
     assert set(groups["stem.0"].producers) == {"stem.0", "early.0.b.0"}
@@ -61,7 +92,13 @@ def test_channels_are_followed_through_padding():
 
 @pytest.mark.parametrize(
     ("kind", "layer", "reason"),
-    [(nets.HardCoded, "second.0", "narrowed"), (nets.Chunked, "stem.0", "chunk"), (nets.ResNet, "head", "output")],
+    [
+        (nets.HardCoded, "second.0", "narrowed"),
+        (nets.AuxiliaryHead, "stem.0", "narrowed"),
+        (nets.SwappedAtSix, "stem.0", "divided differently"),
+        (lambda: nets.Shuffled((-1, 2)), "left.0", "divided differently"),
+        (nets.ResNet, "head", "output"),
+    ],
 )
 def test_a_layer_that_stays_whole_has_a_reason(kind, layer, reason):
     structure = structure_of(kind)
@@ -104,8 +141,8 @@ def test_two_surgeries_compose():
 
 def test_awkward_models_are_never_pruned_wrongly(shared):
     for name, kind in runpy.run_path(shared / "models/awkward.py")["MODELS"].items():
-        # A layer norm's statistics change with its width, so masking is no reference for those.
-        if name not in ("fused_attention", "bare_parameter"):
+        # A layer or group norm's statistics change with its width, so masking is no reference for those.
+        if name not in ("fused_attention", "bare_parameter", "groupnorm_prelu"):
             torch.manual_seed(0)
             assert_pruning_equals_masking(kind().eval(), torch.randn(3, 1, 28, 28), seed=0)
 

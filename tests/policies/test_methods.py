@@ -127,6 +127,15 @@ def test_any_mix_of_formats_on_any_net_is_a_faithful_file(kind):
         assert error(outputs, small, images(37, 9)) < 0.06
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_linear_layer_before_a_batch_norm_is_packed(bias):
+    model = built(lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 256, bias), nn.BatchNorm1d(256), nn.ReLU()))
+    small, policy = applied(model, (4, 8, 0.0), Scheme())
+    file = file_of(small, policy)
+    assert len(file) < 192 * 256 / 2 + 8000
+    assert error(Session(file).predict(images(9))[0], small, images(9)) < 0.05
+
+
 def test_negative_and_dead_gains_survive_the_file():
     model = built(lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten()))
     small, policy = applied(model, (3, 8, 0.0), Scheme("codebook"))

@@ -1,0 +1,61 @@
+"""Models that a library builds by name, each with the preprocessing that its weights were trained for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from automc.core import InputError
+
+
+def _from_timm(name: str, download: bool, /, **args: Any) -> nn.Module:
+    try:
+        import timm
+    except ModuleNotFoundError:
+        raise InputError("model.source: a timm: model needs the timm package. Run `pip install timm`") from None
+    args.setdefault("pretrained", download)
+    return timm.create_model(name, **args)
+
+
+def _timm_images(name: str, model: nn.Module, args: dict[str, Any]) -> dict[str, Any]:
+    from timm.data import resolve_model_data_config
+
+    found = resolve_model_data_config(model, args)
+    channels, size, _ = found["input_size"]
+    return {
+        "size": args.get("img_size", size),
+        "channels": channels,
+        "mean": found["mean"][:channels],
+        "std": found["std"][:channels],
+        "resize": "stretch" if found["crop_mode"] == "squash" else "crop",
+        "crop": min(found["crop_pct"], 1.0),
+        "interpolation": found["interpolation"],
+    }
+
+
+def _from_torchvision(name: str, download: bool, /, **args: Any) -> nn.Module:
+    from torchvision.models import get_model
+
+    return get_model(name, **{"weights": "DEFAULT" if download else None} | args)
+
+
+def _torchvision_images(name: str, model: nn.Module, args: dict[str, Any]) -> dict[str, Any]:
+    from torchvision.models import get_model_weights
+
+    found = get_model_weights(name).verify(args.get("weights") or "DEFAULT").transforms()
+    if not hasattr(found, "crop_size"):
+        raise InputError(f"model.source: of torchvision's models only image classifiers are supported, not {name}")
+    return {
+        "size": found.crop_size[0],
+        "channels": 3,
+        "mean": found.mean,
+        "std": found.std,
+        "crop": min(found.crop_size[0] / found.resize_size[0], 1.0),
+        "interpolation": found.interpolation.value,
+    }
+
+
+HUBS: dict[str, tuple[Callable[..., nn.Module], Callable[[str, nn.Module, dict[str, Any]], dict[str, Any]]]] = {
+    "timm": (_from_timm, _timm_images),
+    "torchvision": (_from_torchvision, _torchvision_images),
+}

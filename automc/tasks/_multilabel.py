@@ -1,0 +1,67 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from automc.core import InputError
+from automc.tasks._by_label import mean_over_labels
+from automc.tasks._task import AGREEMENT, Task, as_columns, require_an_output_for_each
+
+_RESHAPING = (
+    "View",
+    "UnsafeView",
+    "Squeeze",
+    "Unsqueeze",
+    "Reshape",
+    "Clone",
+    "Select",
+    "Slice",
+    "Cat",
+    "Stack",
+    "ToCopy",
+)
+
+
+class Multilabel(Task):
+    """The model's first output holds a logit for each label, or a probability if it ends in a sigmoid."""
+
+    metrics = ("map", "f1", "auc")
+    _ends_in_sigmoid = False
+
+    def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
+        require_an_output_for_each(outputs, targets)
+        if self.metric != AGREEMENT and (targets == targets[0]).all():
+            raise InputError(f"All {len(targets)} examples of a split have the same labels")
+
+    def adapt(self, outputs: list[Tensor], targets: Tensor) -> None:
+        # Values alone would not tell: an untrained model's logits may all lie between 0 and 1.
+        step = outputs[0].grad_fn
+        while step and step.name().startswith(_RESHAPING):
+            step = step.next_functions[0][0]
+        self._ends_in_sigmoid = step is not None and step.name().startswith("Sigmoid")
+
+    def answers(self, outputs: list[Tensor]) -> Tensor:
+        return (self._logits(outputs) > 0).float()
+
+    def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(self._logits(outputs), targets, reduction="sum") / len(targets)
+
+    def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
+        ours, theirs = (self._logits(each) / temperature for each in (outputs, original))
+        yes, no = (
+            F.kl_div(F.logsigmoid(sign * ours), F.logsigmoid(sign * theirs), reduction="batchmean", log_target=True)
+            for sign in (1, -1)
+        )
+        return (yes + no) * temperature**2
+
+    def score(self, outputs: list[Tensor], targets: Tensor) -> float:
+        if self.metric == AGREEMENT:
+            # Most labels are absent, so a model that gave none would agree on most of them.
+            answers = self.answers(outputs)
+            return 100 * (1 - int((answers != targets).sum()) / max(int((answers + targets).sum()), 1))
+        predicted = self.answers(outputs) if self.metric == "f1" else as_columns(outputs)
+        return mean_over_labels(self.metric, targets > 0, predicted)
+
+    def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:
+        return self._ranks_by_chance(targets > 0, as_columns(outputs))
+
+    def _logits(self, outputs: list[Tensor]) -> Tensor:
+        return as_columns(outputs).logit(1e-7) if self._ends_in_sigmoid else as_columns(outputs)
