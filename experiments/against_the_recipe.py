@@ -10,6 +10,7 @@ import argparse
 import json
 import subprocess
 import sys
+from math import log
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -25,6 +26,16 @@ def run_recipe(folder: Path, depth: int, ratio: float, seconds: float, out: Path
         settings = {"--depth": depth, "--ratio": ratio, "--seconds": seconds if ratio else 0.001, "--out": out}
         arguments = [str(each) for pair in settings.items() for each in pair]
         subprocess.run([sys.executable, HERE / "hand_recipe.py", folder, *arguments], check=True)
+
+
+def solvers_policy(summary: dict[str, Any], trials: list[dict[str, Any]]) -> Any:
+    """Of the first proposals, which are made before any trial has been seen, the nearest to the winner's speed."""
+    first = sorted((trial for trial in trials if trial["origin"] == "solver"), key=lambda trial: trial["number"])[:5]
+
+    def distance(trial: dict[str, Any]) -> float:
+        return abs(log(trial["baseline_latency_ms"] / trial["metrics"]["latency_ms"] / summary["best"]["speedup"]))
+
+    return min(first, key=distance)["policy"]
 
 
 def describe_search(summary: dict[str, Any], trials: list[dict[str, Any]]) -> str:
@@ -61,9 +72,8 @@ def main() -> None:
         files[f"recipe, ratio {ratio:g}"], baseline = recipe / "model.onnx", recipe / "baseline.onnx"
     summary, trials = run(folder, "search", config, overrides, out / config), trials_of(out / config)
     if arguments.solver:
-        # The first proposal is made before any trial has been seen. It trains for all of the time.
         policy = out / f"{config}-solver-policy.json"
-        policy.write_text(json.dumps(min(trials, key=lambda trial: trial["number"])["policy"]))
+        policy.write_text(json.dumps(solvers_policy(summary, trials)))
         run(folder, "apply", config, ["--policy", str(policy), *overrides], out / f"{config}-solver")
         files["solver alone"] = out / f"{config}-solver/best/model.onnx"
     files["automc"] = out / config / "best/model.onnx"
