@@ -51,6 +51,19 @@ class Split:
         inputs = tree_map(lambda array: self._preprocess(array.take(index, axis=0), augment), self.arrays)
         return inputs, torch.from_numpy(self.labels[index])
 
+    def blended(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Each image with up to half of an augmented other mixed in (Zhang et al., mixup, 2018), and its own target.
+
+        A crop's empty borders occur in no real image, and a small model has no room to learn them. So only the
+        fainter image is cropped.
+        """
+        uncropped = replace(self, augmentations=tuple(name for name in self.augmentations if name != "crop"))
+        images, targets = uncropped.batch(rows, generator)
+        shares = torch.rand(len(rows), 1, 1, 1, generator=generator) / 2
+        if images.is_floating_point():
+            images.lerp_(self.batch(rows.roll(1), generator)[0], shares.to(images.dtype))
+        return images, targets
+
     def resized(self, size: int) -> "Split":
         """The same examples, with each batch resized to a square."""
         return replace(self, size=size)

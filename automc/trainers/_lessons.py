@@ -1,6 +1,6 @@
 """The endless stream of training batches, with the teacher's answers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,8 +12,10 @@ from automc.data import Split
 
 # The teacher costs up to half as much as the student's step, so its answers for plain examples are remembered.
 # They say so much about each example that a student takes several passes to run out of things to learn from them.
-_PASSES_FROM_MEMORY = 5
+_PASSES_FROM_MEMORY = 3
 _MEMORY_BYTES = 1_000_000_000
+# Blended images shift the batch statistics, so training ends on plain ones.
+_BLENDING_ENDS = 0.8
 # Batches are made several at a time, so that the teacher's threads and the student's seldom take turns.
 _CHUNK_BYTES = 4_000_000
 _MOST_BATCHES_IN_A_CHUNK = 8
@@ -57,12 +59,20 @@ def _kept_as(answer: Tensor) -> torch.dtype:
 
 
 def lessons(
-    split: Split, teacher: Teacher | None, batch_size: int, seed: int, start: int, rank: int, workers: int
+    split: Split,
+    teacher: Teacher | None,
+    batch_size: int,
+    seed: int,
+    start: int,
+    rank: int,
+    workers: int,
+    progress: Callable[[], float],
 ) -> Iterator[Lesson]:
     """This worker's share of each global batch, from `start` examples into the stream that `seed` gives.
 
     The first pass is not augmented, since an example that is seen for the first time cannot have been memorised.
-    Nor are the passes that the teacher answers from memory.
+    Nor are the passes that the teacher answers from memory. After those, a teacher is shown blended images: it is
+    too sure of its own training set to teach what it does with a new image (Beyer et al., 2022).
     """
     example_bytes = sum(tensor.nbytes for tensor in tree_leaves(split.batch(torch.arange(1))[0]))
     batches = min(max(_CHUNK_BYTES // (example_bytes * batch_size), 1), _MOST_BATCHES_IN_A_CHUNK)
@@ -71,17 +81,22 @@ def lessons(
     position = start
     for rows in _shuffled(len(split), batches * batch_size, seed, start):
         augmented = bool(split.augmentations) and position // len(split) >= (_PASSES_FROM_MEMORY if remembered else 1)
+        augmented &= teacher is None or progress() < _BLENDING_ENDS
         draws = [torch.Generator().manual_seed(seed + position) if augmented else None for _ in range(2)]
-        inputs, targets = split.batch(rows, draws[0])
+        inputs, targets = _shown(split, rows, draws[0]) if teacher else split.batch(rows, draws[0])
         taught = None
         if teacher and remembered and not augmented:
             taught = teacher.recall(rows[own.flatten()])
         elif teacher:
-            taught = teacher.model.predict(_take(teacher.split.batch(rows, draws[1])[0], own.flatten()))
+            taught = teacher.model.predict(_take(_shown(teacher.split, rows, draws[1])[0], own.flatten()))
         for index, mine in enumerate(own):
             answers = slice(index * len(mine), (index + 1) * len(mine))
             yield Lesson(_take(inputs, mine), targets[mine], taught and _take(taught, answers))
         position += len(rows)
+
+
+def _shown(split: Split, rows: Tensor, generator: torch.Generator | None) -> tuple[Any, Tensor]:
+    return split.blended(rows, generator) if generator else split.batch(rows)
 
 
 def _take(nest: Any, rows: Tensor | slice) -> Any:

@@ -73,7 +73,7 @@ def train(
     started, seen, progress = monotonic(), 0, 0.0
     recent: list[float] = []
     losses: list[tuple[int, float]] = []
-    for lesson in lessons(split, teacher, recipe.batch_size, recipe.seed, stint.start, rank, workers):
+    for lesson in lessons(split, teacher, recipe.batch_size, recipe.seed, stint.start, rank, workers, lambda: progress):  # noqa: B023
         model.zero_grad()
         loss = _loss(model, lesson, task, recipe) * len(lesson.targets) / recipe.batch_size
         loss.backward()

@@ -75,14 +75,13 @@ class Echo:
         return [inputs]
 
 
-@pytest.mark.parametrize("start", [0, 100 * 50])
-def test_the_teacher_answers_for_the_very_inputs_that_the_student_sees(start):
+@pytest.mark.parametrize(("start", "progress", "plain"), [(0, 0.0, True), (5000, 0.5, False), (5000, 0.9, True)])
+def test_the_teacher_answers_for_the_very_inputs_that_the_student_sees(start, progress, plain):
     split = split_of(50, ("crop", "flip"))
-    seen = list(itertools.islice(lessons(split, Teacher(Echo(), split), 10, 0, start, 0, 1), 20))
+    seen = list(itertools.islice(lessons(split, Teacher(Echo(), split), 10, 0, start, 0, 1, lambda: progress), 15))
     for lesson in seen:
         torch.testing.assert_close(lesson.taught[0].float(), lesson.inputs, atol=0.02, rtol=0.01)
-    distinct = len(torch.cat([lesson.inputs for lesson in seen]).unique(dim=0))
-    assert distinct > 100 if start else distinct == 50
+    assert len(torch.cat([lesson.inputs for lesson in seen]).unique(dim=0)) == (50 if plain else 150)
 
 
 def test_a_diverging_loss_is_an_error_that_names_the_rate():
