@@ -14,10 +14,11 @@ from automc.runtimes._fusion import fuse_convolutions
 from automc.runtimes._int8_plan import plan_int8
 from automc.runtimes._onnx_graph import Builder, attributes, marked_layer, replace_nodes
 from automc.runtimes._packing import Packer
+from automc.runtimes._projection import Projection, find_projections
 from automc.runtimes._weights import WeightWriter
 
 ACTIVATION_LEVELS = 255
-# The direct convolution kernels read channels in fours, so an RGB input is faster with a fourth, empty channel.
+# The direct convolution kernels read channels in fours, so an RGB input is faster with a fourth, idle channel.
 _CHANNEL_ALIGNMENT = 4
 
 
@@ -39,12 +40,14 @@ def quantize(
     unpacking = Builder(result.graph, "packed")
     packer = Packer(unpacking)
     plan, writer = plan_int8(model.graph, layers), _Writer(result, ranges, packer if codings else None)
+    # Their weights would weigh on a file that is meant to be small.
+    projections = {} if codings else find_projections(model, plan.moving)
     for original in model.graph.node:
         name, coding = original.output[0], codings.get(marked_layer(original) or "")
         node = NodeProto()
         node.CopyFrom(original)
         if name in plan.moving:
-            writer.move(node)
+            writer.move(node, projections.get(name))
             continue
         if name in plan.layers:
             writer.convert_layer(node, coding)
@@ -77,13 +80,19 @@ class _Writer(Builder):
         elif node.output[0] not in self._written:
             self.nodes.append(node)
 
-    def move(self, node: NodeProto) -> None:
-        name, source = node.output[0], self._integer(node.input[0])
-        node.input[0], node.output[0] = source.name, self.fresh()
-        if node.op_type == "Pad":
-            node.input[2:3] = [source.grid[1]]
-        self.nodes.append(node)
-        self._integers[name] = _Integers(node.output[0], source.step, source.grid)
+    def move(self, node: NodeProto, projection: Projection | None) -> None:
+        name, source = node.output[0], self._integer(projection.source if projection else node.input[0])
+        if projection:
+            weight = self.add("DequantizeLinear", projection.weight, np.float32(1), np.int8(0))
+            projected = self.add("Conv", self._dequantize(source), weight, strides=projection.strides)
+            moved = self.add("QuantizeLinear", projected, *source.grid)
+        else:
+            moved = node.output[0] = self.fresh()
+            node.input[0] = source.name
+            if node.op_type == "Pad":
+                node.input[2:3] = [source.grid[1]]
+            self.nodes.append(node)
+        self._integers[name] = _Integers(moved, source.step, source.grid)
         self._offer_float(name, self._integers[name])
 
     def dequantized(self, name: str) -> str:
@@ -97,7 +106,8 @@ class _Writer(Builder):
         if missing and is_input and node.op_type == "Conv" and attributes(node).get("group", 1) == 1:
             padding = np.zeros((2, weight.ndim), np.int64)
             padding[1, 1] = missing
-            source = self.add("Pad", source, padding.ravel())
+            # Its weights are zeros, so a copy of any channel will do, and Gather is faster than Pad.
+            source = self.add("Gather", source, np.pad(np.arange(weight.shape[1]), (0, missing)), axis=1)
             self._ranges[source] = self._ranges[node.input[0]]
         integers = self._narrow(source, coding.input) if coding and coding.input else self._integer(source)
         bias = numpy_helper.to_array(self._floats[node.input[2]]) if any(node.input[2:]) else None

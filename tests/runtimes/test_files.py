@@ -36,7 +36,8 @@ def test_any_mix_of_int8_and_float_is_a_valid_and_faithful_file(kind, tmp_path):
         assert error(file, model) < 0.06
         kernels = kernels_of(file, tmp_path)
         integer = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
-        assert sum(kernels[name] for name in integer) == len(chosen)
+        projections = kind is nets.PaddedShortcut and "Pad" not in kernels
+        assert sum(kernels[name] for name in integer) == len(chosen) + projections
 
 
 @pytest.mark.parametrize("kind", [nets.ResNet, nets.PaddedShortcut])
@@ -44,6 +45,15 @@ def test_nothing_is_left_in_float_between_int8_layers(kind, tmp_path):
     kernels = kernels_of(file_of(built(kind)), tmp_path)
     assert kernels["QuantizeLinear"] == 1
     assert not kernels.keys() & {"DequantizeLinear", "Add", "Relu", "ReduceMean", "GlobalAveragePool"}
+
+
+def test_a_narrow_padded_shortcut_becomes_a_convolution_with_the_very_same_result(tmp_path, monkeypatch):
+    model = built(nets.PaddedShortcut)
+    projected = file_of(model)
+    monkeypatch.setattr("automc.runtimes._projection._MOST_WEIGHTS", 0)
+    moved = file_of(model)
+    assert ("Pad" in kernels_of(moved, tmp_path), "Pad" in kernels_of(projected, tmp_path)) == (True, False)
+    assert torch.equal(*(Session(file).predict(images(9, 9))[0] for file in (projected, moved)))
 
 
 def test_sums_do_not_saturate_without_vnni():

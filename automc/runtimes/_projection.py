@@ -1,0 +1,59 @@
+"""Finds padding of channels, with any subsampling before it, that a 1×1 convolution does faster.
+
+In the runtime's int8 layout a pixel's channels lie together, and Pad and Slice spend more on each pixel than an int8
+kernel does on multiplying a few channels by ones and zeros.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto, NodeProto, numpy_helper
+from onnx.shape_inference import infer_shapes
+
+from automc.runtimes._onnx_graph import attributes
+
+_MOST_WEIGHTS = 2048
+_TO_THE_END = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Projection:
+    source: str
+    weight: NDArray[np.int8]
+    strides: list[int]
+
+
+def find_projections(model: ModelProto, moving: Collection[str]) -> dict[str, Projection]:
+    """By the name of the padded tensor. `moving` names the results of the nodes that only move integers."""
+    nodes = {node.output[0]: node for node in model.graph.node if node.output[0] in moving}
+    pads = [node for node in nodes.values() if node.op_type == "Pad"]
+    if not pads:
+        return {}
+    shapes = {each.name: each.type.tensor_type.shape.dim for each in infer_shapes(model).graph.value_info}
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+
+    def settings(node: NodeProto) -> list[Any]:
+        return [name in constants and numpy_helper.to_array(constants[name]).tolist() for name in node.input[1:]]
+
+    found = {}
+    for pad in pads:
+        match settings(pad), attributes(pad).get("mode", b"constant"):
+            case [[0, before, 0, 0, 0, after, 0, 0], *_], b"constant" if min(before, after) >= 0:
+                source, strides = pad.input[0], [1, 1]
+            case _:
+                continue
+        while source in nodes and nodes[source].op_type == "Slice":
+            match settings(nodes[source]):
+                case [[0], [end], [2 | 3 as axis], [step]] if end >= _TO_THE_END and step > 0:
+                    strides[axis - 2] *= step
+                    source = nodes[source].input[0]
+                case _:
+                    break
+        channels = shapes[source][1].dim_value if len(shapes.get(source, ())) == 4 else 0
+        if 0 < channels * (before + channels + after) <= _MOST_WEIGHTS:
+            weight = np.eye(before + channels + after, channels, -before, np.int8)
+            found[pad.output[0]] = Projection(source, weight[..., None, None], strides)
+    return found
