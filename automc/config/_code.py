@@ -24,7 +24,7 @@ def split_reference(reference: str) -> tuple[str, str]:
 def split_hub(source: str) -> tuple[str, str] | None:
     """The library and the model's name, for a source such as `timm:resnet18`."""
     library, _, name = source.partition(":")
-    return (library, name) if name and library in ("timm", "torchvision") else None
+    return (library, name) if name and library in ("timm", "torchvision", "hf") else None
 
 
 def is_reference(text: str) -> bool:

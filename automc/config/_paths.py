@@ -23,13 +23,19 @@ def _code(text: str, folder: Path) -> str:
     return f"{_path(module, folder)}:{name}" if module.endswith(".py") else text
 
 
+def _model(text: str, folder: Path) -> str:
+    """`hf:` names a folder where there is one, and otherwise a model on the hub."""
+    local = _path(text.removeprefix("hf:"), folder)
+    return f"hf:{local}" if text.startswith("hf:") and Path(local).is_dir() else _code(text, folder)
+
+
 def _uri(text: str, folder: Path) -> str:
     file = text.removeprefix("sqlite:///")
     return text if file == text else f"sqlite:///{_path(file, folder)}"
 
 
 _KINDS = {
-    "model.source": _code,
+    "model.source": _model,
     "model.weights": _path,
     "data.train": _pattern,
     "data.validation": _pattern,

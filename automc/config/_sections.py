@@ -73,6 +73,8 @@ class DataConfig(Section):
     test: Text | None = None
     label: Annotated[tuple[Text, ...], Field(min_length=1), OneOrMore] = ("label",)
     features: Annotated[tuple[Text, ...], OneOrMore] = ()
+    text: Annotated[tuple[Text, ...], Field(max_length=2), OneOrMore] = ()
+    max_length: Annotated[Whole, Field(ge=4)] | None = None
     group: Text | None = None
     classes: (
         Annotated[tuple[Annotated[Whole | str, expecting("a whole number or text")], ...], Field(min_length=2)] | None
@@ -87,6 +89,10 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.text and self.features:
+            raise SubkeyError("text", "stands instead of data.features; give one kind")
+        if self.max_length and not self.text:
+            raise SubkeyError("max_length", "is for data.text, which is not set")
         if self.group and self.validation:
             raise SubkeyError("group", "steers the default split, and there is none beside data.validation")
         if self.source and (self.train or self.validation or self.test):

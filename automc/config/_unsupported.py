@@ -10,12 +10,9 @@ _DATA = r"\{.*|\w+://.*"
 # What the design names and this version lacks: each key, with a pattern for the values that are refused.
 _UNSUPPORTED = {
     "task": r"detection|embedding|.+:.+",
-    "model.source": r"hf:.*",
     "data.train": _DATA,
     "data.validation": _DATA,
     "data.test": _DATA,
-    "data.text": _ANY,
-    "data.max_length": _ANY,
     "data.augment": r".+:.+",
     "data.memory": _ANY,
     "target.runtime": r"openvino|litert|tensorrt",

@@ -10,8 +10,8 @@ class Surgery:
 
     kept: dict[str, dict[int, tuple[int, ...]]] = field(default_factory=dict)
     """For each narrowed parameter or buffer, and each of its narrowed axes, the original indices that stay."""
-    skipped: dict[str, Literal["input", "zero"]] = field(default_factory=dict)
-    """The modules of removed blocks, each with what it now returns: its input, or zeros of that shape."""
+    skipped: dict[str, Literal["input", "zero", "input, None", "zero, None"]] = field(default_factory=dict)
+    """The modules of removed blocks, each with what it now returns: its input or zeros, alone or first of a pair."""
 
     def then(self, later: "Surgery") -> "Surgery":
         """This surgery, followed by one on its result."""
@@ -50,3 +50,4 @@ class Artifact:
     safetensors: bytes
     policy: Policy
     manifest: Manifest
+    tokenizer: bytes = b""

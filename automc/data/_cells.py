@@ -1,4 +1,4 @@
-"""Reads numbers and class labels from cells, which may hold them as text."""
+"""Reads numbers, texts and class labels from cells, which may hold them as text."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -23,6 +23,14 @@ def numbers(cells: Sequence[Any], locate: Callable[[int], str], name: str) -> np
     if len(bad := np.flatnonzero(~(np.abs(values) <= _LARGEST))):
         raise InputError(f"{locate(int(bad[0]))}: {name} {_complaint(cells[bad[0]])}")
     return values.astype(np.float32)
+
+
+def texts(cells: Sequence[Any], locate: Callable[[int], str], name: str) -> list[str]:
+    for row, cell in enumerate(cells):
+        if not isinstance(cell, str) or not cell.strip():
+            complaint = "is empty" if cell is None or isinstance(cell, str) else f"is {cell!r:.60}, not text"
+            raise InputError(f"{locate(row)}: {name} {complaint}")
+    return list(cells)
 
 
 def class_label(cell: Any) -> Any:

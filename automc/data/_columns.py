@@ -12,7 +12,7 @@ import numpy as np
 
 from automc.config import DataConfig
 from automc.core import InputError
-from automc.data._cells import numbers
+from automc.data._cells import numbers, texts
 from automc.data._examples import Examples
 from automc.data._memory import require_memory
 from automc.data._table import Table
@@ -25,8 +25,9 @@ _FEWEST_ROWS_FOR_AN_ID = 10
 class Columns:
     labels: tuple[str, ...]
     features: tuple[str, ...]
-    """Empty where the inputs are images."""
+    """Empty where the inputs are images or texts."""
     group: str | None
+    texts: tuple[str, ...] = ()
 
 
 def choose_columns(config: DataConfig, splits: Mapping[str, Sequence[Table]]) -> Columns:
@@ -39,6 +40,8 @@ def choose_columns(config: DataConfig, splits: Mapping[str, Sequence[Table]]) ->
     if config.group:
         group = _named(first, config.group, "data.group")
     taken = {*labels, group}
+    if config.text:
+        return Columns(labels, (), group, tuple(_named(first, name, "data.text") for name in config.text))
     if config.features:
         if named := taken.intersection(config.features) - {group}:
             raise InputError(f"data.features names {named.pop()!r}, which is a label")
@@ -70,6 +73,9 @@ def examples_of(tables: Sequence[Table], columns: Columns, is_train: bool, may_l
     lacks = may_lack_labels and present.isdisjoint(map(_plain, columns.labels))
     labels = {} if lacks else {name: cells(name, "data.label") for name in columns.labels}
     groups = cells(columns.group, "data.group") if columns.group and is_train else None
+    if columns.texts:
+        found = tuple(texts(cells(name, "data.text"), locate, f"the text {name!r}") for name in columns.texts)
+        return Examples(starts[-1], labels, locate, texts=found, groups=groups)
     if not columns.features:
         for table in tables:
             if not table.pictures:

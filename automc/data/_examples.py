@@ -23,5 +23,7 @@ class Examples:
     """In place of pictures: a nest of numpy arrays that the model takes as they are."""
     features: tuple[str, ...] = ()
     """The columns of `arrays`, where they come from a table."""
+    texts: tuple[list[str], ...] = ()
+    """In place of pictures or arrays: a column of texts, or two for pairs."""
     groups: list[Any] | None = None
     """Rows of one group stay on one side of the default split."""

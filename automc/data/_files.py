@@ -23,8 +23,8 @@ def read_files(config: DataConfig) -> dict[str, Examples]:
     written = {"train": config.train, "validation": config.validation, "test": config.test}
     paths = {name: Path(pattern) for name, pattern in written.items() if pattern}
     tables = {name: _tables(path, f"data.{name}") for name, path in paths.items() if not path.is_dir()}
-    if len(tables) < len(paths) and (config.features or (config.group and "train" not in tables)):
-        raise InputError("data.features and data.group name columns, which a folder of images does not have")
+    if len(tables) < len(paths) and (config.features or config.text or (config.group and "train" not in tables)):
+        raise InputError("data.features, data.text and data.group name columns, which a folder of images does not have")
     columns = choose_columns(config, tables) if tables else None
     examples = {}
     for name, path in paths.items():

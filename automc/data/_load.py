@@ -14,10 +14,13 @@ from automc.data._files import read_files
 from automc.data._holdout import hold_out
 from automc.data._images import choose_format, decode
 from automc.data._labels import encode_labels
+from automc.data._memory import require_memory
 from automc.data._python import read_python, seeded
 from automc.data._split import Split
+from automc.data._tokens import Tokenizer, TokenSplit, median_length
 
 _NAMES = ("train", "validation", "test")
+_BYTES_FOR_A_TOKEN = 48
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Data:
     default_split: bool
     """The validation set is a share of the training data."""
     preprocessing: dict[str, Any]
-    """How a picture or a row becomes the model's input; empty where the user's own code made the tensors."""
+    """How a picture, a text or a row becomes the model's input; empty where the user's own code made the tensors."""
     digest: str
     """Changes with any example, label or transform, and not with where the files lie."""
     warnings: tuple[str, ...]
@@ -42,6 +45,7 @@ def load_data(
     given: Mapping[str, Any] | None = None,
     task: str = "classification",
     image_defaults: Mapping[str, Any] | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> Data:
     """Read, check and decode every split. `given` holds Datasets or DataLoaders, to use in place of the config's."""
     examples = _read(config, seed, given)
@@ -51,7 +55,9 @@ def load_data(
         if not (found.labels or config.unlabelled or (name == "train" and "validation" in examples)):
             raise InputError(f"The {name} data has no labels. Give pairs of (inputs, target), or set data.label=none")
     labels, classes = encode_labels(examples, task, config.classes)
-    if all(found.pictures for found in examples.values()):
+    if tokenizer:
+        splits, preprocessing = _from_texts(config, examples, labels, tokenizer)
+    elif all(found.pictures for found in examples.values()):
         config = config.model_copy(update={"image": config.image.with_defaults(image_defaults or {})})
         splits, preprocessing = _from_pictures(config, examples, labels)
     else:
@@ -102,8 +108,8 @@ def _read_given(given: object, config: DataConfig, seed: int, what: str) -> dict
     if not isinstance(given, Mapping) or given.get("train") is None or not set(given) <= set(_NAMES):
         found = f"has {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
         raise InputError(f"{what} must be a dict with 'train', and optionally 'validation' and 'test', but it {found}")
-    if config.features or config.group:
-        raise InputError("data.features and data.group name columns, which data from Python does not have")
+    if config.features or config.text or config.group:
+        raise InputError("data.features, data.text and data.group name columns, which data from Python does not have")
     examples = {}
     for offset, name in enumerate(_NAMES):
         if given.get(name) is not None:
@@ -122,6 +128,21 @@ def _from_pictures(
         for name, found in examples.items()
     }
     return splits, form.describe()
+
+
+def _from_texts(
+    config: DataConfig, examples: Mapping[str, Examples], labels: Mapping[str, np.ndarray], tokenizer: Tokenizer
+) -> tuple[dict[str, Split], dict[str, Any]]:
+    # No text has many more tokens than characters.
+    longest = sum(len(max(column, key=len)) for column in examples["train"].texts)
+    tokens = examples["train"].count * min(longest, tokenizer.max_length)
+    require_memory(_BYTES_FOR_A_TOKEN * tokens, "Use fewer rows, or a lower data.max_length.")
+    arrays = {name: tokenizer(*found.texts) for name, found in examples.items()}
+    length = min(median_length(arrays.get("validation", arrays["train"])), arrays["train"]["attention_mask"].shape[1])
+    splits: dict[str, Split] = {
+        name: TokenSplit(arrays[name], labels[name], config.augment, length=length) for name in examples
+    }
+    return splits, {"text": list(config.text), "max_length": tokenizer.max_length}
 
 
 def _from_arrays(

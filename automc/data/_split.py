@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -5,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from automc.core import InputError
 from automc.data._augment import AUGMENTATIONS
+
+_CHUNK_BYTES = 16_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,12 +67,35 @@ class Split:
             images.lerp_(self.batch(rows.roll(1), generator)[0], shares.to(images.dtype))
         return images, targets
 
+    def sample(self, count: int) -> tuple[Any, Tensor]:
+        """Always the same batch, with repeats if there are too few examples."""
+        rows = spread_rows(self, count)
+        return self.batch(rows[torch.arange(count) % len(rows)])
+
+    def trimmed(self, inputs: Any) -> Any:
+        """A part of a batch, without what only the rest of it needed."""
+        return inputs
+
+    def cheapest_order(self, rows: Tensor) -> Tensor:
+        """The places in `rows`, in the order that makes the least work when neighbours share a batch."""
+        return torch.arange(len(rows))
+
+    def answered_by(self, predict: Callable[[Any], list[Tensor]], rows: Tensor | None = None) -> list[Tensor]:
+        """A model's outputs for some rows, or for all."""
+        rows = torch.arange(len(self)) if rows is None else rows
+        order = self.cheapest_order(rows)
+        parts = [predict(self.batch(some)[0]) for some in rows[order].split(self._chunk_size())]
+        return [torch.cat(output)[order.argsort()] for output in zip(*parts, strict=True)]
+
     def resized(self, size: int) -> "Split":
         """The same examples, with each batch resized to a square."""
         return replace(self, size=size)
 
     def subset(self, rows: np.ndarray) -> "Split":
         return replace(self, arrays=tree_map(lambda array: array[rows], self.arrays), labels=self.labels[rows])
+
+    def _chunk_size(self) -> int:
+        return max(16, _CHUNK_BYTES // sum(tensor.nbytes for tensor in tree_leaves(self.batch(torch.arange(1))[0])))
 
     def _preprocess(self, array: np.ndarray, generator: torch.Generator | None) -> Tensor:
         if array.ndim != 4:
@@ -90,3 +116,8 @@ class Split:
             return images.contiguous(memory_format=torch.channels_last)
         # Grey images count as contiguous in both layouts, and only a copy resets the strides that convolutions go by.
         return images.clone(memory_format=torch.contiguous_format)
+
+
+def spread_rows(split: Split, count: int) -> Tensor:
+    """Always the same rows, from all over the split: data is often sorted by label."""
+    return torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:count]

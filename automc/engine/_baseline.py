@@ -9,7 +9,6 @@ from torch import Tensor
 
 from automc.core import AutomcError, InputError, Metrics
 from automc.engine._inputs import Inputs
-from automc.engine._scoring import predict
 from automc.engine._workload import Baseline, Subject
 from automc.graph import count_macs, count_params
 from automc.models import forward, has_weights
@@ -33,7 +32,7 @@ def measure_baseline(inputs: Inputs) -> Measured:
     file = serialise(graph)
     cores = torch.get_num_threads()
     started = perf_counter()
-    outputs = predict(Session(file, cores), subject.validation)
+    outputs = subject.validation.answered_by(Session(file, cores).predict)
     seconds_per_example = (perf_counter() - started) * cores / len(subject.validation)
     score = task.score(outputs, subject.validation.targets)
 
@@ -80,7 +79,8 @@ def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
 
 def _export(subject: Subject, batch_size: int) -> tuple[ModelProto, bool]:
     """With a free batch axis, if the file then still computes what the model does."""
-    check = subject.inputs(batch_size + 2)
+    # Unlike a sample's, these texts differ in length.
+    check = subject.train.batch(torch.arange(batch_size + 2) % len(subject.train))[0]
     with torch.no_grad():
         wanted = forward(subject.model, check)
     for free_batch in (True, False):

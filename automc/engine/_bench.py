@@ -8,10 +8,10 @@ from time import monotonic, time
 from torch import Tensor, nn
 
 from automc.core import Artifact, AutomcError, Metrics, Policy, Scheme, Surgery, Trial
+from automc.data import spread_rows
 from automc.engine._fine_tune import FineTuner
 from automc.engine._orders import Order, Outcome, Placement
-from automc.engine._scoring import predict
-from automc.engine._workload import Subject, Workload, scheme_of, shaping, spread_rows
+from automc.engine._workload import Subject, Workload, scheme_of, shaping
 from automc.graph import analyse, count_macs, count_params, operate
 from automc.models import save_weights
 from automc.policies import Pruner, Ranking, Shipment, bake, restore
@@ -108,7 +108,8 @@ class Bench:
         sample = subject.inputs(min(_CALIBRATION_EXAMPLES[trial.fidelity], 2 * workload.sample_size))
         ranges = shipment.calibrate(sample, self._threads)
         manifest = replace(workload.manifest(trial.policy.overrides), surgery=surgery, activation_ranges=ranges)
-        return Artifact(shipment.file(ranges), save_weights(model), trial.policy, manifest), shipment.model
+        artifact = Artifact(shipment.file(ranges), save_weights(model), trial.policy, manifest, workload.tokenizer)
+        return artifact, shipment.model
 
     def _time(self, subject: Subject, model: nn.Module, file: bytes, trial: Trial) -> Trial:
         target = self._config.target
@@ -127,7 +128,7 @@ class Bench:
     def _score(self, subject: Subject, session: Session, trial: Trial, rows: Tensor | None = None) -> Trial:
         assert trial.metrics
         task, baseline, targets = self._workload.task, self._workload.baseline, subject.validation.targets
-        outputs, original = predict(session, subject.validation, rows), baseline.outputs
+        outputs, original = subject.validation.answered_by(session.predict, rows), baseline.outputs
         if not all(output.isfinite().all() for output in outputs):
             raise AutomcError("The exported file's outputs hold NaN or infinity")
         if rows is None:

@@ -10,7 +10,6 @@ import torch
 from automc.core import Trial, to_json
 from automc.data import Split
 from automc.engine._ledger import Ledger
-from automc.engine._scoring import predict
 from automc.engine._standings import BASELINE
 from automc.engine._workload import Workload, shaping, sized
 from automc.runtimes import Session, hardware, time_in_turn
@@ -20,11 +19,10 @@ _REPORTING_SECONDS = 3.0
 
 def time_again(workload: Workload, ledger: Ledger, seconds: float) -> None:
     trials, target = _with_the_baseline(ledger, ledger.front), workload.config.target
-    rows = torch.zeros(target.batch_size, dtype=torch.int64)
     files = [
         (
             Session(ledger.file(trial), target.threads),
-            sized(workload.subject.train, trial.policy.overrides).batch(rows)[0],
+            sized(workload.subject.train, trial.policy.overrides).sample(target.batch_size)[0],
         )
         for trial in trials
     ]
@@ -60,7 +58,7 @@ def score_on_test(workload: Workload, ledger: Ledger, test: Split, cores: int) -
                 or seconds < ledger.clock.left() + 0.05 * ledger.clock.budget - _REPORTING_SECONDS
             ):
                 # One thread for each share of the rows scales better than several for each small batch.
-                answer = partial(predict, Session(ledger.file(trial)), sized(test, trial.policy.overrides))
+                answer = partial(sized(test, trial.policy.overrides).answered_by, Session(ledger.file(trial)).predict)
                 parts = pool.map(answer, torch.arange(len(test)).chunk(cores))
                 outputs = [torch.cat(output) for output in zip(*parts, strict=True)]
                 ledger.test_scores[trial.number] = workload.task.score(outputs, test.targets)

@@ -67,7 +67,7 @@ class FineTuner:
         optimizer = self._workload.optimizer if settings.optimizer == "auto" else settings.optimizer
         if self._bfloat16 is None:
             self._bfloat16 = bfloat16_is_faster(subject.model, subject.inputs(batch_size))
-        lr = settings.lr or default_rate(optimizer)
+        lr = settings.lr or default_rate(optimizer) * self._workload.gentleness
         kept = {
             module: surgery.kept.get(f"{layer}.weight", {}).get(0) for module, layer in self._workload.features.items()
         }

@@ -16,7 +16,8 @@ def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
         return tuple(dimension for dimension in searched if acts_before_training(dimension))
     if config.train.lr is not None or any(dimension.name == "train.optimizer" for dimension in searched):
         return searched
-    return (*searched, Range("train.lr", *LEARNING_RATES[workload.optimizer], log=True))
+    low, high = (rate * workload.gentleness for rate in LEARNING_RATES[workload.optimizer])
+    return (*searched, Range("train.lr", low, high, log=True))
 
 
 def acts_before_training(dimension: Choice | Range) -> bool:

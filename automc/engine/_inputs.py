@@ -3,18 +3,28 @@
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from automc.config import Config, code_digest, function_digest, load_code
+from automc.config import Config, DataConfig, code_digest, function_digest, load_code
 from automc.core import Choice, InputError
 from automc.data import Data, Split, load_data
 from automc.engine._targets import choose_task, with_targets
 from automc.engine._workload import Subject
-from automc.models import as_built, build_model, forward, image_settings, load_source, load_weights_file, weights_digest
+from automc.models import (
+    as_built,
+    build_model,
+    forward,
+    image_settings,
+    load_source,
+    load_tokenizer,
+    load_weights_file,
+    weights_digest,
+)
 from automc.reward import Reward
 from automc.runtimes import ONNX_SIZE_LIMIT
 from automc.tasks import Task
@@ -31,6 +41,7 @@ class Inputs:
     identity: dict[str, str]
     """What a resumed search must share with the one before, by config key."""
     warnings: tuple[str, ...]
+    tokenizer: bytes
     trained_here: bool = False
     """Whether `pretrain` has been done."""
 
@@ -50,12 +61,25 @@ def load_inputs(
     if reference and config.model:
         image_defaults = image_settings(config.model, model)
         config = config.model_copy(update={"model": as_built(config.model, model)})
-    loaded = _load_data(config, data, image_defaults)
+    tokenizer = load_tokenizer(config.model, model, config.data.max_length) if config.data.text else None
+    loaded = _load_data(
+        config,
+        partial(
+            load_data,
+            seed=config.seed,
+            given=data,
+            task=config.task,
+            image_defaults=image_defaults,
+            tokenizer=tokenizer,
+        ),
+    )
     subject = _in_a_layout_that_works(Subject(model, loaded.train, loaded.validation), loaded.warnings)
     subject, loaded = with_targets(config, task, subject, loaded)
     source = load_source(reference) if reference else None
     identity = _identity(config, reference, model, loaded, reward)
-    return Inputs(config, task, subject, source, loaded, reward, identity, loaded.warnings)
+    return Inputs(
+        config, task, subject, source, loaded, reward, identity, loaded.warnings, tokenizer.file() if tokenizer else b""
+    )
 
 
 def _load_model(config: Config, given: nn.Module | None) -> nn.Module:
@@ -85,13 +109,13 @@ def _load_model(config: Config, given: nn.Module | None) -> nn.Module:
     return model
 
 
-def _load_data(config: Config, given: Mapping[str, Any] | None, image_defaults: Mapping[str, Any]) -> Data:
+def _load_data(config: Config, load: Callable[[DataConfig], Data]) -> Data:
     """Where the image size is searched, images are decoded at the largest."""
     sizes = next((each for each in config.hyperparameters() if each.name == "data.image.size"), None)
     if sizes is None or config.data.image.size is None:
-        return load_data(config.data, config.seed, given, config.task, image_defaults)
+        return load(config.data)
     largest = max(sizes.options) if isinstance(sizes, Choice) else int(sizes.high)
-    data = load_data(config.fixed({sizes.name: largest}).data, config.seed, given, config.task, image_defaults)
+    data = load(config.fixed({sizes.name: largest}).data)
     splits: dict[str, Any] = {name: getattr(data, name) for name in ("train", "validation", "test")}
     return replace(data, **{name: split and split.resized(config.data.image.size) for name, split in splits.items()})
 

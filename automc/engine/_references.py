@@ -7,9 +7,9 @@ import torch
 from onnx import ModelProto
 
 from automc.core import InputError
+from automc.data import spread_rows
 from automc.engine._inputs import Inputs
-from automc.engine._scoring import predict
-from automc.engine._workload import Baseline, spread_rows
+from automc.engine._workload import Baseline
 from automc.runtimes import Session, calibrate, export_float, quantize, serialise
 
 _FAITHFUL_DIVERGENCE = 0.01
@@ -31,7 +31,8 @@ def teacher_file(inputs: Inputs, baseline: Baseline, features: Iterable[str], in
     graph = export_float(subject.model, subject.inputs(inputs.config.target.batch_size), baseline.free_batch, features)
     if int8:
         file, rows = in_int8(graph, int8, subject.inputs(64)), spread_rows(subject.validation, 128)
-        outputs = predict(Session(file, torch.get_num_threads()), subject.validation, rows)[: len(baseline.outputs)]
-        if inputs.task.divergence(outputs, [output[rows] for output in baseline.outputs]) < _FAITHFUL_DIVERGENCE:
+        outputs = subject.validation.answered_by(Session(file, torch.get_num_threads()).predict, rows)
+        original = [output[rows] for output in baseline.outputs]
+        if inputs.task.divergence(outputs[: len(original)], original) < _FAITHFUL_DIVERGENCE:
             return file
     return serialise(graph)

@@ -160,9 +160,8 @@ def _record_baseline(ledger: Ledger, surveyed: Survey, measured: Measured) -> No
         hardware=hardware(),
         baseline_latency_ms=measured.goal.baseline.latency_ms,
     )
-    ledger.record(
-        trial, Artifact(workload.baseline.file, save_weights(workload.subject.model), policy, workload.manifest({}))
-    )
+    weights = save_weights(workload.subject.model)
+    ledger.record(trial, Artifact(workload.baseline.file, weights, policy, workload.manifest({}), workload.tokenizer))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from automc.config import Config
 from automc.core import Choice, InputError, Policy
@@ -37,6 +38,8 @@ _SAMPLE_AT_ONE_MAC, _SAMPLE_SIZES = 1.2e6, (32, 1024)
 _ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
 # The most that each may take of the time that is left.
 _TABLE_SHARE, _SENSITIVITY_SHARE = 0.05, 0.12
+# A pretrained transformer is ruined by the learning rates that suit other networks.
+_TRANSFORMER_RATES = 0.1
 
 
 @dataclass(frozen=True)
@@ -112,15 +115,23 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock, applied
         else None,
         features=features,
         optimizer=choose_optimizer(subject.model, macs, config.train.batch_size) if optimizer == "auto" else optimizer,
+        gentleness=_TRANSFORMER_RATES if baseline.pretrained and _is_like_a_transformer(inputs, menu) else 1.0,
         rankings=rankings,
         sample_size=sample_size,
         estimate_size=max(_FEWEST_FOR_AN_ESTIMATE, int(_ESTIMATE_MACS / macs)),
         preprocessing=inputs.data.preprocessing,
         classes=inputs.data.classes,
+        tokenizer=inputs.tokenizer,
     )
     useless = useless_widths(menu, costs) if table and goal.costs == ("latency_ms",) else set()
     warning = "There was no time to measure every choice, so some were inferred. A longer search.time would help."
     return Survey(workload, menu, costs, Damage(found.divergences), useless, (warning,) if hurried else ())
+
+
+def _is_like_a_transformer(inputs: Inputs, menu: Menu) -> bool:
+    """One that `pretrain` made has just shown that it can take the usual rates."""
+    norms = any(isinstance(module, nn.LayerNorm | nn.RMSNorm) for module in inputs.subject.model.modules())
+    return norms and not inputs.trained_here and any(layer.over_sequence for layer in menu.structure.layers.values())
 
 
 def _latency_table(inputs: Inputs, menu: Menu, out_of_time: Callable[[], bool]) -> LatencyTable | None:

@@ -1,15 +1,13 @@
 """Fits the task to the model and the data, and gives data without labels the original's answers as its targets."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import Tensor, nn
 
 from automc.config import Config
 from automc.core import InputError
 from automc.data import Data, Split
-from automc.engine._scoring import predict
 from automc.engine._workload import Subject
 from automc.models import forward
 from automc.tasks import AGREEMENT, TASKS, Task
@@ -33,7 +31,9 @@ def with_targets(config: Config, task: Task, subject: Subject, data: Data) -> tu
         task.adapt(outputs, task.answers(outputs).detach())
 
         def answered(split: Split) -> Split:
-            found = predict(_InPlace(subject.model), replace(split, channels_last=subject.train.channels_last))
+            with torch.no_grad():
+                laid_out = replace(split, channels_last=subject.train.channels_last)
+                found = laid_out.answered_by(partial(forward, subject.model))
             return replace(split, labels=task.answers(found).numpy())
 
         subject = replace(subject, validation=answered(subject.validation))
@@ -43,12 +43,3 @@ def with_targets(config: Config, task: Task, subject: Subject, data: Data) -> tu
             task.check(outputs, split.targets, len(data.classes))
     task.adapt(outputs, data.validation.targets)
     return subject, data
-
-
-@dataclass(frozen=True)
-class _InPlace:
-    model: nn.Module
-
-    @torch.no_grad()
-    def predict(self, inputs: Any) -> list[Tensor]:
-        return forward(self.model, inputs)

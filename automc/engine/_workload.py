@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import torch
@@ -33,11 +34,6 @@ def sized(split: Split, overrides: Mapping[str, Any]) -> Split:
     return split.resized(overrides["data.image.size"]) if "data.image.size" in overrides else split
 
 
-def spread_rows(split: Split, count: int) -> Tensor:
-    """Always the same rows, from all over the split: data is often sorted by label."""
-    return torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:count]
-
-
 @dataclass(frozen=True)
 class Subject:
     """A model and its data."""
@@ -48,18 +44,17 @@ class Subject:
 
     def inputs(self, count: int) -> Any:
         """A batch of training examples, repeated if there are too few."""
-        return self._batch(count)[0]
+        return self.train.sample(count)[0]
 
     def rank(self, method: str, structure: Structure, task: Task, count: int) -> dict[str, Ranking]:
-        inputs, targets = self._batch(count)
+        # A wide linear layer has more inputs than a sample of short sequences has positions.
+        linear = (layer for layer in structure.layers.values() if layer.over_sequence)
+        needed = max((layer.inputs // prod(layer.positions) for layer in linear), default=0)
+        inputs, targets = self.train.sample(min(max(count, needed), 4 * count))
         if not self.train.labelled:
             with torch.no_grad():
                 targets = task.answers(forward(self.model, inputs))
         return RANKINGS[method](self.model, structure, inputs, lambda outputs: task.loss(outputs, targets))
-
-    def _batch(self, count: int) -> tuple[Any, Tensor]:
-        rows = spread_rows(self.train, count)
-        return self.train.batch(rows[torch.arange(count) % len(rows)])
 
 
 @dataclass(frozen=True)
@@ -90,22 +85,25 @@ class Workload:
     features: dict[str, str]
     optimizer: str
     """What `auto` stands for."""
+    gentleness: float
+    """What the usual learning rates are multiplied by."""
     rankings: dict[str, dict[str, Ranking]]
     """The subject's, by pruning method."""
     sample_size: int
     estimate_size: int
     preprocessing: dict[str, Any]
     classes: tuple[int | str, ...]
+    tokenizer: bytes
 
     def manifest(self, overrides: Mapping[str, Any]) -> Manifest:
         """That of the subject, or a variant of it, before any surgery."""
         config = self.config.fixed(overrides)
-        size, rows = config.data.image.size, torch.zeros(config.target.batch_size, dtype=torch.int64)
+        size = config.data.image.size
         return Manifest(
             source=config.model.source if config.model and self.source else None,
             args=config.model.args if config.model and self.source else {},
             scheme=scheme_of(config),
-            inputs=describe_inputs(sized(self.subject.train, overrides).batch(rows)[0]),
+            inputs=describe_inputs(sized(self.subject.train, overrides).sample(config.target.batch_size)[0]),
             free_batch=self.baseline.free_batch,
             preprocessing=self.preprocessing | ({"size": [size, size]} if size else {}),
             classes=self.classes,

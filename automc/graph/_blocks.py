@@ -1,6 +1,8 @@
 """Finds residual branches from the shape of the graph: work that is only ever added to its own input."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from automc.core import Surgery
 from automc.graph._layers import layer_of
@@ -18,23 +20,37 @@ class Branch:
     modules: tuple[str, ...]
     """The largest modules that hold its weights and do nothing else. Empty if the branch changes the shape."""
 
-    @property
-    def silenced(self) -> Surgery:
-        return Surgery(skipped={name: "zero" if name == self.modules[-1] else "input" for name in self.modules})
+    def silenced(self, paired: Collection[str]) -> Surgery:
+        skipped: dict[str, Any] = {
+            name: ("zero" if name == self.modules[-1] else "input") + ", None" * (name in paired)
+            for name in self.modules
+        }
+        return Surgery(skipped=skipped)
 
 
 def find_branches(calls: list[Call]) -> list[Branch]:
     order = {call: index for index, call in enumerate(calls)}
     sums = [call for call in calls if _is_residual_sum(call)]
-    branches = []
+    branches, learnt = [], _after_weights(calls)
     for call in sums:
         sides = [(value, sorted(_serving_only(value, call), key=order.__getitem__)) for value in call.inputs]
         (shortcut, beside), (end, inside) = sorted(sides, key=lambda side: len(_layers(side[1])))
         if len(_layers(inside)) > len(_layers(beside)) and not set(inside) & set(sums):
             entries = {value for step in inside for value in step.inputs if value.live and value.producer not in inside}
-            modules = _whole_modules(inside, calls) if entries == {shortcut} else ()
+            # It may also read what no weight has touched, such as an attention mask.
+            modules = (
+                _whole_modules(inside, calls) if shortcut in entries and learnt.isdisjoint(entries - {shortcut}) else ()
+            )
             branches.append(Branch(tuple(inside), _layers(inside), _last_layer(end), call.scope[-1], modules))
     return branches
+
+
+def _after_weights(calls: list[Call]) -> set[Value]:
+    found: set[Value] = set()
+    for call in calls:
+        if layer_of(call) or not found.isdisjoint(call.inputs):
+            found.update(call.outputs)
+    return found
 
 
 def _is_residual_sum(call: Call) -> bool:

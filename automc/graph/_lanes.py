@@ -23,9 +23,11 @@ _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "truediv", "neg", "pow", "abs", "exp", "sqrt", "rsqrt", "erf", "maximum", "minimum"),
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid"),
     *("hardtanh", "hardswish", "hardsigmoid", "clamp", "clip", "clone", "detach", "to", "float"),
-    "zeros_like",
+    *("zeros_like", "masked_fill", "where"),
 }
 _NORMS = {"batch_norm": 1, "instance_norm": 1, "prelu": 1, "layer_norm": -1, "rms_norm": -1, "group_norm": 1}
+# These work within the last two axes, and so on each head alone.
+_ATTENDING = {"scaled_dot_product_attention", "matmul"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
@@ -37,10 +39,12 @@ class _Lanes:
 
 @dataclass(frozen=True)
 class _Folded:
-    """Channels that a reshape has spread over two axes, as in the middle of a shuffle."""
+    """Channels that a reshape has spread over two axes, as in the middle of a shuffle, or for attention's heads."""
 
     marks: Tensor
     ids: Ids
+    parts: int
+    """The length of the outer axis, when they were first spread."""
 
 
 class _NotUnderstood(Exception):
@@ -54,7 +58,7 @@ class LaneMap:
         self.layer_inputs: dict[str, Ids] = {}
         self.layer_outputs: dict[str, Ids] = {}
         self.parts: list[int] = []
-        """The number of equal parts in each split and fold. Narrowing must leave these as they are."""
+        """The number of parts in each split and shuffle, and each head's size. Narrowing must not change them."""
         self._folded: dict[Value, _Folded] = {}
         self._parents: list[int] = []
         self._fixed: list[tuple[Ids, str]] = []
@@ -126,8 +130,10 @@ class LaneMap:
                 return
             elif call.name in REARRANGEMENTS:
                 self._rearrangement(call)
-            elif not self._folded.keys().isdisjoint(call.inputs):
-                raise _NotUnderstood
+            elif folded := [value for value in dict.fromkeys(call.inputs) if value in self._folded]:
+                for value in folded:
+                    self._as_heads(value)
+                self._follow(call)
             elif call.name in ("chunk", "split", "tensor_split"):
                 self._split(call)
             elif call.name in _RECURRENT or call.name.startswith("conv_transpose"):
@@ -169,6 +175,19 @@ class LaneMap:
         for weight in weights:
             self._own(weight, side, self._along(source, axis))
 
+    def _as_heads(self, value: Value) -> None:
+        """Work is done on folded channels, so the outer axis counts heads, and each head's channels go together."""
+        folded = self._folded[value]
+        axes, positions = layout(folded.marks)
+        outer = int(positions[0, 1] > positions[1, 0])
+        heads = folded.ids[positions.T if outer else positions]
+        self._lanes[value] = _Lanes(axes[outer], self._tie(heads.T.ravel(), heads.shape[1]))
+        self.parts.append(heads.shape[1])
+        del self._folded[value]
+
+    def _suits_attention(self, value: Value) -> bool:
+        return value not in self._lanes or self._lanes[value].axis < len(value.shape) - 2
+
     def _split(self, call: Call) -> None:
         source, count = call.inputs[0], len(call.outputs)
         if source not in self._lanes:
@@ -186,17 +205,19 @@ class LaneMap:
     def _operation(self, call: Call) -> _Lanes:
         if len(call.outputs) != 1:
             raise _NotUnderstood
-        if call.name in _ELEMENTWISE:
+        if call.name in _ELEMENTWISE or (call.name in _ATTENDING and all(map(self._suits_attention, call.inputs))):
             return self._elementwise(call)
         if call.name in ("cat", "concat", "concatenate"):
             return self._concatenation(call)
         if call.inputs[0] not in self._lanes:
             raise _NotUnderstood
-        lanes = self._lanes[call.inputs[0]]
+        lanes, rank = self._lanes[call.inputs[0]], len(call.inputs[0].shape)
         if call.name in _NORMS:
             return self._norm(call, lanes)
         if call.name in ("mean", "sum", "amax"):
             return self._reduction(call, lanes)
+        if call.name == "softmax" and call.argument(1, "dim") not in (None, lanes.axis, lanes.axis - rank):
+            return lanes
         if call.name == "pad":
             return self._padding(call, lanes)
         spatial = "pool" in call.name or call.name == "interpolate"
@@ -250,11 +271,11 @@ class LaneMap:
         each_once = np.array_equal(np.sort(positions, axis=None), np.arange(len(ids)))
         if len(axes) == 1 and (each_once if folded else keeps_order(positions, len(ids))):
             self._lanes[result] = _Lanes(axes[0], ids[positions])
+            if folded:
+                self._tie(ids, folded.parts)
+                self.parts.append(folded.parts)
         elif len(axes) == 2 and each_once:
-            self._folded[result] = _Folded(marks, ids)
-            if not folded:
-                self._tie(ids[positions.ravel()], len(positions))
-                self.parts.append(len(positions))
+            self._folded[result] = _Folded(marks, ids, folded.parts if folded else len(positions))
         else:
             raise _NotUnderstood
 

@@ -32,6 +32,10 @@ class Layer:
     def depthwise(self) -> bool:
         return 1 < self.groups == self.inputs
 
+    @property
+    def over_sequence(self) -> bool:
+        return bool(self.positions) and not self.kernel
+
     def weights(self, inputs: int, outputs: int) -> int:
         return outputs * (1 if self.depthwise else inputs // self.groups) * prod(self.kernel)
 

@@ -61,7 +61,7 @@ class Structure:
 
 def analyse(model: nn.Module, example: Any) -> Structure:
     """`example` is a batch of two or more, so that a reshape which spills into the batch axis is noticed."""
-    calls, returned = trace(model, example)
+    calls, returned, paired = trace(model, example)
     lanes = LaneMap(calls)
     shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
     groups, left_whole = find_groups(lanes)
@@ -71,12 +71,12 @@ def analyse(model: nn.Module, example: Any) -> Structure:
         try:
             surgery = narrowing({group: np.array([0])}, shapes)
             experiment.run(surgery)
-            if lanes.parts and LaneMap(trace(operate(model, surgery), example)[0]).parts != lanes.parts:
+            if lanes.parts and LaneMap(trace(operate(model, surgery), example).calls).parts != lanes.parts:
                 raise ValueError("its channels are then divided differently")
         except Exception as error:  # The user's forward may raise anything.
             left_whole[group.name] = f"the model fails once it is narrowed: {str(error).partition(chr(10))[0]}"
             del groups[group.name]
-    blocks = [block for branch in branches if branch.modules and (block := _removable(branch, experiment))]
+    blocks = [block for branch in branches if branch.modules and (block := _removable(branch, paired, experiment))]
     return Structure(
         layers=find_layers(model, calls),
         groups=groups,
@@ -114,11 +114,11 @@ class _Experiment:
             return forward(model, self._example)
 
 
-def _removable(branch: Branch, experiment: _Experiment) -> Block | None:
+def _removable(branch: Branch, paired: set[str], experiment: _Experiment) -> Block | None:
     block = None
     try:
-        silenced = experiment.run(branch.silenced)
-        block = Block(branch.modules[0], branch.layers, branch.silenced)
+        silenced = experiment.run(branch.silenced(paired))
+        block = Block(branch.modules[0], branch.layers, branch.silenced(paired))
         # Where the module that makes the sum does nothing else, all of it can go, which also trains faster.
         bypass = Surgery(skipped={branch.home: "input"})
         if all(map(torch.equal, experiment.run(bypass), silenced)):

@@ -13,15 +13,17 @@ from automc.graph._trace import stored_tensors
 class Skipped(nn.Module):
     """Stands where a module of a removed block stood."""
 
-    def __init__(self, zero: bool) -> None:
+    def __init__(self, returns: str) -> None:
         super().__init__()
-        self.zero = zero
+        self.returns = returns
 
-    def forward(self, x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        return torch.zeros_like(x) if self.zero else x
+    def forward(self, x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor | tuple[Tensor, None]:
+        first, _, second = self.returns.partition(", ")
+        x = torch.zeros_like(x) if first == "zero" else x
+        return (x, None) if second else x
 
     def extra_repr(self) -> str:
-        return f"zero={self.zero}"
+        return self.returns
 
 
 def operate(model: nn.Module, surgery: Surgery) -> nn.Module:
@@ -35,7 +37,7 @@ def operate(model: nn.Module, surgery: Surgery) -> nn.Module:
     for owner in {name.rpartition(".")[0] for name in surgery.kept}:
         _restate_widths(model.get_submodule(owner))
     for name, returns in surgery.skipped.items():
-        model.set_submodule(name, Skipped(returns == "zero").train(model.training), strict=True)
+        model.set_submodule(name, Skipped(returns).train(model.training), strict=True)
     return model
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -57,8 +57,15 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def trace(model: nn.Module, example: Any) -> tuple[list[Call], dict[str, list[Value]]]:
-    """The calls in order, and the tensor that each module returned, each time that it ran."""
+class Trace(NamedTuple):
+    calls: list[Call]
+    returned: dict[str, list[Value]]
+    """The tensor that each module returned, each time that it ran."""
+    paired: set[str]
+    """The modules that return a pair, as attention does with its weights."""
+
+
+def trace(model: nn.Module, example: Any) -> Trace:
     recorder = _Recorder()
     for name, tensor in stored_tensors(model).items():
         recorder.value(tensor).stored = name
@@ -68,7 +75,7 @@ def trace(model: nn.Module, example: Any) -> tuple[list[Call], dict[str, list[Va
         outputs = forward(model, example)
     for tensor in outputs:
         recorder.value(tensor).is_output = True
-    return recorder.calls, recorder.returned
+    return Trace(recorder.calls, recorder.returned, recorder.paired)
 
 
 def _tensors(nest: Any) -> list[Tensor]:
@@ -83,6 +90,8 @@ def _scopes(model: nn.Module, recorder: "_Recorder") -> Iterator[None]:
         name = scope.pop()
         if isinstance(output, Tensor):
             recorder.returned.setdefault(name, []).append(recorder.value(output))
+        elif isinstance(output, tuple) and len(output) == 2:
+            recorder.paired.add(name)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -98,6 +107,7 @@ class _Recorder(TorchFunctionMode):
         self.calls: list[Call] = []
         self.scope: list[str] = []
         self.returned: dict[str, list[Value]] = {}
+        self.paired: set[str] = set()
         # Holding each tensor keeps its id from being reused.
         self._values: dict[int, tuple[Tensor, Value]] = {}
 

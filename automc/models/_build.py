@@ -8,6 +8,7 @@ from torch import nn
 from automc.config import ModelConfig, load_code, split_hub
 from automc.core import InputError
 from automc.models._hubs import HUBS
+from automc.models._huggingface import Tokenizer
 from automc.models._weights import load_weights_file
 
 
@@ -22,6 +23,13 @@ def image_settings(config: ModelConfig, model: nn.Module) -> dict[str, Any]:
     """The values for `data.image` that come with a library's model."""
     hub = split_hub(config.source or "")
     return HUBS[hub[0]][1](hub[1], model, config.args) if hub else {}
+
+
+def load_tokenizer(config: ModelConfig | None, model: nn.Module, max_length: int | None) -> Tokenizer:
+    hub = config and split_hub(config.source or "")
+    if not config or not hub or hub[0] != "hf":
+        raise InputError("data.text needs the tokenizer that comes with an `hf:` model.source")
+    return Tokenizer(hub[1], model, config.args, max_length)
 
 
 def as_built(config: ModelConfig, model: nn.Module) -> ModelConfig:

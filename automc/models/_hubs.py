@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from automc.core import InputError
+from automc.models._huggingface import from_huggingface, huggingface_images
 
 
 def _from_timm(name: str, download: bool, /, **args: Any) -> nn.Module:
@@ -58,4 +59,5 @@ def _torchvision_images(name: str, model: nn.Module, args: dict[str, Any]) -> di
 HUBS: dict[str, tuple[Callable[..., nn.Module], Callable[[str, nn.Module, dict[str, Any]], dict[str, Any]]]] = {
     "timm": (_from_timm, _timm_images),
     "torchvision": (_from_torchvision, _torchvision_images),
+    "hf": (from_huggingface, huggingface_images),
 }

@@ -3,7 +3,9 @@
 import io
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +38,18 @@ class _Flat(nn.Module):
 def export_float(model: nn.Module, example: Any, free_batch: bool = True, features: Iterable[str] = ()) -> ModelProto:
     """`model` must be in evaluation mode. Batch normalisation and constants come out folded."""
     flat, tensors = _Flat(model, example, features).eval(), tuple(tree_leaves(example))
-    with torch.no_grad():
-        inputs, outputs = _names("input", len(tensors)), _names("output", len(flat(*tensors)))
+    over_sequence: set[str] = set()
+    with torch.no_grad(), ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Linear):
+                hooks.enter_context(module.register_forward_hook(partial(_note_sequence, over_sequence, name)))
+        outputs = _names("output", len(flat(*tensors)))
+    by_name = isinstance(example, Mapping) and all(isinstance(each, Tensor) for each in example.values())
+    inputs = list(example) if by_name else _names("input", len(tensors))
+    axes = {name: {0: "batch"} if free_batch else {} for name in inputs + outputs}
+    if "attention_mask" in inputs:
+        for name in inputs:
+            axes[name] |= {1: "sequence"} if example[name].shape == example["attention_mask"].shape else {}
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
@@ -46,13 +58,13 @@ def export_float(model: nn.Module, example: Any, free_batch: bool = True, featur
             file,  # type: ignore[arg-type]
             input_names=inputs,
             output_names=outputs,
-            dynamic_axes={name: {0: "batch"} for name in inputs + outputs} if free_batch else None,
+            dynamic_axes=axes,
             opset_version=OPSET,
             do_constant_folding=False,  # Folding here would lose the weights' names.
             dynamo=False,  # Several times faster, and every trial exports.
         )
     exported = onnx.load_from_string(file.getvalue())
-    _mark_layers(exported.graph)
+    _mark_layers(exported.graph, over_sequence)
     _drop_added_zeros(exported.graph)
     exported = _fold(exported)
     _pool_instead_of_reducing(exported)
@@ -63,7 +75,12 @@ def _names(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
 
 
-def _mark_layers(graph: GraphProto) -> None:
+def _note_sequence(found: set[str], name: str, _module: nn.Module, _inputs: Any, output: Tensor) -> None:
+    if output.ndim > 2:
+        found.add(name)
+
+
+def _mark_layers(graph: GraphProto, over_sequence: set[str]) -> None:
     owners = {
         name: name.removeprefix("model.").removesuffix(".weight")
         for name in [tensor.name for tensor in graph.initializer] + [node.output[0] for node in graph.node]
@@ -73,7 +90,7 @@ def _mark_layers(graph: GraphProto) -> None:
         if node.op_type == "Transpose" and node.input[0] in owners:
             owners[node.output[0]] = owners[node.input[0]]
         elif node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in owners:
-            mark_layer(node, owners[node.input[1]], serial)
+            mark_layer(node, owners[node.input[1]], serial, owners[node.input[1]] in over_sequence)
 
 
 def _drop_added_zeros(graph: GraphProto) -> None:
@@ -95,8 +112,9 @@ def _fold(model: ModelProto) -> ModelProto:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
-        # That fusion makes a new node, which would lack the layer's mark.
-        open_session(model.SerializeToString(), options, disabled_optimizers=["MatMul_BatchNormalization_Fusion"])
+        # These make new nodes, which would lack a layer's mark, or hide that it runs over a sequence.
+        fusions = ["MatMul_BatchNormalization_Fusion", "MatMulAddFusion"]
+        open_session(model.SerializeToString(), options, disabled_optimizers=fusions)
         folded = onnx.load(options.optimized_model_filepath)
     del folded.opset_import[:]
     folded.opset_import.extend(model.opset_import)

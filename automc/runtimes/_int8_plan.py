@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from onnx import GraphProto, NodeProto, numpy_helper
 
-from automc.runtimes._onnx_graph import attributes, marked_layer, readers
+from automc.runtimes._onnx_graph import attributes, is_over_sequence, marked_layer, readers
 
 # These have int8 kernels, and give their result a scale of its own.
 _RESCALING = {"Add", "Mul", "Concat", "GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu"}
@@ -19,6 +19,7 @@ class Int8Plan:
     """Nodes are known by the name of their first output."""
 
     layers: set[str] = field(default_factory=set)
+    dynamic: set[str] = field(default_factory=set)
     rescaling: set[str] = field(default_factory=set)
     moving: set[str] = field(default_factory=set)
     results: dict[str, str] = field(default_factory=dict)
@@ -33,6 +34,9 @@ def plan_int8(graph: GraphProto, layers: Collection[str]) -> Int8Plan:
     readers_of = readers(graph)
 
     def is_int8_layer(node: NodeProto) -> bool:
+        return is_asked_for(node) and not is_over_sequence(node)
+
+    def is_asked_for(node: NodeProto) -> bool:
         return marked_layer(node) in layers and all(name in constants for name in node.input[1:] if name)
 
     def is_zero(name: str) -> bool:
@@ -70,6 +74,8 @@ def plan_int8(graph: GraphProto, layers: Collection[str]) -> Int8Plan:
             activated = any(reader.op_type in _ACTIVATIONS for reader in readers_of[name])
             if node.op_type == "Conv" or name in wanted or activated:
                 plan.results[name] = after_clamp(name)
+        elif is_asked_for(node):
+            plan.dynamic.add(name)
         elif node.op_type in _RESCALING and integers.issuperset(node.input) and _has_kernel(node):
             if name not in outputs:
                 plan.rescaling.add(name)

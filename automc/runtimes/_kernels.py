@@ -100,7 +100,7 @@ def _one_layer(kernel: Kernel) -> tuple[ModelProto, tuple[int, ...]]:
     else:
         shape, weight = (*kernel.positions, kernel.inputs), (kernel.inputs, kernel.outputs)
         node = helper.make_node("MatMul", ["input", "weight"], ["output"])
-    mark_layer(node, "probe", 0)
+    mark_layer(node, "probe", 0, over_sequence=bool(kernel.positions) and not kernel.kernel)
     graph = helper.make_graph(
         [helper.make_node("Shape", ["input"], ["shape"]), node],
         "probe",

@@ -10,11 +10,15 @@ import onnx
 from onnx import GraphProto, NodeProto
 
 OPSET = 18
-_LAYER_MARK = "layer:"
+_LAYER_MARK, _SEQUENCE_MARK = "layer:", "@sequence"
 
 
-def mark_layer(node: NodeProto, layer: str, serial: int) -> None:
-    node.name = f"{_LAYER_MARK}{layer}#{serial}"
+def mark_layer(node: NodeProto, layer: str, serial: int, over_sequence: bool = False) -> None:
+    node.name = f"{_LAYER_MARK}{layer}#{serial}{_SEQUENCE_MARK * over_sequence}"
+
+
+def is_over_sequence(node: NodeProto) -> bool:
+    return node.op_type == "MatMul" and _SEQUENCE_MARK in node.name.rpartition("#")[2]
 
 
 def marked_layer(node: NodeProto) -> str | None:

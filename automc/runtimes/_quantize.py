@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, numpy_helper
 
 from automc.runtimes._calibration import Ranges
 from automc.runtimes._coding import Coding, InputGrid
+from automc.runtimes._dynamic import DynamicWriter
 from automc.runtimes._fusion import fuse_convolutions
 from automc.runtimes._int8_plan import plan_int8
 from automc.runtimes._onnx_graph import Builder, attributes, marked_layer, replace_nodes
@@ -51,6 +52,8 @@ def quantize(
             continue
         if name in plan.layers:
             writer.convert_layer(node, coding)
+        elif name in plan.dynamic:
+            writer.convert_dynamic_layer(node, coding)
         elif name in plan.rescaling:
             node.input[:] = [writer.dequantized(operand) for operand in node.input]
         elif coding:
@@ -67,6 +70,7 @@ class _Writer(Builder):
     def __init__(self, model: ModelProto, ranges: Ranges, packer: Packer | None) -> None:
         super().__init__(model.graph, "int8")
         self._ranges, self._weights = dict(ranges), WeightWriter(self, packer)
+        self._dynamic = DynamicWriter(self)
         self._floats = {tensor.name: tensor for tensor in model.graph.initializer}
         self._integers: dict[str, _Integers] = {}
         self._written: set[str] = set()
@@ -113,6 +117,12 @@ class _Writer(Builder):
         bias = numpy_helper.to_array(self._floats[node.input[2]]) if any(node.input[2:]) else None
         stored = self._weights.integers(weight, axis, coding, bias, integers.step, padding)
         node.input[:] = [self._dequantize(integers), *stored]
+
+    def convert_dynamic_layer(self, node: NodeProto, coding: Coding | None) -> None:
+        if coding and coding.input:
+            node.input[0] = self._dequantize(self._narrow(node.input[0], coding.input))
+        levels, scales, steps = self._weights.levels(*self._weight(node), coding)
+        self._dynamic.multiply(node, levels, scales, len(steps))
 
     def store_float_layer(self, node: NodeProto, coding: Coding) -> None:
         node.input[1] = self._weights.floats(*self._weight(node), coding)

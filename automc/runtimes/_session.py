@@ -1,6 +1,7 @@
 """Runs a file on ONNX Runtime's CPU provider, as a deployer would."""
 
 import platform
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,9 @@ class Session:
         self._inputs = self._session.get_inputs()
 
     def feed(self, inputs: Any) -> Feed:
-        tensors = tree_leaves(inputs)
+        # The exporter drops an input that nothing reads, as a mask is once all attention has gone.
+        by_name = isinstance(inputs, Mapping) and all(slot.name in inputs for slot in self._inputs)
+        tensors = [inputs[slot.name] for slot in self._inputs] if by_name else tree_leaves(inputs)
         return {slot.name: tensor.contiguous().numpy() for slot, tensor in zip(self._inputs, tensors, strict=True)}
 
     def run(self, feed: Feed) -> list[NDArray[Any]]:

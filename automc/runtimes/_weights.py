@@ -32,7 +32,7 @@ class WeightWriter:
             assert coding.kept is not None
             flat = self._scattered(self._builder.constant(rows[coding.kept]), coding.kept)
             return self._shaped(flat, weight.shape, axis)
-        flat, steps = self._levels(rows, coding)
+        flat, steps = self._decoded(rows, coding)
         levels = self._add("Cast", self._shaped(flat, rows.shape, 0), to=TensorProto.FLOAT)
         scales = self._shaped(self._scales(steps)[0], (-1, 1), 0)
         return self._shaped(self._add("Mul", levels, scales), weight.shape, axis)
@@ -47,19 +47,9 @@ class WeightWriter:
         padding: NDArray[np.int64] | None,
     ) -> list[str]:
         """The dequantized weight, and the bias if there is one, for a layer that computes in int8."""
-        rows = weight.reshape(len(weight), -1)
         # In steps as fine as a dead channel's weights, its bias would overflow.
-        finest = np.maximum(0 if bias is None else np.abs(bias) / input_step / _BIAS_LEVELS, 1e-12)
-        if coding is None:
-            steps = np.abs(rows).max(1) / WEIGHT_LEVELS
-            scales, steps = self._scales(np.maximum(steps, finest).astype(np.float32))
-            stored = np.moveaxis(np.round(rows / steps[:, None]).astype(np.int8).reshape(weight.shape), 0, axis)
-            levels = self._builder.constant(stored if padding is None else np.pad(stored, padding.T))
-        else:
-            flat, steps = self._levels(rows, coding)
-            scales, steps = self._scales(np.maximum(steps, finest).astype(np.float32))
-            levels = self._shaped(flat, weight.shape, axis)
-            levels = levels if padding is None else self._add("Pad", levels, padding.ravel())
+        finest = 0 if bias is None else np.abs(bias) / input_step / _BIAS_LEVELS
+        levels, scales, steps = self.levels(weight, axis, coding, finest, padding)
         names = [self._add("DequantizeLinear", levels, scales, np.zeros(len(steps), np.int8), axis=axis)]
         if bias is not None:
             steps = steps * np.float32(input_step)
@@ -71,10 +61,29 @@ class WeightWriter:
             names.append(self._add("DequantizeLinear", *operands, axis=0))
         return names
 
+    def levels(
+        self,
+        weight: Floats,
+        axis: int,
+        coding: Coding | None,
+        finest: Any = 0,
+        padding: NDArray[np.int64] | None = None,
+    ) -> tuple[str, str, Floats]:
+        """The names of the int8 weight and of its outputs' scales, and those scales."""
+        rows, finest = weight.reshape(len(weight), -1), np.maximum(finest, 1e-12)
+        if coding is None:
+            scales, steps = self._scales(np.maximum(np.abs(rows).max(1) / WEIGHT_LEVELS, finest).astype(np.float32))
+            stored = np.moveaxis(np.round(rows / steps[:, None]).astype(np.int8).reshape(weight.shape), 0, axis)
+            return self._builder.constant(stored if padding is None else np.pad(stored, padding.T)), scales, steps
+        flat, steps = self._decoded(rows, coding)
+        scales, steps = self._scales(np.maximum(steps, finest).astype(np.float32))
+        levels = self._shaped(flat, weight.shape, axis)
+        return levels if padding is None else self._add("Pad", levels, padding.ravel()), scales, steps
+
     def _scales(self, steps: Floats) -> tuple[str, Floats]:
         return self._packer.scales(steps) if self._packer else (self._builder.constant(steps), steps)
 
-    def _levels(self, rows: Floats, coding: Coding) -> tuple[str, Floats]:
+    def _decoded(self, rows: Floats, coding: Coding) -> tuple[str, Floats]:
         """The name of the int8 levels, in the order of `rows`, and each row's scale."""
         assert coding.codes is not None and coding.levels is not None and self._packer
         kept = np.ones(rows.shape, bool) if coding.kept is None else coding.kept

@@ -6,11 +6,13 @@ from automc.core import Artifact, InputError, Manifest, Policy, from_json, to_js
 from automc.store._atomic import write_folder
 
 FILES = ("model.onnx", "model.safetensors", "policy.json", "manifest.json")
+TOKENIZER = "tokenizer.json"
 
 
 def write_artifact(folder: Path, artifact: Artifact) -> None:
     contents = (artifact.onnx, artifact.safetensors, to_json(artifact.policy, 2), to_json(artifact.manifest))
-    write_folder(folder, dict(zip(FILES, contents, strict=True)))
+    beside = {TOKENIZER: artifact.tokenizer} if artifact.tokenizer else {}
+    write_folder(folder, dict(zip(FILES, contents, strict=True)) | beside)
 
 
 def read_artifact(folder: Path) -> Artifact:
@@ -26,6 +28,7 @@ def read_artifact(folder: Path) -> Artifact:
         safetensors=safetensors,
         policy=from_json(Policy, policy, folder / "policy.json"),
         manifest=from_json(Manifest, manifest, folder / "manifest.json"),
+        tokenizer=_read(folder / TOKENIZER) if (folder / TOKENIZER).exists() else b"",
     )
 
 

@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 from automc.core import Artifact, InputError, Summary, Trial, from_json, to_json
 from automc.store._atomic import recover, remove_folder, write_file
 from automc.store._identity import require_identity, write_identity
-from automc.store._model_folder import FILES, read_artifact, write_artifact
+from automc.store._model_folder import FILES, TOKENIZER, read_artifact, write_artifact
 from automc.store._table import render_table
 from automc.store._trial_log import append_trial, read_trials
 
@@ -120,7 +120,7 @@ class RunFolder:
 
     def artifact(self, name: str) -> Artifact:
         folder = self._front(name)
-        for file in FILES:
+        for file in (*FILES, TOKENIZER):
             self._inside(f"front/{name}/{file}")
         return read_artifact(folder)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from automc.trainers._distillation import Distillation
-from automc.trainers._lessons import Predictor, Teacher
+from automc.trainers._lessons import Teacher
 from automc.trainers._loop import Hook, Recipe, Report, Stint, train
 from automc.trainers._optimizers import LEARNING_RATES, choose_optimizer, default_rate
 from automc.trainers._precision import bfloat16_is_faster
@@ -13,7 +13,6 @@ __all__ = [
     "LEARNING_RATES",
     "Distillation",
     "Hook",
-    "Predictor",
     "Recipe",
     "Report",
     "Stint",

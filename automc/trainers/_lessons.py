@@ -47,7 +47,7 @@ class Teacher:
 
     def recall(self, rows: Tensor) -> list[Tensor]:
         if len(new := rows[~self._known[rows]].unique()):
-            for answers, output in zip(self._answers, self.model.predict(self.split.batch(new)[0]), strict=True):
+            for answers, output in zip(self._answers, self.split.answered_by(self.model.predict, new), strict=True):
                 answers[new] = output.to(answers.dtype)
             self._known[new] = True
         return [answers[rows] for answers in self._answers]
@@ -83,6 +83,7 @@ def lessons(
         augmented = bool(split.augmentations) and position // len(split) >= (_PASSES_FROM_MEMORY if remembered else 1)
         augmented &= teacher is None or progress() < _BLENDING_ENDS
         draws = [torch.Generator().manual_seed(seed + position) if augmented else None for _ in range(2)]
+        rows = rows[split.cheapest_order(rows)]
         inputs, targets = _shown(split, rows, draws[0]) if teacher else split.batch(rows, draws[0])
         taught = None
         if teacher and remembered and not augmented:
@@ -91,7 +92,7 @@ def lessons(
             taught = teacher.model.predict(_take(_shown(teacher.split, rows, draws[1])[0], own.flatten()))
         for index, mine in enumerate(own):
             answers = slice(index * len(mine), (index + 1) * len(mine))
-            yield Lesson(_take(inputs, mine), targets[mine], taught and _take(taught, answers))
+            yield Lesson(split.trimmed(_take(inputs, mine)), targets[mine], taught and _take(taught, answers))
         position += len(rows)
 
 

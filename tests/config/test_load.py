@@ -162,8 +162,8 @@ def test_a_mistake_is_named(override, words):
 @pytest.mark.parametrize(
     "override",
     [
-        *("task=detection", "task=tasks.py:Mine", "target.opset=18", "model.source=hf:org/bert"),
-        *("data.text=sentence", "data.augment=t.py:fn", "data.train=s3://bucket/a.csv"),
+        *("task=detection", "task=tasks.py:Mine", "target.opset=18"),
+        *("data.augment=t.py:fn", "data.train=s3://bucket/a.csv"),
         "cluster.dashboard=false",
     ],
 )

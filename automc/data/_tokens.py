@@ -1,0 +1,57 @@
+"""Tokenized text. It is stored padded, and each batch is cut to its longest example."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from automc.data._split import Split, spread_rows
+
+_ANSWERED_TOGETHER = 16
+
+
+class Tokenizer(Protocol):
+    max_length: int
+
+    def __call__(self, *columns: list[str]) -> dict[str, np.ndarray]:
+        """The model's inputs, padded on the right. `attention_mask` is one of them."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TokenSplit(Split):
+    length: int = 0
+    """The tokens in each example of a sample, and so the length at which files are timed."""
+
+    def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Tensor]:
+        inputs, targets = super().batch(rows)
+        return self.trimmed(inputs), targets
+
+    def sample(self, count: int) -> tuple[Any, Tensor]:
+        """The longest texts that fit, since a repair would spend itself on padding."""
+        rows = spread_rows(self, len(self))
+        rows = rows[self._lengths(rows) <= max(self.length, int(self._lengths(rows).min()))]
+        rows = rows[self._lengths(rows).argsort(descending=True, stable=True)]
+        inputs, targets = super().batch(rows[torch.arange(count) % len(rows)])
+        return _cut(inputs, self.length), targets
+
+    def trimmed(self, inputs: Any) -> Any:
+        return _cut(inputs, int(inputs["attention_mask"].sum(1).max()))
+
+    def cheapest_order(self, rows: Tensor) -> Tensor:
+        return self._lengths(rows).argsort(stable=True)
+
+    def _chunk_size(self) -> int:
+        return _ANSWERED_TOGETHER
+
+    def _lengths(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self.arrays["attention_mask"].sum(1))[rows]
+
+
+def median_length(arrays: dict[str, np.ndarray]) -> int:
+    return int(np.median(arrays["attention_mask"].sum(1)))
+
+
+def _cut(inputs: dict[str, Tensor], length: int) -> dict[str, Tensor]:
+    return {name: tensor[:, :length].contiguous() for name, tensor in inputs.items()}
