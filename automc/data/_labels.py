@@ -1,5 +1,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -91,7 +92,8 @@ def _one_column(examples: Examples) -> list[Any]:
 def _refuse_respellings(classes: Iterable[int | str]) -> None:
     seen: dict[str, int | str] = {}
     for label in classes:
-        if (other := seen.setdefault(str(label).strip().casefold(), label)) != label:
+        plain = normalize("NFKC", str(label)).strip().rstrip(".\0").casefold()
+        if (other := seen.setdefault(plain, label)) != label:
             raise InputError(f"The labels {other!r} and {label!r} look alike. If both are classes, set data.classes")
 
 

@@ -247,9 +247,6 @@ def test_no_heavy_library_is_imported():
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/configs")
-def test_the_benchmark_configs_load_or_are_refused_as_unsupported():
+def test_the_benchmark_configs_load():
     for path in SHARED.glob("*.yaml"):
-        if path.stem != "distilbert_sst2":
-            assert Path(load_config(path).data.train).parent.is_dir()
-        else:
-            assert "is not supported" in refusal(path)
+        assert Path(load_config(path).data.train).parent.is_dir()

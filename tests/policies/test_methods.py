@@ -108,7 +108,9 @@ def test_storage_matches_the_policy_and_folds_into_int8_kernels(method, tmp_path
     each = bits * (1 - sparsity) + bool(sparsity) + (16 / scheme.granularity if type(scheme.granularity) is int else 0)
     assert 0 < len(file) - (64 * 27 + 128 * 576) * each / 8 < 4000
     kernels = kernels_of(file, tmp_path)
-    assert not kernels.keys() & {"BitShift", "Gather", "CumSum", "Split", "Cast", "Mul"}
+    assert not kernels.keys() & {"BitShift", "CumSum", "Split", "Cast", "Mul"}
+    # One Gather gives the RGB input its fourth channel.
+    assert kernels["Gather"] == (kernels["QLinearConv"] > 0)
     assert kernels["QLinearConv"] == (0 if activation_bits == 32 else 2)
 
 
