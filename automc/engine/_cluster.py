@@ -1,5 +1,6 @@
 """The Ray cluster that a search runs on: the caller's, one at an address, or a private one."""
 
+import gc
 import logging
 import os
 import signal
@@ -107,8 +108,21 @@ def _driver(address: str, **options: Any) -> Iterator[None]:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
         yield
     finally:
-        with _keeping_sigterm():
+        with _keeping_sigterm(), _without_garbage():
             ray.shutdown()
+
+
+@contextmanager
+def _without_garbage() -> Iterator[None]:
+    """Ray ends the process if any thread touches it while it shuts down, as one that collects Tune's handles does."""
+    enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

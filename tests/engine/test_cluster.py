@@ -1,5 +1,6 @@
 """Each scenario runs once, as a script in a namespace of its own, and prints what it saw."""
 
+import gc
 import json
 import os
 import signal
@@ -159,3 +160,17 @@ def test_a_malformed_address_is_bad_input(address):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
+
+
+def test_garbage_is_collected_while_ray_can_still_be_touched():
+    class Handle:
+        def __del__(self):
+            connected.append(ray.is_initialized())
+
+    connected = []
+    with connect(None):
+        handle = Handle()
+        handle.cycle = handle
+        gc.collect()  # Now only a full collection would find it.
+        del handle
+    assert (connected, gc.isenabled()) == ([True], True)
