@@ -85,6 +85,10 @@ class Config(Section):
         if self.pretrain and any(each.name.startswith("model.args.") for each in self._searched):
             raise InputError("pretrain: trains one model, so model.args cannot be searched beside it")
 
+    @property
+    def always_distils(self) -> bool:
+        return self.methods.distill and all(each.name != "methods.distill" for each in self._searched)
+
     def hyperparameters(self) -> tuple[Choice | Range, ...]:
         """The ranges and choices, named by dotted key."""
         return self._searched

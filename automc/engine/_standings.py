@@ -21,8 +21,7 @@ class Standings:
         self.toll = Toll()
         self._task, self._examples = inputs.task, len(inputs.subject.validation)
         config = inputs.config
-        distils = config.methods.distill and all(each.name != "methods.distill" for each in config.hyperparameters())
-        self.imitates = config.space is not None and distils
+        self.imitates = config.space is not None and config.always_distils
         """Whether every trial strives to match the original, so that divergence foretells its score."""
 
     @property

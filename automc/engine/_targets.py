@@ -18,8 +18,7 @@ def choose_task(config: Config) -> Task:
 
 
 def with_targets(config: Config, task: Task, subject: Subject, data: Data) -> tuple[Subject, Data]:
-    distils = config.methods.distill and all(each.name != "methods.distill" for each in config.hyperparameters())
-    if not subject.train.labelled and config.train.epochs != 0 and not distils:
+    if not subject.train.labelled and config.train.epochs != 0 and not config.always_distils:
         raise InputError("The training data has no labels, so methods.distill must be true")
     with torch.enable_grad():
         outputs = forward(subject.model, subject.inputs(2))
