@@ -3,27 +3,20 @@
 from automc.config._code import code_digest, load_code, split_hub
 from automc.config._config import Config
 from automc.config._credentials import without_credentials
+from automc.config._data import AnnotatedImages, DataConfig, ImageConfig
 from automc.config._dump import dump_config
 from automc.config._function_digest import function_digest
+from automc.config._goal import GoalConfig
 from automc.config._hyperparameters import default_of
 from automc.config._json_schema import json_schema
 from automc.config._load import load_config
-from automc.config._sections import (
-    ClusterConfig,
-    DataConfig,
-    GoalConfig,
-    ImageConfig,
-    MethodsConfig,
-    ModelConfig,
-    SearchConfig,
-    SpaceConfig,
-    TargetConfig,
-    TrackingConfig,
-    TrainConfig,
-)
+from automc.config._sections import ClusterConfig, MethodsConfig, ModelConfig, SearchConfig, SpaceConfig, TrackingConfig
+from automc.config._target import TargetConfig
+from automc.config._train import TrainConfig
 from automc.config._units import Limit
 
 __all__ = [
+    "AnnotatedImages",
     "ClusterConfig",
     "Config",
     "DataConfig",

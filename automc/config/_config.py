@@ -4,23 +4,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
+from automc.config._data import DataConfig
 from automc.config._document import Document, assign
-from automc.config._fields import Section, Text, Whole
+from automc.config._fields import Reference, Section, Text, Whole, expecting
+from automc.config._goal import GoalConfig
 from automc.config._hyperparameters import default_of, extremes_of, find_dimensions
 from automc.config._problems import validated
-from automc.config._sections import (
-    ClusterConfig,
-    DataConfig,
-    GoalConfig,
-    MethodsConfig,
-    ModelConfig,
-    PretrainConfig,
-    SearchConfig,
-    SpaceConfig,
-    TargetConfig,
-    TrackingConfig,
-    TrainConfig,
-)
+from automc.config._sections import ClusterConfig, MethodsConfig, ModelConfig, SearchConfig, SpaceConfig, TrackingConfig
+from automc.config._target import TargetConfig
+from automc.config._train import PretrainConfig, TrainConfig
 from automc.config._yaml import plain
 from automc.core import Choice, InputError, Range
 
@@ -32,15 +24,24 @@ class Config(Section):
     _searched: tuple[Choice | Range, ...] = PrivateAttr(default=())
 
     name: Text = "search"
+    """Names the run. For a file, the default is the file's name."""
     output: Path = Field(default_factory=lambda fields: Path.cwd() / "runs" / fields.get("name", ""))
+    """The run folder: `runs/NAME`."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
-    task: Literal["classification", "multilabel", "regression"] = "classification"
-    metric: Literal["accuracy", "f1", "auc", "map", "r2"] | None = None
+    """Of the split, the training and the controller."""
+    task: Annotated[
+        Literal["classification", "multilabel", "regression", "detection", "embedding"] | Reference,
+        expecting("classification, multilabel, regression, detection, embedding or file.py:MyTask"),
+    ] = "classification"
+    """Or `multilabel`, `regression`, `detection`, `embedding`, or code for an `automc.Task`."""
+    metric: Literal["accuracy", "f1", "auc", "map", "map50", "r2", "verification"] | None = None
+    """One of the task's metrics. By default, its first."""
     model: ModelConfig | None = None
     data: DataConfig = DataConfig()
     goal: GoalConfig = Field(default_factory=GoalConfig)
     target: TargetConfig = TargetConfig()
     space: SpaceConfig | None = SpaceConfig()
+    """`none` searches no compression."""
     methods: MethodsConfig = MethodsConfig()
     search: SearchConfig = SearchConfig()
     train: TrainConfig = TrainConfig()
@@ -80,6 +81,8 @@ class Config(Section):
     def _check_across_sections(self) -> None:
         if self.metric and self.data.unlabelled:
             raise InputError("metric: with data.label=none the score is agreement with the original; leave it out")
+        if self.model and self.model.decode and self.task != "detection":
+            raise InputError("model.decode: is for `task: detection`")
         if self.pretrain and self.model and self.model.weights:
             raise InputError("pretrain: is for a model without weights; leave out this or model.weights")
         if self.pretrain and any(each.name.startswith("model.args.") for each in self._searched):

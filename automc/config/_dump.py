@@ -1,8 +1,8 @@
 from automc.config._config import Config
 from automc.config._credentials import without_credentials
 from automc.config._document import assign, lookup
+from automc.config._goal import OBJECTIVES
 from automc.config._hyperparameters import as_written
-from automc.config._sections import OBJECTIVES
 from automc.config._units import format_limit
 from automc.config._yaml import format_yaml
 
@@ -17,7 +17,7 @@ def dump_config(config: Config) -> str:
     document["goal"]["limits"] = {cost: format_limit(cost, limit) for cost, limit in config.goal.limits.items()}
     for dimension in config.hyperparameters():
         assign(document, dimension.name, as_written(dimension))
-    for key in ("cluster.address", "tracking.uri"):
+    for key in ("cluster.address", "cluster.storage", "cluster.dashboard", "tracking.uri"):
         if uri := lookup(document, key):
             assign(document, key, without_credentials(uri))
     return format_yaml(document)

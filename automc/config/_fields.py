@@ -17,11 +17,11 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from automc.config._code import is_reference, split_hub
-from automc.config._units import parse_seconds
+from automc.config._units import parse_bytes, parse_seconds
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class SubkeyError(ValueError):
@@ -50,6 +50,12 @@ def _reference(text: str) -> str:
     return text
 
 
+def _local(path: str) -> str:
+    if "://" in path:
+        raise ValueError(f"expected a path on this machine, got {path!r}")
+    return path
+
+
 class OneOrMore:
     """Marks a list whose brackets may be left out when it has one item."""
 
@@ -75,6 +81,8 @@ Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Reference = Annotated[str, AfterValidator(_reference)]
 ModelSource = Annotated[str, AfterValidator(lambda text: text if split_hub(text) else _reference(text))]
 Seconds = Annotated[float, BeforeValidator(parse_seconds, json_schema_input_type=str | float)]
+Bytes = Annotated[int, BeforeValidator(parse_bytes, json_schema_input_type=str | int)]
+LocalPath = Annotated[Text, AfterValidator(_local)]
 CountOrAuto = Annotated[Count | Literal["auto"], expecting("a whole number from 1, or auto")]
 _ASCENDING = AfterValidator(lambda values: tuple(sorted(set(values))))
 WeightBits = Annotated[tuple[Literal[2, 3, 4, 5, 6, 7, 8, 32], ...], Field(min_length=1), OneOrMore, _ASCENDING]

@@ -6,16 +6,15 @@ from typing import Any
 from automc.config._config import Config
 from automc.config._credentials import without_credentials
 from automc.config._document import Document, assign, lookup
+from automc.config._goal import OBJECTIVES
 from automc.config._paths import anchor_paths
-from automc.config._sections import OBJECTIVES
-from automc.config._unsupported import refuse_unsupported
 from automc.config._yaml import MAX_BYTES, parse_yaml, plain
 from automc.core import InputError
 
 # With all their keys commented out, these are null in YAML.
 _SECTIONS = (
     *("data", "goal", "target", "methods", "search", "train", "cluster", "tracking"),
-    *("model.args", "data.image", "goal.limits"),
+    *("model.args", "data.image", "goal.limits", "train.stop"),
 )
 
 
@@ -25,7 +24,6 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
         document = plain(source) if isinstance(source, Mapping) else _read(Path(source))
         for override in overrides:
             _apply(document, override)
-        refuse_unsupported(document)
         _refuse_empty_objective(document)
         anchor_paths(document, Path.cwd())
         for key in _SECTIONS:

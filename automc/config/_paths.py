@@ -1,5 +1,7 @@
 import glob
 import os
+import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from automc.config._code import split_reference
@@ -29,21 +31,35 @@ def _model(text: str, folder: Path) -> str:
     return f"hf:{local}" if text.startswith("hf:") and Path(local).is_dir() else _code(text, folder)
 
 
+def _command(text: str, folder: Path) -> str:
+    """Those of its words that name a file there."""
+    try:
+        words = shlex.split(text)
+    except ValueError:  # The schema reports it.
+        return text
+    return shlex.join(_path(word, folder) if os.path.isfile(_path(word, folder)) else word for word in words)  # noqa: PTH113
+
+
 def _uri(text: str, folder: Path) -> str:
     file = text.removeprefix("sqlite:///")
     return text if file == text else f"sqlite:///{_path(file, folder)}"
 
 
+_SPLITS = ("data.train", "data.validation", "data.test")
 _KINDS = {
+    "task": _code,
     "model.source": _model,
     "model.weights": _path,
-    "data.train": _pattern,
-    "data.validation": _pattern,
-    "data.test": _pattern,
+    "model.decode": _code,
+    **dict.fromkeys(_SPLITS, _pattern),
+    **{f"{split}.{part}": _path for split in _SPLITS for part in ("annotations", "images")},
+    "data.augment": _code,
     "data.source": _code,
     "goal.reward": _code,
     "search.controller": _code,
     "search.start_from": _path,
+    "target.command": _command,
+    "cluster.storage": _path,
     "tracking.uri": _uri,
 }
 
@@ -51,7 +67,14 @@ _KINDS = {
 def anchor_paths(document: Document, folder: Path) -> None:
     """Make the document's relative paths absolute, as seen from `folder`; `output` is seen from the working one."""
     for key, anchor in {**_KINDS, "output": _path}.items():
-        value = lookup(document, key)
-        # A URL is left as written, so that the message that refuses it can quote it.
-        if value and isinstance(value, str) and (anchor is _uri or "://" not in value):
-            assign(document, key, anchor(value, Path.cwd() if key == "output" else folder.resolve()))
+        base = Path.cwd() if key == "output" else folder.resolve()
+        if value := lookup(document, key):
+            assign(document, key, _anchored(value, anchor, base))
+
+
+def _anchored(value: object, anchor: Callable[[str, Path], str], folder: Path) -> object:
+    if isinstance(value, list):
+        return [_anchored(each, anchor, folder) for each in value]
+    # A URL is left as written, so that a message that refuses it can quote it.
+    is_local = isinstance(value, str) and (anchor in (_uri, _command) or "://" not in value)
+    return anchor(str(value), folder) if is_local else value

@@ -40,6 +40,13 @@ def parse_seconds(value: object) -> float:
     return sum(amounts)
 
 
+def parse_bytes(value: object) -> int:
+    amount = _amount(str(value).casefold().strip(), _BYTES)
+    if not 1000 <= amount < math.inf:
+        raise ValueError(f"expected a size from 1kB, such as 200MB or 4GB, got {value!r}")
+    return int(amount)
+
+
 def parse_limit(cost: str, value: object) -> Limit:
     units, example = LIMIT_UNITS[cost]
     text = str(value).casefold().strip()

@@ -1,6 +1,7 @@
 """The values that every other package exchanges."""
 
-from automc.core._artifact import Artifact, Manifest, Surgery
+from automc.core._artifact import OPSET, Artifact, Checkpoint, Form, Manifest, Surgery
+from automc.core._custom_task import CustomTask
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
 from automc.core._errors import AutomcError, InputError
 from automc.core._inspection import Inspection, LayerFacts
@@ -16,13 +17,17 @@ __all__ = [
     "FLOAT_BITS",
     "INT8",
     "LEAST_DIVERGENCE",
+    "OPSET",
     "QUIET_ENVIRONMENT",
     "Artifact",
     "AutomcError",
+    "Checkpoint",
     "Choice",
     "Cost",
+    "CustomTask",
     "Entry",
     "Fidelity",
+    "Form",
     "InputError",
     "Inspection",
     "LayerFacts",

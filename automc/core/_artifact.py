@@ -2,6 +2,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from automc.core._policy import Policy, Scheme
+from automc.core._trial import Trial
+
+OPSET = 18
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,8 @@ class Surgery:
     """For each narrowed parameter or buffer, and each of its narrowed axes, the original indices that stay."""
     skipped: dict[str, Literal["input", "zero", "input, None", "zero, None"]] = field(default_factory=dict)
     """The modules of removed blocks, each with what it now returns: its input or zeros, alone or first of a pair."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """The new values of modules' attributes that state a size, such as `attention.num_heads`."""
 
     def then(self, later: "Surgery") -> "Surgery":
         """This surgery, followed by one on its result."""
@@ -20,7 +25,17 @@ class Surgery:
             for axis, indices in axes.items():
                 before = kept.setdefault(name, {}).get(axis)
                 kept[name][axis] = tuple(before[index] for index in indices) if before else indices
-        return Surgery(kept, self.skipped | later.skipped)
+        return Surgery(kept, self.skipped | later.skipped, self.counts | later.counts)
+
+
+@dataclass(frozen=True)
+class Form:
+    """What an exported file takes, beyond its example's shapes."""
+
+    free_batch: bool = True
+    free_axes: tuple[tuple[int, int], ...] = ()
+    """Other axes of any length: each is an input's place among the tensors, and its axis."""
+    opset: int = OPSET
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,12 @@ class Manifest:
     """The calibrated range of each int8 tensor, by its name in the float export."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     classes: tuple[int | str, ...] = ()
+    free_axes: tuple[tuple[int, int], ...] = ()
+    opset: int = OPSET
+
+    @property
+    def form(self) -> Form:
+        return Form(self.free_batch, self.free_axes, self.opset)
 
 
 @dataclass(frozen=True)
@@ -51,3 +72,16 @@ class Artifact:
     policy: Policy
     manifest: Manifest
     tokenizer: bytes = b""
+    tflite: bytes = b""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A long fine-tune, part of the way through."""
+
+    trial: Trial
+    manifest: Manifest
+    weights: bytes
+    progress: float
+    """Through its learning-rate schedule, from 0 to 1."""
+    seconds_left: float

@@ -13,6 +13,8 @@ class Entry(Metrics):
     speedup: float
     path: str
     """Its folder, relative to the run folder."""
+    speedup_range: tuple[float, float] | None = None
+    """The 95% interval of the speed-up, from the closing timing."""
 
 
 @dataclass(frozen=True)
@@ -57,3 +59,8 @@ class Summary:
     """The seconds spent in each phase."""
     importances: dict[str, float] = field(default_factory=dict)
     """For each searched hyperparameter, its share of the variation in reward."""
+    timed: str = ""
+    """In words, the inputs and the work that a latency is of."""
+    standard_error: float | None = None
+    """That of a score on the validation set."""
+    higher_is_better: bool = True

@@ -48,6 +48,10 @@ class Trial:
     losses: tuple[tuple[int, float], ...] = ()
     """The training curve: examples seen in this trial, and the mean loss since the entry before."""
     error: str | None = None
+    scores: tuple[tuple[int, float], ...] = ()
+    """The validation scores during training, at the ends of epochs, by the examples seen in this trial."""
+    speedup_range: tuple[float, float] | None = None
+    """The 95% interval of its speed-up, once it has been timed alone."""
 
     @property
     def speedup(self) -> float | None:

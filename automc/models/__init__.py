@@ -1,19 +1,28 @@
 """Building a model from its source, and reading and writing its weights."""
 
 from automc.models._build import as_built, build_model, has_weights, image_settings, load_source, load_tokenizer
-from automc.models._calling import forward
+from automc.models._calling import answer, call, forward, output_names, watching
+from automc.models._detectors import count_classes, dense_outputs_and_loss, input_side, is_detector
 from automc.models._weights import load_weights, load_weights_file, save_weights, weights_digest
 
 __all__ = [
+    "answer",
     "as_built",
     "build_model",
+    "call",
+    "count_classes",
+    "dense_outputs_and_loss",
     "forward",
     "has_weights",
     "image_settings",
+    "input_side",
+    "is_detector",
     "load_source",
     "load_tokenizer",
     "load_weights",
     "load_weights_file",
+    "output_names",
     "save_weights",
+    "watching",
     "weights_digest",
 ]

@@ -1,22 +1,46 @@
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from automc.models._detectors import dense_outputs, detections, is_detector
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    """A mapping gives keyword arguments, and a sequence positional ones."""
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
 
 def forward(model: nn.Module, inputs: Any, features: Iterable[str] = ()) -> list[Tensor]:
-    """Calls a model on a batch: a mapping gives keyword arguments, and a sequence positional ones.
+    """A model's outputs for a batch, as one flat list. Those of the modules in `features` follow."""
+    with watching(model, features) as seen:
+        outputs = dense_outputs(model, inputs) if is_detector(model) else call(model, inputs)
+    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)] + list(seen.values())
 
-    The outputs come as one flat list, as they do from an exported file. Those of the modules in `features` follow.
-    """
-    seen: list[Tensor] = []
+
+def answer(model: nn.Module, inputs: Any) -> list[Tensor]:
+    """What the model's file gives: the same, except that one of torchvision's detectors goes on to choose its boxes."""
+    return detections(model, inputs) if is_detector(model) else forward(model, inputs)
+
+
+def output_names(model: nn.Module) -> list[str] | None:
+    return ["boxes", "scores", "labels"] if is_detector(model) else None
+
+
+@contextmanager
+def watching(model: nn.Module, modules: Iterable[str]) -> Iterator[dict[str, Tensor]]:
+    """Yields what each of the modules has last returned."""
+    seen: dict[str, Tensor] = {}
+
+    def note(name: str, _module: nn.Module, _inputs: Any, output: Tensor) -> None:
+        seen[name] = output
+
     with ExitStack() as hooks:
-        for name in features:
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(lambda _, __, out: seen.append(out)))
-        if isinstance(inputs, Mapping):
-            outputs = model(**inputs)
-        else:
-            outputs = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
-    return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)] + seen
+        for name in modules:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(note, name)))
+        yield seen

@@ -153,24 +153,19 @@ def test_the_dump_of_a_custom_reward_loads_back_to_the_same_constraints(tmp_path
         ("space=", "space: is empty"),
         ("name=a/b", "name: 'a/b' cannot name a folder"),
         ("search.time", "expected an override"),
+        ("data.train=s3://bucket/a.csv", "data.train: expected a path on this machine"),
+        ("data.train={annotations: a.json}", "images: FOLDER"),
+        ("data.memory=4", "data.memory: expected a size"),
+        ("target.opset=11", "target.opset: "),
+        ("target.runtime=tvm", "target.runtime: expected onnxruntime"),
+        ("target={batch_size: 4, shapes: [2, 8]}", "target.shapes: each must begin with the one batch size"),
+        ("target.command=it's", "target.command: cannot be split"),
+        ("model.decode=a.py:f", "model.decode: is for"),
+        ("train.stop.step=3", "did you mean train.stop.steps"),
     ],
 )
 def test_a_mistake_is_named(override, words):
     assert words in refusal({}, override)
-
-
-@pytest.mark.parametrize(
-    "override",
-    [
-        *("task=detection", "task=tasks.py:Mine", "target.opset=18"),
-        *("data.augment=t.py:fn", "data.train=s3://bucket/a.csv"),
-        "cluster.dashboard=false",
-    ],
-)
-def test_what_is_not_built_is_refused(override):
-    message = refusal({}, override)
-    assert message.startswith(override.partition("=")[0])
-    assert message.endswith(" is not supported by this version of automc")
 
 
 def laughs(form):
