@@ -1,8 +1,12 @@
 """`automc.json`: what a search may not change when it resumes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+from uuid import uuid4
+
+from pydantic import Field
 
 from automc.core import InputError, from_json, to_json
 from automc.store._atomic import write_file
@@ -12,10 +16,20 @@ from automc.store._atomic import write_file
 class _Record:
     format: Literal[1]
     identity: dict[str, str]
+    search_id: Annotated[str, Field(pattern=r"^[0-9a-f]*$")] = ""
 
 
 def write_identity(path: Path, identity: dict[str, str]) -> None:
-    write_file(path, to_json(_Record(1, identity), indent=2))
+    """The same identity keeps its ID; another is another search."""
+    with suppress(OSError, InputError):
+        stored = from_json(_Record, path.read_bytes(), path)
+        if stored.identity == identity and stored.search_id:
+            return
+    write_file(path, to_json(_Record(1, identity, uuid4().hex), indent=2))
+
+
+def read_search_id(path: Path) -> str:
+    return from_json(_Record, path.read_bytes(), path).search_id if path.is_file() else ""
 
 
 def require_identity(path: Path, identity: dict[str, str]) -> None:

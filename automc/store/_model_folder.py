@@ -7,11 +7,13 @@ from automc.store._atomic import write_folder
 
 FILES = ("model.onnx", "model.safetensors", "policy.json", "manifest.json")
 TOKENIZER = "tokenizer.json"
+TFLITE = "model.tflite"
 
 
 def write_artifact(folder: Path, artifact: Artifact) -> None:
     contents = (artifact.onnx, artifact.safetensors, to_json(artifact.policy, 2), to_json(artifact.manifest))
-    beside = {TOKENIZER: artifact.tokenizer} if artifact.tokenizer else {}
+    optional = {TOKENIZER: artifact.tokenizer, TFLITE: artifact.tflite}
+    beside = {name: content for name, content in optional.items() if content}
     write_folder(folder, dict(zip(FILES, contents, strict=True)) | beside)
 
 
@@ -22,17 +24,19 @@ def read_artifact(folder: Path) -> Artifact:
         if (folder / "best").is_dir():
             raise InputError(f"{folder} is a run folder. Its best model is in {folder / 'best'}.")
         raise InputError(f"{folder} is not a whole model's folder: it lacks {', '.join(missing)}.")
-    onnx, safetensors, policy, manifest = (_read(folder / name) for name in FILES)
+    onnx, safetensors, policy, manifest = (read_file(folder / name) for name in FILES)
+    tokenizer, tflite = (read_file(folder / name) if (folder / name).exists() else b"" for name in (TOKENIZER, TFLITE))
     return Artifact(
         onnx=onnx,
         safetensors=safetensors,
         policy=from_json(Policy, policy, folder / "policy.json"),
         manifest=from_json(Manifest, manifest, folder / "manifest.json"),
-        tokenizer=_read(folder / TOKENIZER) if (folder / TOKENIZER).exists() else b"",
+        tokenizer=tokenizer,
+        tflite=tflite,
     )
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     try:
         content = path.read_bytes()
     except OSError as error:

@@ -1,19 +1,26 @@
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from automc.core import Artifact, InputError, Summary, Trial, from_json, to_json
+from automc.core import Artifact, Checkpoint, InputError, Summary, Trial, from_json, to_json
 from automc.store._atomic import recover, remove_folder, write_file
-from automc.store._identity import require_identity, write_identity
-from automc.store._model_folder import FILES, TOKENIZER, read_artifact, write_artifact
-from automc.store._table import render_table
+from automc.store._checkpoint import CHECKPOINT_FILES, read_checkpoint, write_checkpoint
+from automc.store._identity import read_search_id, require_identity, write_identity
+from automc.store._job import Job
+from automc.store._lock import is_locked, locked
+from automc.store._model_folder import FILES, TFLITE, TOKENIZER, read_artifact, read_file, write_artifact
+from automc.store._table import append_row, render_table
 from automc.store._trial_log import append_trial, read_trials
 
 _IDENTITY = "automc.json"
 _LOCK = ".automc.lock"
+_JOB = "automc-job.json"
+# The lock is the first file to be made, so it marks a run that was killed before it had an identity.
+_MARKS = frozenset({_IDENTITY, _LOCK, _JOB})
+_STOP = ".automc.stop"
+_CHECKPOINT = "checkpoint"
+_TABLE = "trials.csv"
 _TRIALS = "trials.jsonl"
 _PRETRAINED = "baseline/model.safetensors"
 _SUMMARY = "summary.json"
@@ -24,6 +31,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._holding = False
 
     def check(self) -> None:
         """Refuse a place that automc cannot or should not write into. Creates nothing."""
@@ -36,32 +44,58 @@ class RunFolder:
             names = {path.name for path in self.path.iterdir()} if nearest == self.path else set()
         except OSError as error:
             raise self._refusal(f"{self.path} cannot be used: {error.strerror}") from None
-        # The lock is the first file to be made, so it marks a run that was killed before it had an identity.
-        if names and not names & {_IDENTITY, _LOCK}:
+        if names and not names & _MARKS:
             raise self._refusal(f"{self.path} holds other files, such as {min(names)}")
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        """Keep other commands out from the start, if this is already a run's folder. Otherwise creates nothing."""
+        self.check()
+        with self._locked() if self.is_a_run() else nullcontext():
+            yield
 
     @contextmanager
     def claim(self, identity: dict[str, str]) -> Iterator[None]:
         """Create or reopen the folder, for this search alone. `identity` maps config keys to values or digests."""
         self.check()
-        lock = FileLock(self._inside(_LOCK), blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise self._refusal(f"Another search is running in {self.path}") from None
-        except OSError as error:
-            raise self._refusal(f"{self.path} is not writable: {error.strerror}") from None
-        try:
+        with self._locked():
             if self.trials():
                 require_identity(self._inside(_IDENTITY), identity)
-            else:
-                write_identity(self._inside(_IDENTITY), identity)
+            write_identity(self._inside(_IDENTITY), identity)
             for folder in (self.path, self._inside("front"), self._inside("baseline")):
                 recover(folder)
             yield
-        finally:
-            lock.release()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        if self._holding:
+            yield
+            return
+        with locked(self._inside(_LOCK)):
+            self._holding = True
+            try:
+                self._inside(_STOP).unlink(missing_ok=True)
+                yield
+            finally:
+                self._holding = False
+
+    def is_a_run(self) -> bool:
+        return any(os.path.lexists(self.path / name) for name in _MARKS)
+
+    def is_running(self) -> bool:
+        """Whether a command, in any process, holds the folder."""
+        return is_locked(self._inside(_LOCK))
+
+    def request_stop(self) -> None:
+        self._inside(_STOP).touch()
+
+    def stop_requested(self) -> bool:
+        """Only a request made since this command took the folder counts."""
+        return self._holding and (self.path / _STOP).exists()
+
+    def search_id(self) -> str:
+        """The same over every resume, and new for each new search. Empty until the folder is claimed."""
+        return read_search_id(self._inside(_IDENTITY))
 
     def append(self, trial: Trial) -> None:
         append_trial(self._inside(_TRIALS), trial)
@@ -84,7 +118,31 @@ class RunFolder:
         return summary
 
     def write_table(self, trials: Sequence[Trial]) -> None:
-        self.write_text("trials.csv", render_table(trials))
+        self.write_text(_TABLE, render_table(trials))
+
+    def append_row(self, trial: Trial) -> bool:
+        """Add a new trial to the table, in constant time. False if it does not fit there: then use `write_table`."""
+        return append_row(self._inside(_TABLE), trial)
+
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        write_checkpoint(self._inside(_CHECKPOINT), checkpoint)
+
+    def checkpoint(self) -> Checkpoint | None:
+        for file in CHECKPOINT_FILES:
+            self._inside(f"{_CHECKPOINT}/{file}")
+        return read_checkpoint(self._inside(_CHECKPOINT))
+
+    def drop_checkpoint(self) -> None:
+        remove_folder(self._inside(_CHECKPOINT))
+
+    def write_job(self, job: Job) -> None:
+        self.check()
+        write_file(self._inside(_JOB), to_json(job, indent=2))
+
+    def job(self) -> Job | None:
+        """The last Ray Job that was submitted for this folder."""
+        path = self._inside(_JOB)
+        return from_json(Job, read_file(path), path) if path.exists() else None
 
     def write_text(self, name: str, text: str) -> None:
         write_file(self._inside(name), text.encode())
@@ -120,7 +178,7 @@ class RunFolder:
 
     def artifact(self, name: str) -> Artifact:
         folder = self._front(name)
-        for file in (*FILES, TOKENIZER):
+        for file in (*FILES, TOKENIZER, TFLITE):
             self._inside(f"front/{name}/{file}")
         return read_artifact(folder)
 

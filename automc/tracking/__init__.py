@@ -2,7 +2,8 @@
 
 from automc.tracking._inspection import print_inspection
 from automc.tracking._mlflow_log import MlflowLog
+from automc.tracking._mlflow_unsent import send_unsent
 from automc.tracking._progress import Progress
 from automc.tracking._report import render_report
 
-__all__ = ["MlflowLog", "Progress", "print_inspection", "render_report"]
+__all__ = ["MlflowLog", "Progress", "print_inspection", "render_report", "send_unsent"]

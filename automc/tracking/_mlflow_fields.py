@@ -2,14 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
 from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
 
 from automc.config import without_credentials
-from automc.core import Metrics, Summary, Trial
+from automc.core import LayerPolicy, Metrics, Summary, Trial
+from automc.tracking._trials import is_removed
+
+_REMOVED = LayerPolicy(channels=0, bits=0, activation_bits=0)
 
 
 def as_text(values: Mapping[str, Any]) -> dict[str, str]:
@@ -17,9 +20,11 @@ def as_text(values: Mapping[str, Any]) -> dict[str, str]:
     return {_name(key): _text(value)[:MAX_PARAM_VAL_LENGTH] for key, value in _flatten(values).items()}
 
 
-def trial_params(trial: Trial) -> dict[str, str]:
+def trial_params(trial: Trial, untouched: Sequence[str]) -> dict[str, str]:
     policy = trial.policy
-    layers = {name: asdict(layer) for name, layer in policy.layers.items()}
+    # Parallel coordinates leave out a run that lacks one of their parameters.
+    removed = {name: _REMOVED for name in untouched if is_removed(name, policy)}
+    layers = {name: asdict(layer) for name, layer in (removed | policy.layers).items()}
     return as_text({"layers": layers, "removed_blocks": ", ".join(policy.removed_blocks) or "none"} | policy.overrides)
 
 

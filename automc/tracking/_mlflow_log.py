@@ -1,9 +1,11 @@
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Event, Thread
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -13,6 +15,22 @@ from automc.tracking._wording import one_line
 
 if TYPE_CHECKING:
     from automc.tracking._mlflow_parent import ParentRun
+
+_PATIENCE_SECONDS = 20.0
+_SLOWEST_BYTES_PER_SECOND = 1e6
+_UNSENT = "lacks part of this search"
+
+
+def store_uri(uri: str | None, folder_of_runs: Path) -> str:
+    return uri or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(folder_of_runs / "mlflow.db")
+
+
+def sqlite_uri(database: Path) -> str:
+    return f"sqlite:///{quote(str(database.resolve()))}"
+
+
+def says_unsent(warning: str) -> bool:
+    return warning.startswith("MLflow at ") and _UNSENT in warning
 
 
 class MlflowLog:
@@ -25,10 +43,11 @@ class MlflowLog:
         self.run = previous
         """The parent run. `previous` stands until the store answers, so that an outage does not lose it."""
         self._folder = run_folder.resolve()
-        beside = f"sqlite:///{quote(str(self._folder.parent / 'mlflow.db'))}"
-        self._uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or beside
+        self._uri = store_uri(uri, self._folder.parent)
         self._experiment = experiment
         self._params: dict[str, Any] = {}
+        self._layers: Sequence[str] = ()
+        self._stalled_at = math.inf
         self._parent: ParentRun | None = None
         self._unsent: dict[int, Trial] = {}
         self._error: Exception | None = None
@@ -38,9 +57,9 @@ class MlflowLog:
         self._thread = Thread(target=self._work, name="automc-mlflow", daemon=True)
         self._thread.start()
 
-    def start(self, params: dict[str, Any], trials: Sequence[Trial]) -> None:
-        """Open or reopen the parent run, and send those of the logged `trials` that it lacks."""
-        self._params = dict(params)
+    def start(self, params: dict[str, Any], trials: Sequence[Trial], layers: Iterable[str] = ()) -> None:
+        """Open or reopen the parent run, and send the `trials` that it lacks. `layers` are the untouched model's."""
+        self._params, self._layers = dict(params), tuple(layers)
         self._jobs.put(partial(self._send, *trials))
 
     def record(self, trial: Trial) -> None:
@@ -50,15 +69,26 @@ class MlflowLog:
         """Close the parent run, with the run folder's report and best model. Returns a warning if any is unsent."""
         self._jobs.put(partial(self._close, summary))
         self._jobs.put(None)
-        self._thread.join(max(timeout, 0))
+        began = monotonic()
+        while self._thread.is_alive() and (left := self._give_up_at(began, timeout) - monotonic()) > 0:
+            self._thread.join(min(left, 1))
         if self._thread.is_alive():
             self._abandoned.set()
-            cause = f"it took more than {timeout:.3g} s"
+            late = monotonic() >= began + timeout
+            cause = f"it took more than {timeout:.3g} s" if late else "it stopped answering"
         elif self._error:
             cause = one_line(without_credentials(str(self._error)))
         else:
             return None
-        return f"MLflow at {without_credentials(self._uri)} lacks part of this search, which is whole on disk: {cause}"
+        return f"MLflow at {without_credentials(self._uri)} {_UNSENT}, which is whole on disk: {cause}"
+
+    def _give_up_at(self, began: float, timeout: float) -> float:
+        # A file does not hang, and on a busy machine it takes long to create.
+        stalled_at = math.inf if self._uri.startswith("sqlite:") else max(self._stalled_at, began + _PATIENCE_SECONDS)
+        return min(began + timeout, stalled_at)
+
+    def _progressed(self, next_bytes: int = 0) -> None:
+        self._stalled_at = monotonic() + _PATIENCE_SECONDS + next_bytes / _SLOWEST_BYTES_PER_SECOND
 
     def _work(self) -> None:
         for job in iter(self._jobs.get, None):
@@ -75,10 +105,15 @@ class MlflowLog:
                 self._error = error
 
     def _open(self) -> "ParentRun":
-        if self._parent is None:
-            from automc.tracking._mlflow_parent import ParentRun
+        from automc.tracking._mlflow_parent import ParentRun
+        from automc.tracking._mlflow_store import require_answer
 
-            self._parent = ParentRun(self._uri, self._folder, self._experiment, self.run)
+        # The time that those imports take is not the server's.
+        if self._stalled_at == math.inf:
+            self._progressed()
+        require_answer(self._uri)
+        if self._parent is None:
+            self._parent = ParentRun(self._uri, self._folder, self._experiment, self.run, self._progressed)
             self.run = self._parent.run
         return self._parent
 
@@ -89,7 +124,7 @@ class MlflowLog:
             if self._abandoned.is_set():
                 return
             try:
-                parent.record(trial)
+                parent.record(trial, self._layers)
                 del self._unsent[trial.number]
             except Exception as error:
                 # One trial that the store rejects must not hold back the rest.

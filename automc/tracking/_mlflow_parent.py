@@ -1,5 +1,5 @@
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ from mlflow.utils.time import get_current_time_millis
 
 from automc.config import without_credentials
 from automc.core import MlflowRun, Summary, Trial, to_json
-from automc.store import read_artifact
+from automc.store import RunFolder, read_artifact
 from automc.tracking import _mlflow_fields as fields
 from automc.tracking._mlflow_model import log_model
 from automc.tracking._mlflow_store import open_experiment
 
 _DIGEST = "automc.digest"
+_SEARCH = "automc.search_id"
 _STATUSES = {"stopped": "KILLED", "interrupted": "KILLED", "failed": "FAILED"}
 
 
@@ -36,13 +37,18 @@ class _Child:
 
 
 class ParentRun:
-    """A search's run in MLflow, with a child for each trial. Calls block, may raise, and are safe to repeat."""
+    """A search's run in MLflow, with a child for each trial. Calls block, may raise, and are safe to repeat.
 
-    def __init__(self, uri: str, folder: Path, experiment: str, previous: MlflowRun | None) -> None:
-        self._folder = folder
+    `progressed` is called whenever the store has answered, with the size of the upload that comes next.
+    """
+
+    def __init__(
+        self, uri: str, folder: Path, experiment: str, previous: MlflowRun | None, progressed: Callable[[int], None]
+    ) -> None:
+        self._folder, self._progressed = folder, progressed
         self._client, self._experiment_id = open_experiment(uri, experiment, folder)
         run = self._reopen(previous.run_id) if previous else None
-        run = run or self._client.create_run(self._experiment_id, run_name=folder.name)
+        run = run or self._find_or_create(RunFolder(folder).search_id())
         self._id = run.info.run_id
         self._params: dict[str, str] = dict(run.data.params)
         self._model_digest = run.data.tags.get(_DIGEST)
@@ -59,7 +65,7 @@ class ParentRun:
         self._log(self._id, params=wanted | self._params, tags=fields.as_text({"resumed": changed}))
         self._described = True
 
-    def record(self, trial: Trial) -> None:
+    def record(self, trial: Trial, layers: Sequence[str]) -> None:
         duration = round(1000 * trial.seconds)
         if trial.number not in self._children:
             tags = {MLFLOW_PARENT_RUN_ID: self._id, "trial": str(trial.number)}
@@ -71,12 +77,13 @@ class ParentRun:
         if child.digest == digest:
             return
         # With a fixed timestamp, MLflow drops the points that it already has.
-        curve = [Metric("loss", loss, child.started, examples) for examples, loss in trial.losses]
+        curves = {"loss": trial.losses, "validation_score": trial.scores}
+        points = [Metric(name, value, child.started, step) for name, curve in curves.items() for step, value in curve]
         self._log(
             child.run_id,
-            params=fields.trial_params(trial),
+            params=fields.trial_params(trial, layers),
             tags=fields.trial_tags(trial) | {_DIGEST: digest},
-            metrics=[*_now(fields.trial_metrics(trial)), *curve],
+            metrics=[*_now(fields.trial_metrics(trial)), *points],
         )
         self._end(child.run_id, trial.status, child.started + duration)
         child.digest = digest
@@ -104,11 +111,20 @@ class ParentRun:
         self._client.update_run(run_id, "RUNNING")
         return run
 
+    def _find_or_create(self, search_id: str) -> Run:
+        """A search that was killed just after it made its run has not noted the run's ID."""
+        for found in self._client.search_runs([self._experiment_id], f"tags.`{_SEARCH}` = '{search_id}'"):
+            if run := self._reopen(found.info.run_id):
+                return run
+        tags = {_SEARCH: search_id} if search_id else {}
+        return self._client.create_run(self._experiment_id, tags=tags, run_name=self._folder.name)
+
     def _search_children(self) -> Iterator[Run]:
         query = f"tags.`{MLFLOW_PARENT_RUN_ID}` = '{self._id}' AND tags.trial LIKE '%'"
         page = self._client.search_runs([self._experiment_id], query)
         yield from page
         while page.token:
+            self._progressed(0)
             page = self._client.search_runs([self._experiment_id], query, page_token=page.token)
             yield from page
 
@@ -120,6 +136,7 @@ class ParentRun:
             [RunTag(*item) for item in tags.items()],
             synchronous=True,
         )
+        self._progressed(0)
 
     def _end(self, run_id: str, status: str, time: int) -> None:
         # The client's `set_terminated` would print a server's links on stdout, for every trial.
@@ -132,11 +149,13 @@ class ParentRun:
                 self._client.set_tag(child.run_id, tag, "true", synchronous=True)
             elif tag in child.marks:
                 self._client.delete_tag(child.run_id, tag)
+            self._progressed(0)
 
     def _log_best(self, folder: Path) -> None:
         onnx = read_artifact(folder).onnx
         digest = hashlib.sha256(onnx).hexdigest()
         if digest != self._model_digest:
+            self._progressed(len(onnx) + sum(file.stat().st_size for file in folder.iterdir()))
             self._client.log_artifacts(self._id, str(folder), "best")
             uri = log_model(self._client, self._experiment_id, self._id, onnx)
             self._log(self._id, params={}, tags={"model_uri": uri, _DIGEST: digest})

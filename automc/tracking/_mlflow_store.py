@@ -7,9 +7,25 @@ from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 from mlflow.store.db.db_types import DATABASE_ENGINES
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.utils.credentials import get_default_host_creds
+from mlflow.utils.rest_utils import http_request
 from sqlalchemy import make_url
 
 _ARTIFACTS = "mlflow-artifacts"
+_ANSWER_SECONDS = 15
+
+
+def require_answer(uri: str) -> None:
+    """MLflow's client would retry a server that is down for minutes, and sleep through its return."""
+    if urlsplit(uri).scheme not in ("http", "https"):
+        return
+    try:
+        http_request(get_default_host_creds(uri), "/health", "GET", max_retries=0, timeout=_ANSWER_SECONDS)
+    except MlflowException as error:
+        cause: BaseException = error
+        while cause.__context__:
+            cause = cause.__context__
+        raise ConnectionError(f"it does not answer ({cause})") from error
 
 
 def open_experiment(uri: str, name: str, run_folder: Path) -> tuple[MlflowClient, str]:

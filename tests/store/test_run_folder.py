@@ -9,7 +9,19 @@ from dataclasses import replace
 
 import pytest
 
-from automc.core import Artifact, Entry, InputError, LayerPolicy, Manifest, Metrics, Policy, Summary, Surgery, Trial
+from automc.core import (
+    Artifact,
+    Checkpoint,
+    Entry,
+    InputError,
+    LayerPolicy,
+    Manifest,
+    Metrics,
+    Policy,
+    Summary,
+    Surgery,
+    Trial,
+)
 from automc.store import RunFolder, read_artifact
 
 IDENTITY = {"model.weights": "abc", "goal.max_drop": "1.0"}
@@ -181,3 +193,39 @@ def test_a_kill_at_any_moment_leaves_a_run_that_resumes(tmp_path):
             assert not list(folder.path.rglob("*.automc-*"))
             if numbers:
                 assert read_artifact(folder.path / "best") in (artifact(numbers[-1]), artifact(numbers[-1] + 1))
+
+
+def test_a_tflite_file_travels_with_its_model(folder):
+    folder.keep("a", replace(artifact(1), tflite=b"TFL3"))
+    folder.set_best("a")
+    assert (folder.path / "best/model.tflite").read_bytes() == read_artifact(folder.path / "best").tflite == b"TFL3"
+
+
+def test_rows_are_appended_until_the_columns_would_change(folder):
+    table, policy = folder.path / "trials.csv", Policy(overrides={"train.lr": 0.1, "=a\nb": "é"})
+    trials = [trial(1, policy=policy), trial(2, error="two\nlines", hardware="a CPU"), trial(3, policy=policy)]
+    assert not folder.append_row(trials[0])
+    folder.write_table(trials)
+    whole = table.read_bytes()
+    folder.write_table(trials[:1])
+    assert folder.append_row(trials[1]) and folder.append_row(trials[2])
+    assert not folder.append_row(trial(4, policy=Policy(overrides={"train.epochs": 1})))
+    assert table.read_bytes() == whole
+    with table.open(newline="") as file:
+        assert [row["hardware"] for row in csv.DictReader(file)] == ["", "a CPU", ""]
+    for other in (whole[:-5], whole.replace(b",hardware", b""), b""):
+        table.write_bytes(other)
+        assert not folder.append_row(trial(4))
+
+
+def test_a_checkpoint_is_replaced_whole_and_dropped(folder):
+    assert folder.checkpoint() is None
+    for step in (1, 2):
+        saved = Checkpoint(trial(7, losses=((1, math.inf),)), artifact(step).manifest, b"%d" % step, step / 4, 30.0)
+        folder.save_checkpoint(saved)
+        assert RunFolder(folder.path).checkpoint() == saved
+    (folder.path / "checkpoint/checkpoint.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match=r"newer automc\. Delete"):
+        folder.checkpoint()
+    folder.drop_checkpoint()
+    assert folder.checkpoint() is None

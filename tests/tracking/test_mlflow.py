@@ -1,4 +1,5 @@
 import math
+import multiprocessing
 import os
 import random
 import socket
@@ -11,9 +12,11 @@ import numpy as np
 import onnx
 import pytest
 
+from automc.config import dump_config, load_config
 from automc.core import Artifact, LayerPolicy, Manifest, MlflowRun, Policy, Summary
 from automc.store import RunFolder
-from automc.tracking import MlflowLog
+from automc.tracking import MlflowLog, send_unsent
+from tests.tracking.servers import mlflow_server
 
 PATIENCE = 240
 MODEL = '<ir_version: 9, opset_import: ["": 18]> net (float[N, 3] x) => (float[N, 3] y) { y = Add(x, x) }'
@@ -40,7 +43,7 @@ def folder(runs, request, tmp_path, monkeypatch):
 
 def send(folder, trials, summary, previous=None, params=None):
     log = MlflowLog(None, folder.path, "net", previous)
-    log.start(params or {}, trials)
+    log.start(params or {}, trials, ["stem", "block.conv", "block2.conv"])
     assert log.finish(summary, PATIENCE) is None
     return log.run
 
@@ -52,14 +55,24 @@ def read(run):
     return client, parent, sorted(children, key=lambda child: int(child.data.tags["trial"]))
 
 
-def test_two_searches_create_the_store_at_once(folder, trials):
-    logs = [MlflowLog(None, folder.path, "net", None) for _ in range(2)]
-    for count, log in enumerate(logs, start=1):
-        log.start({}, trials[:count])
-    assert [log.finish(Summary(status="failed"), PATIENCE) for log in logs] == [None, None]
-    assert [len(read(log.run)[2]) for log in logs] == [1, 2]
-    assert read(logs[0].run)[1].info.status == "FAILED"
-    assert (folder.path.parent / "mlflow.db").is_file()
+def search_in_a_process(path, trials, barrier):
+    with (folder := RunFolder(path)).claim({}):
+        barrier.wait()
+        folder.write_summary(Summary(mlflow=send(folder, trials, Summary(status="failed"))))
+
+
+def test_two_processes_create_the_store_at_once(runs, trials):
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(2)
+    searches = [context.Process(target=search_in_a_process, args=(runs / f"{n}", trials[:n], barrier)) for n in (1, 2)]
+    for search in searches:
+        search.start()
+    for search in searches:
+        search.join()
+    assert [search.exitcode for search in searches] == [0, 0]
+    found = [read(RunFolder(runs / name).summary().mlflow) for name in "12"]
+    assert [(parent.info.status, len(children)) for _, parent, children in found] == [("FAILED", 1), ("FAILED", 2)]
+    assert (runs / "mlflow.db").is_file()
 
 
 def test_a_search_is_a_parent_with_children_and_a_model(folder, trials, summary, tmp_path, capfd):
@@ -75,6 +88,9 @@ def test_a_search_is_a_parent_with_children_and_a_model(folder, trials, summary,
     assert [child.info.status for child in children] == ["FINISHED", "FINISHED", "KILLED", "FAILED"]
     best = children[1].data
     assert best.params.items() >= {"layers.stem.bits": "8", "removed_blocks": "block", "train.lr": "0.003"}.items()
+    assert [child.data.params["layers.block.conv.channels"] for child in children] == ["32", "0", "0", "0"]
+    curve = client.get_metric_history(children[1].info.run_id, "validation_score")
+    assert [(point.step, point.value) for point in curve] == [(64, 90.0), (128, 92.0)]
     assert best.metrics.items() >= {"score": 92.5, "speedup": 2.5, "reward": 0.9, "loss": 0.5}.items()
     assert best.tags.items() >= {"best": "true", "front": "true", "fidelity": "long", "estimate": "false"}.items()
     assert children[3].data.tags["error"] == trials[3].error
@@ -109,6 +125,13 @@ def test_a_resume_catches_up_without_duplicates(folder, trials, summary):
 def test_a_parent_that_is_gone_is_made_again(folder, trials):
     run = send(folder, trials[:1], Summary(status="interrupted"), MlflowRun("sqlite:///old.db", "net", "0" * 32))
     assert run.run_id != "0" * 32 and len(read(run)[2]) == 1
+
+
+def test_a_kill_before_the_parent_is_noted_gives_no_second_parent(folder, trials):
+    first = send(folder, trials[:1], Summary(status="interrupted"))
+    assert send(folder, trials[:2], Summary(status="interrupted")) == first and len(read(first)[2]) == 2
+    with folder.claim({"seed": "another search"}):
+        assert send(folder, [], Summary(status="interrupted")) != first
 
 
 def test_any_name_and_any_number_fit(folder, trials):
@@ -146,3 +169,33 @@ def test_a_silent_server_stalls_nothing(folder, trials, summary, monkeypatch):
         assert time.monotonic() - started < 3
     assert "more than 0.5 s" in warning and "secret" not in warning
     assert log.run == previous
+
+
+def test_a_hung_server_is_given_up_on_long_before_the_budget(folder, summary, monkeypatch):
+    monkeypatch.setattr("automc.tracking._mlflow_log._PATIENCE_SECONDS", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        log = MlflowLog(f"http://127.0.0.1:{server.getsockname()[1]}", folder.path, "net", None)
+        assert log.finish(summary, 3600).endswith("it stopped answering")
+
+
+def test_a_server_that_was_down_gets_the_record_later(folder, trials, summary):
+    send(folder, [], Summary(status="failed"))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    uri = f"http://127.0.0.1:{port}"
+    log = MlflowLog(uri, folder.path, summary.name, None)
+    log.start({}, trials[1:])
+    for trial in trials:
+        folder.append(trial)
+    folder.write_text("config.yaml", dump_config(load_config({"search": {"time": "5m"}})))
+    folder.write_summary(replace(summary, warnings=("Few rows.", log.finish(summary, PATIENCE))))
+    still_down = send_unsent(folder, uri).warnings
+    assert len(still_down) == 2 and "lacks part" in still_down[1] and "refused" in still_down[1]
+
+    with mlflow_server(folder.path.parent, port):
+        sent = send_unsent(folder, uri)
+        assert sent == folder.summary() and sent.warnings == ("Few rows.",)
+        _, parent, children = read(sent.mlflow)
+    assert (parent.info.status, parent.data.params["search.time"]) == ("FINISHED", "300.0")
+    assert [child.data.params["layers.block.conv.channels"] for child in children] == ["0"] * 3
+    assert parent.data.tags["model_uri"] and send_unsent(folder, uri) == sent

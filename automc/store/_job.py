@@ -1,0 +1,12 @@
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Job:
+    """`automc-job.json`: the Ray Job that a detached search runs as."""
+
+    dashboard: str
+    """Without credentials."""
+    submission_id: str
+    format: Literal[1] = 1
