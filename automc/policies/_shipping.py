@@ -4,16 +4,16 @@ from typing import Any
 
 from torch import nn
 
-from automc.core import Policy
+from automc.core import Form, Policy
 from automc.policies._simulation import bake
 from automc.runtimes import Ranges, calibrate, export_float, quantize, serialise
 
 
 class Shipment:
-    def __init__(self, model: nn.Module, policy: Policy, example: Any, free_batch: bool) -> None:
+    def __init__(self, model: nn.Module, policy: Policy, example: Any, form: Form) -> None:
         self.model, self._codings = bake(model)
         """Without its quantizers."""
-        self._graph, self._int8 = export_float(self.model, example, free_batch), policy.int8
+        self._graph, self._int8 = export_float(self.model, example, form), policy.int8
 
     def calibrate(self, sample: Any, threads: int = 1) -> Ranges:
         return calibrate(self._graph, self._int8, sample, threads)

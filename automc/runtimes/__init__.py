@@ -4,10 +4,15 @@ from automc.runtimes._calibration import Ranges, calibrate
 from automc.runtimes._coding import WEIGHT_LEVELS, Coding, InputGrid
 from automc.runtimes._export import ONNX_SIZE_LIMIT, export_float
 from automc.runtimes._kernels import Kernel, KernelTime, time_kernels
+from automc.runtimes._onnxruntime import hardware
+from automc.runtimes._open_timing import time_beside, time_in_turn
 from automc.runtimes._quantize import ACTIVATION_LEVELS, quantize
+from automc.runtimes._registry import check_target, open_file, stores_coded, tflite_of
+from automc.runtimes._runner import Runner
 from automc.runtimes._serialise import serialise
-from automc.runtimes._session import Session, hardware
-from automc.runtimes._timing import time_beside, time_in_turn
+from automc.runtimes._session import Session
+from automc.runtimes._stopwatch import Stopwatch, Timed
+from automc.runtimes._timing import Timing
 
 __all__ = [
     "ACTIVATION_LEVELS",
@@ -18,12 +23,20 @@ __all__ = [
     "Kernel",
     "KernelTime",
     "Ranges",
+    "Runner",
     "Session",
+    "Stopwatch",
+    "Timed",
+    "Timing",
     "calibrate",
+    "check_target",
     "export_float",
     "hardware",
+    "open_file",
     "quantize",
     "serialise",
+    "stores_coded",
+    "tflite_of",
     "time_beside",
     "time_in_turn",
     "time_kernels",

@@ -12,41 +12,54 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 import torch
-from onnx import GraphProto, ModelProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from automc.models import forward
-from automc.runtimes._onnx_graph import OPSET, attributes, mark_layer, replace_nodes
+from automc.core import Form
+from automc.models import answer, forward, output_names
+from automc.runtimes._onnx_graph import attributes, mark_layer, replace_nodes
 from automc.runtimes._session import open_session, session_options
 
 ONNX_SIZE_LIMIT = 2**31 - 1
+_USUAL = Form()
 
 
 class _Flat(nn.Module):
     """ONNX has lists of tensors where a model may have nests."""
 
-    def __init__(self, model: nn.Module, example: Any, features: Iterable[str]) -> None:
+    def __init__(self, model: nn.Module, example: Any, features: Iterable[str] | None) -> None:
         super().__init__()
-        self.model, self._features = model, features
+        self.model, self._features = model, None if features is None else tuple(features)
         self._nesting = tree_flatten(example)[1]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(forward(self.model, tree_unflatten(tensors, self._nesting), self._features))
+        inputs = tree_unflatten(tensors, self._nesting)
+        if self._features is None:
+            return tuple(answer(self.model, inputs))
+        return tuple(forward(self.model, inputs, self._features))
 
 
-def export_float(model: nn.Module, example: Any, free_batch: bool = True, features: Iterable[str] = ()) -> ModelProto:
-    """`model` must be in evaluation mode. Batch normalisation and constants come out folded."""
+def export_float(
+    model: nn.Module, example: Any, form: Form = _USUAL, features: Iterable[str] | None = None
+) -> ModelProto:
+    """`model` must be in evaluation mode. Batch normalisation and constants come out folded.
+
+    With `features`, even none, the graph gives what training compares, in place of the answer that ships.
+    """
     flat, tensors = _Flat(model, example, features).eval(), tuple(tree_leaves(example))
     over_sequence: set[str] = set()
     with torch.no_grad(), ExitStack() as hooks:
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear):
                 hooks.enter_context(module.register_forward_hook(partial(_note_sequence, over_sequence, name)))
-        outputs = _names("output", len(flat(*tensors)))
+        count = len(flat(*tensors))
+    outputs = (output_names(model) if features is None else None) or _names("output", count)
     by_name = isinstance(example, Mapping) and all(isinstance(each, Tensor) for each in example.values())
     inputs = list(example) if by_name else _names("input", len(tensors))
-    axes = {name: {0: "batch"} if free_batch else {} for name in inputs + outputs}
+    axes = {name: {0: "batch"} if form.free_batch else {} for name in inputs + outputs}
+    for place, axis in form.free_axes:
+        axes[inputs[place]][axis] = f"{inputs[place]}_axis_{axis}"
     if "attention_mask" in inputs:
         for name in inputs:
             axes[name] |= {1: "sequence"} if example[name].shape == example["attention_mask"].shape else {}
@@ -59,7 +72,7 @@ def export_float(model: nn.Module, example: Any, free_batch: bool = True, featur
             input_names=inputs,
             output_names=outputs,
             dynamic_axes=axes,
-            opset_version=OPSET,
+            opset_version=form.opset,
             do_constant_folding=False,  # Folding here would lose the weights' names.
             dynamo=False,  # Several times faster, and every trial exports.
         )
@@ -129,15 +142,17 @@ def _pool_instead_of_reducing(model: ModelProto) -> None:
     shapes = onnx.shape_inference.infer_shapes(model).graph.value_info
     ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in shapes}
     constants = {tensor.name: tensor for tensor in graph.initializer}
+
+    def axes_of(node: NodeProto) -> list[int]:
+        """They are an attribute before opset 18."""
+        given = constants.get(node.input[-1])
+        return sorted(
+            axis % 4 for axis in (numpy_helper.to_array(given) if given else attributes(node).get("axes", ()))
+        )
+
     nodes = []
     for node in graph.node:
-        over_image = (
-            node.op_type == "ReduceMean"
-            and ranks.get(node.input[0]) == 4
-            and node.input[-1] in constants
-            and sorted(numpy_helper.to_array(constants[node.input[-1]]) % 4) == [2, 3]
-        )
-        if over_image:
+        if node.op_type == "ReduceMean" and ranks.get(node.input[0]) == 4 and axes_of(node) == [2, 3]:
             pooled = f"{node.output[0]}/pooled"
             nodes.append(helper.make_node("GlobalAveragePool", node.input[:1], [pooled]))
             shaping = "Identity" if attributes(node).get("keepdims", 1) else "Flatten"

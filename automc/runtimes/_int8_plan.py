@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 
 from onnx import GraphProto, NodeProto, numpy_helper
 
-from automc.runtimes._onnx_graph import attributes, is_over_sequence, marked_layer, readers
+from automc.runtimes._onnx_graph import attributes, is_over_sequence, marked_layer, nested_nodes, readers
 
 # These have int8 kernels, and give their result a scale of its own.
 _RESCALING = {"Add", "Mul", "Concat", "GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu"}
+# After the last layers these decode boxes and the like, where pixels and probabilities cannot share 256 steps.
+_ARITHMETIC = {"Add", "Mul", "Concat", "Sigmoid"}
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _ACTIVATIONS = {"Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "Elu", "Selu", "Softplus"}
 # These only move values, so they can move integers.
 _MOVING = {"MaxPool", "Reshape", "Flatten", "Transpose", "Slice", "Squeeze", "Unsqueeze", "Identity", "Pad"}
@@ -64,7 +67,7 @@ def plan_int8(graph: GraphProto, layers: Collection[str]) -> Int8Plan:
         elif relays and node.output[0] in wanted:
             wanted.update(node.input)
 
-    plan = Int8Plan()
+    plan, before_a_layer = Int8Plan(), _before_a_layer(graph)
     integers = {node.input[0] for node in graph.node if is_int8_layer(node)}
     for node in graph.node:
         name = node.output[0]
@@ -77,7 +80,7 @@ def plan_int8(graph: GraphProto, layers: Collection[str]) -> Int8Plan:
         elif is_asked_for(node):
             plan.dynamic.add(name)
         elif node.op_type in _RESCALING and integers.issuperset(node.input) and _has_kernel(node):
-            if name not in outputs:
+            if name not in outputs and (name in before_a_layer or node.op_type not in _ARITHMETIC):
                 plan.rescaling.add(name)
                 plan.results[name] = after_clamp(name)
         elif only_moves(node) and node.input[0] in integers and name in wanted:
@@ -87,6 +90,15 @@ def plan_int8(graph: GraphProto, layers: Collection[str]) -> Int8Plan:
             integers.add(plan.results[name])
     plan.calibrated = integers - plan.moving
     return plan
+
+
+def _before_a_layer(graph: GraphProto) -> set[str]:
+    """The tensors whose values reach a layer."""
+    found: set[str] = set()
+    for node in reversed(graph.node):
+        if node.op_type in _LAYERS or (node.op_type != "Shape" and found.intersection(node.output)):
+            found.update(name for inner in nested_nodes(node) for name in inner.input if name)
+    return found
 
 
 def _has_kernel(node: NodeProto) -> bool:

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from automc.core import OPSET
 from automc.graph import Layer
-from automc.runtimes._onnx_graph import OPSET, mark_layer
+from automc.runtimes._onnx_graph import mark_layer
 from automc.runtimes._quantize import quantize
 from automc.runtimes._serialise import serialise
 from automc.runtimes._session import open_session, session_options

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto
 
-OPSET = 18
 _LAYER_MARK, _SEQUENCE_MARK = "layer:", "@sequence"
 
 
@@ -26,6 +25,10 @@ def marked_layer(node: NodeProto) -> str | None:
     if node.op_type in ("Conv", "Gemm", "MatMul") and node.name.startswith(_LAYER_MARK):
         return node.name.removeprefix(_LAYER_MARK).rpartition("#")[0]
     return None
+
+
+def opset_of(model: ModelProto) -> int:
+    return next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:

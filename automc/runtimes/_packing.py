@@ -12,6 +12,8 @@ from onnx import TensorProto
 
 from automc.runtimes._onnx_graph import Builder
 
+PACKING_OPSET = 18
+"""The first with BitwiseAnd."""
 # Unpacking takes four bytes for every bit, for a moment.
 _MOST_IN_A_POOL = 2_000_000
 # Scales are small, and float16 is precise only from 6e-5.

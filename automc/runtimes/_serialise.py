@@ -7,7 +7,7 @@ from string import ascii_letters
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
-from automc.runtimes._onnx_graph import OPSET, attributes, nested_nodes
+from automc.runtimes._onnx_graph import attributes, nested_nodes, opset_of
 
 
 def serialise(model: ModelProto) -> bytes:
@@ -21,8 +21,10 @@ def serialise(model: ModelProto) -> bytes:
         node.ClearField("doc_string")
         if not node.domain:
             node.ClearField("domain")
-            _drop_defaults(node)
+            _drop_defaults(node, opset_of(model))
     del graph.value_info[:]
+    # A runtime refuses a later version than it knows, whatever the file holds.
+    shipped.ir_version = helper.find_min_ir_version_for(shipped.opset_import, ignore_unknown=True)
     return shipped.SerializeToString()
 
 
@@ -65,8 +67,8 @@ def _words() -> Iterator[str]:
         yield from map("".join, product(ascii_letters, repeat=length))
 
 
-def _drop_defaults(node: NodeProto) -> None:
-    values, schema = attributes(node), defs.get_schema(node.op_type, OPSET).attributes
+def _drop_defaults(node: NodeProto, opset: int) -> None:
+    values, schema = attributes(node), defs.get_schema(node.op_type, opset).attributes
     needless = {
         name
         for name, value in values.items()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from automc.core import Artifact, LayerPolicy, Manifest, Policy, Scheme
+from automc.core import Artifact, Form, LayerPolicy, Manifest, Policy, Scheme
 from automc.data import Split
 from automc.graph import analyse
 from automc.models import save_weights
@@ -51,7 +51,7 @@ def applied(model, stored, scheme, will_train=False):
 
 
 def file_of(model, policy):
-    shipment = Shipment(model, policy, images(1), True)
+    shipment = Shipment(model, policy, images(1), Form())
     return shipment.file(shipment.calibrate(images(256)))
 
 

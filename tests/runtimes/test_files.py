@@ -5,17 +5,13 @@ import torch
 from onnx import numpy_helper
 from torch import nn
 
+from automc.config import TargetConfig
+from automc.core import Form
 from automc.graph import analyse, operate
-from automc.runtimes import Kernel, Session, calibrate, export_float, quantize, serialise, time_in_turn, time_kernels
+from automc.runtimes import Kernel, Session, Stopwatch, calibrate, export_float, quantize, serialise
 from tests import nets
 from tests.nets import NETS, built, images
-from tests.runtimes.files import kernels_of
-
-
-def file_of(model, layers=None):
-    graph = export_float(model, images(1))
-    layers = analyse(model, images(2)).layers if layers is None else layers
-    return serialise(quantize(graph, layers, calibrate(graph, layers, images(256))))
+from tests.runtimes.files import file_of, kernels_of
 
 
 @torch.no_grad()
@@ -45,6 +41,41 @@ def test_nothing_is_left_in_float_between_int8_layers(kind, tmp_path):
     kernels = kernels_of(file_of(built(kind)), tmp_path)
     assert kernels["QuantizeLinear"] == 1
     assert not kernels.keys() & {"DequantizeLinear", "Add", "Relu", "ReduceMean", "GlobalAveragePool"}
+
+
+@pytest.mark.parametrize(("opset", "ir_version"), [(13, 7), (14, 7), (15, 8), (17, 8), (19, 9), (20, 9)])
+def test_every_opset_gives_a_valid_file_with_the_same_int8_kernels(opset, ir_version, tmp_path):
+    pooled = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AvgPool2d(2), nn.Conv2d(8, 8, 1), nn.Hardswish()).eval()
+    for model in (built(nets.PaddedShortcut), built(nets.Tokens), pooled):
+        file = file_of(model, opset=opset)
+        loaded = onnx.load_from_string(file)
+        onnx.checker.check_model(loaded, full_check=True)
+        assert [(each.domain, each.version) for each in loaded.opset_import] == [("", opset)]
+        assert loaded.ir_version == ir_version
+        assert error(file, model) < 0.06
+        found, usual = (kernels_of(each, tmp_path) for each in (file, file_of(model)))
+        assert all(found[name] == count for name, count in usual.items() if name.startswith(("QL", "QG", "Dynamic")))
+
+
+def test_arithmetic_after_the_last_layers_stays_float(tmp_path):
+    class Decoding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sizes, self.scores = nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 1)
+
+        def forward(self, x):
+            sizes = self.sizes(x)
+            return torch.cat([sizes * sizes, self.scores(x).sigmoid()], 1).flatten(2)
+
+    kernels = kernels_of(file_of(Decoding().eval()), tmp_path)
+    assert {name for name in kernels if name.startswith("QLinear")} == {"QLinearConv"}
+
+
+def test_free_axes_take_any_length():
+    model = built(nets.ResNet)
+    file = serialise(export_float(model, images(1), Form(free_axes=((0, 2), (0, 3)))))
+    larger = torch.randn(3, 3, 12, 20)
+    torch.testing.assert_close(Session(file).predict(larger)[0], model(larger))
 
 
 def test_a_narrow_padded_shortcut_becomes_a_convolution_with_the_very_same_result(tmp_path, monkeypatch):
@@ -87,15 +118,15 @@ def test_a_removed_block_leaves_nothing_in_the_file(kind):
 
 def test_a_file_with_a_fixed_batch_predicts_any_number_of_examples():
     model = built(nets.ResNet)
-    assert error(serialise(export_float(model, images(4), free_batch=False)), model) < 1e-5
+    assert error(serialise(export_float(model, images(4), Form(free_batch=False))), model) < 1e-5
 
 
 def test_timing_ranks_a_hundred_times_the_work_as_slower():
-    session = Session(file_of(built(nets.ResNet), ()))
-    one, many = time_in_turn([(session, images(1)), (session, images(100))], 0.1)
-    assert 0 < one < many
+    file, stopwatch = file_of(built(nets.ResNet), ()), Stopwatch(TargetConfig())
+    one, many = stopwatch.in_turn([(file, images(1)), (file, images(100))], 0.1)
+    assert 0 < one.ms < many.ms
     kernels = [Kernel(width, width, 1, (3, 3), (1, 1), (16, 16), int8) for int8 in (False, True) for width in (16, 160)]
-    times = [time.work for time in time_kernels(kernels, 1, 1)]
+    times = [time.work for time in stopwatch.kernels(kernels)]
     assert times[0] < times[1]
     assert times[2] < times[3]
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from automc.config import SpaceConfig
-from automc.core import InputError, Metrics, Scheme
+from automc.core import Form, InputError, Metrics, Scheme
 from automc.graph import analyse, count_macs, count_params
 from automc.policies import RANKINGS, Pruner, Shipment
 from automc.runtimes import export_float, serialise
@@ -82,7 +82,7 @@ def test_predicted_costs_are_those_of_the_built_model(model, structure, space, s
     for _ in range(3):
         point = menu.canonical({knob.name: draw.choice(knob.options) for knob in menu.knobs})
         policy, predicted = menu.policy(point), costs.metrics(point, 0)
-        shipment = Shipment(pruner.apply(policy, rankings).model, policy, sample[:1], True)
+        shipment = Shipment(pruner.apply(policy, rankings).model, policy, sample[:1], Form())
         assert (predicted.macs, predicted.params) == (count_macs(shipment.model, sample), count_params(shipment.model))
         assert predicted.size_bytes == pytest.approx(len(shipment.file(shipment.calibrate(sample))), abs=1500)
         assert menu.policy(menu.nearest(policy)) == policy
