@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from automc.cli import _runs as runs
 from automc.cli._exit import Status, reporting_failures
 from automc.cli._init import write_starter
 from automc.core import to_json
@@ -46,7 +47,11 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it 
 
 
 @app.command()
-def search(config: ConfigPath, overrides: Overrides = None) -> None:
+def search(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Submit it as a Ray Job to cluster.dashboard.")] = False,
+) -> None:
     """Search for the model that best meets the config's goal.
 
     Exit status: 0 goal met, 1 failed, 2 bad input, 3 goal not met, 130 interrupted.
@@ -56,6 +61,8 @@ def search(config: ConfigPath, overrides: Overrides = None) -> None:
         from automc.config import load_config
 
         loaded = load_config(config, overrides or ())
+        if detach:
+            return runs.detach(loaded, config, overrides or ())
 
         from automc.engine import run_search
 
@@ -92,7 +99,7 @@ def apply(
 def inspect(
     config: ConfigPath,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    as_json: runs.AsJson = False,
 ) -> None:
     """Show each layer's cost, what can be pruned, and why the rest cannot."""
     with reporting_failures():
@@ -110,6 +117,10 @@ def inspect(
         typer.echo(to_json(inspection, indent=2).decode())
     else:
         print_inspection(inspection)
+
+
+for command in (runs.status, runs.stop, runs.report, runs.ui):
+    app.command()(command)
 
 
 @app.command()

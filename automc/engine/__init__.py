@@ -1,7 +1,28 @@
-"""Prepare, search and finish, on Ray Tune."""
+"""Prepare, search and finish, on Ray Tune. Names load on first use, since following a run must not wait for torch."""
 
-from automc.engine._inspect import inspect
-from automc.engine._rebuild import export, rebuild
-from automc.engine._search import run_search
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["export", "inspect", "rebuild", "run_search"]
+if TYPE_CHECKING:
+    from automc.engine._control import current_summary, detach, stop
+    from automc.engine._inspect import inspect
+    from automc.engine._rebuild import export, rebuild
+    from automc.engine._search import run_search
+
+__all__ = ["current_summary", "detach", "export", "inspect", "rebuild", "run_search", "stop"]
+
+_MODULES = {
+    "current_summary": "_control",
+    "detach": "_control",
+    "export": "_rebuild",
+    "inspect": "_inspect",
+    "rebuild": "_rebuild",
+    "run_search": "_search",
+    "stop": "_control",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,6 +1,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+JOB_VARIABLE = "AUTOMC_JOB"
+"""Holds the submission ID in the job's own environment."""
+
 
 @dataclass(frozen=True)
 class Job:

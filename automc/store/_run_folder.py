@@ -1,18 +1,20 @@
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from automc.core import Artifact, Checkpoint, InputError, Summary, Trial, from_json, to_json
+from automc.core import Artifact, Checkpoint, InputError, Manifest, Summary, Trial, from_json, to_json
 from automc.store._atomic import recover, remove_folder, write_file
 from automc.store._checkpoint import CHECKPOINT_FILES, read_checkpoint, write_checkpoint
 from automc.store._identity import read_search_id, require_identity, write_identity
-from automc.store._job import Job
+from automc.store._job import JOB_VARIABLE, Job
 from automc.store._lock import is_locked, locked
 from automc.store._model_folder import FILES, TFLITE, TOKENIZER, read_artifact, read_file, write_artifact
 from automc.store._table import append_row, render_table
 from automc.store._trial_log import append_trial, read_trials
 
+REPORT = "report.html"
 _IDENTITY = "automc.json"
 _LOCK = ".automc.lock"
 _JOB = "automc-job.json"
@@ -75,12 +77,22 @@ class RunFolder:
             self._holding = True
             try:
                 self._inside(_STOP).unlink(missing_ok=True)
+                # How an earlier job ended says nothing about this command.
+                if (job := self.job()) and job.submission_id != os.environ.get(JOB_VARIABLE):
+                    self.drop_job()
                 yield
             finally:
                 self._holding = False
 
     def is_a_run(self) -> bool:
         return any(os.path.lexists(self.path / name) for name in _MARKS)
+
+    def require_summary(self) -> Summary:
+        if summary := self.summary():
+            return summary
+        if self.is_a_run():
+            raise InputError(f"The search in {self.path} has no results yet.")
+        raise InputError(f"{self.path} is not a run folder. Give a search's `output`, such as runs/NAME.")
 
     def is_running(self) -> bool:
         """Whether a command, in any process, holds the folder."""
@@ -117,6 +129,10 @@ class RunFolder:
                 self._inside(entry.path)
         return summary
 
+    def summary_age(self) -> float:
+        """The seconds since the summary was written."""
+        return max(0.0, time.time() - self._inside(_SUMMARY).stat().st_mtime)
+
     def write_table(self, trials: Sequence[Trial]) -> None:
         self.write_text(_TABLE, render_table(trials))
 
@@ -143,6 +159,9 @@ class RunFolder:
         """The last Ray Job that was submitted for this folder."""
         path = self._inside(_JOB)
         return from_json(Job, read_file(path), path) if path.exists() else None
+
+    def drop_job(self) -> None:
+        self._inside(_JOB).unlink(missing_ok=True)
 
     def write_text(self, name: str, text: str) -> None:
         write_file(self._inside(name), text.encode())
@@ -190,6 +209,10 @@ class RunFolder:
 
     def set_best(self, name: str) -> None:
         write_artifact(self._inside("best"), self.artifact(name))
+
+    def best_manifest(self) -> Manifest | None:
+        path = self._inside("best/manifest.json")
+        return from_json(Manifest, read_file(path), path) if path.exists() else None
 
     def _front(self, name: str) -> Path:
         if not name or name.startswith(".") or Path(name).name != name:

@@ -16,13 +16,10 @@ from automc.tracking._wording import one_line
 if TYPE_CHECKING:
     from automc.tracking._mlflow_parent import ParentRun
 
+DATABASE = "mlflow.db"
 _PATIENCE_SECONDS = 20.0
 _SLOWEST_BYTES_PER_SECOND = 1e6
 _UNSENT = "lacks part of this search"
-
-
-def store_uri(uri: str | None, folder_of_runs: Path) -> str:
-    return uri or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(folder_of_runs / "mlflow.db")
 
 
 def sqlite_uri(database: Path) -> str:
@@ -43,7 +40,7 @@ class MlflowLog:
         self.run = previous
         """The parent run. `previous` stands until the store answers, so that an outage does not lose it."""
         self._folder = run_folder.resolve()
-        self._uri = store_uri(uri, self._folder.parent)
+        self._uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(self._folder.parent / DATABASE)
         self._experiment = experiment
         self._params: dict[str, Any] = {}
         self._layers: Sequence[str] = ()

@@ -11,7 +11,7 @@ from mlflow.utils.time import get_current_time_millis
 
 from automc.config import without_credentials
 from automc.core import MlflowRun, Summary, Trial, to_json
-from automc.store import RunFolder, read_artifact
+from automc.store import REPORT, RunFolder, read_artifact
 from automc.tracking import _mlflow_fields as fields
 from automc.tracking._mlflow_model import log_model
 from automc.tracking._mlflow_store import open_experiment
@@ -94,7 +94,7 @@ class ParentRun:
         self._mark("front", {entry.trial for entry in summary.front})
         self._mark("best", {summary.best.trial} if summary.best else set())
         self._client.log_text(self._id, to_json(replace(summary, mlflow=self.run), indent=2).decode(), "summary.json")
-        if (report := self._folder / "report.html").exists():
+        if (report := self._folder / REPORT).exists():
             self._client.log_artifact(self._id, str(report))
         if summary.best:
             self._log_best(self._folder / "best")

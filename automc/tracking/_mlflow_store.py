@@ -42,7 +42,7 @@ def open_experiment(uri: str, name: str, run_folder: Path) -> tuple[MlflowClient
     client = MlflowClient(uri)
     if client.get_experiment_by_name(name) is None:
         try:
-            client.create_experiment(name, artifacts)
+            client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
         except MlflowException as error:
             # Another search may have just created it.
             if error.error_code != "RESOURCE_ALREADY_EXISTS":

@@ -6,6 +6,7 @@ from automc.config import load_config
 from automc.core import Summary
 from automc.store import RunFolder
 from automc.tracking._mlflow_log import MlflowLog, says_unsent
+from automc.tracking._report import write_report
 from automc.tracking._trials import comparable
 
 _LONGEST_SECONDS = 600.0
@@ -18,6 +19,7 @@ def send_unsent(folder: RunFolder, uri: str | None) -> Summary | None:
         return summary
     summary = replace(summary, warnings=tuple(warning for warning in summary.warnings if not says_unsent(warning)))
     trials = folder.trials()
+    write_report(folder, summary)
     params = load_config(folder.path / "config.yaml").model_dump(mode="json", exclude_none=True)
     log = MlflowLog(uri, folder.path, summary.name, summary.mlflow)
     log.start(

@@ -1,7 +1,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Self, TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from automc.core import Summary, Trial
+from automc.store import REPORT, TFLITE
 from automc.tracking import _wording as wording
 
 _RECENT_TRIALS = 6
@@ -22,8 +23,8 @@ class Progress:
         self._spent = spent
         self._folder = run_folder
         # Both streams are bound now, because the engine points `sys`'s at its log while Ray runs.
-        self._err = Console(file=sys.stderr, markup=False, emoji=False, highlight=False)
-        self._out = Console(file=sys.stdout, markup=False, emoji=False, highlight=False)
+        self._err = _console(sys.stderr)
+        self._out = _console(sys.stdout)
         self._phase = "Starting"
         self._standing = ""
         self._recent: tuple[str, ...] = ()
@@ -56,22 +57,12 @@ class Progress:
         self._recent = (*self._recent, line)[-_RECENT_TRIALS:]
         self._standing = wording.counts(summary.trials)
         if best := summary.best:
-            self._standing += f" | best: trial {best.trial}, {best.score:.2f} at {best.speedup:.2f}×"
+            self._standing += f" | best: trial {best.trial}, {wording.score(best.score)} at {best.speedup:.2f}×"
         self._announce(f"{line} | {self._standing}")
 
     def close(self, summary: Summary) -> None:
         self._live.stop()
-        _print(self._out, wording.verdict(summary), "bold")
-        if rows := wording.comparison(summary):
-            table = Table(rows[0][0], *(Column(name, justify="right") for name in rows[0][1:]), box=None)
-            for row in rows[1:]:
-                table.add_row(*map(wording.printable, row))
-            self._out.print("", table, "")
-        if summary.reason:
-            _print(self._out, summary.reason)
-        if summary.best:
-            _print(self._out, f"Model:  {self._folder / summary.best.path / 'model.onnx'}")
-        _print(self._out, f"Report: {self._folder / 'report.html'}")
+        _print_result(self._out, summary, self._folder)
 
     def _time_left(self) -> str:
         return f"{wording.duration(self._budget - self._spent())} left"
@@ -86,6 +77,40 @@ class Progress:
         return Group(*(Text(line, style, no_wrap=True, overflow="ellipsis") for line, style in lines))
 
 
+def print_status(summary: Summary, run_folder: Path) -> None:
+    """A search in any state, for someone who has not been watching it."""
+    console = _console(sys.stdout)
+    if summary.budget_seconds:
+        of = f" of {summary.budget_trials}" if summary.budget_trials else ""
+        spent = f"{wording.duration(summary.seconds)} of {wording.duration(summary.budget_seconds)}"
+        _print(console, f"{summary.name}: {summary.status} | {spent} | trials{of}: {wording.counts(summary.trials)}")
+    _print_result(console, summary, run_folder)
+    for warning in summary.warnings:
+        _print(console, f"Warning: {warning}", "yellow")
+
+
+def _print_result(console: Console, summary: Summary, folder: Path) -> None:
+    _print(console, wording.verdict(summary), "bold")
+    if rows := wording.comparison(summary):
+        table = Table(rows[0][0], *(Column(name, justify="right") for name in rows[0][1:]), box=None)
+        for row in rows[1:]:
+            table.add_row(*map(wording.printable, row))
+        console.print("", table, "")
+        for line in wording.conditions(summary):
+            _print(console, line, "dim")
+    if summary.reason:
+        _print(console, summary.reason)
+    if summary.best:
+        tflite = folder / summary.best.path / TFLITE
+        _print(console, f"Model:  {tflite if tflite.exists() else tflite.with_name('model.onnx')}")
+    if summary.status != "running" and (report := folder / REPORT).exists():
+        _print(console, f"Report: {report}")
+
+
+def _console(stream: TextIO) -> Console:
+    return Console(file=stream, markup=False, emoji=False, highlight=False)
+
+
 def _print(console: Console, text: str, style: str = "") -> None:
     console.print(Text(wording.printable(text), style), soft_wrap=True)
 
@@ -93,7 +118,7 @@ def _print(console: Console, text: str, style: str = "") -> None:
 def _describe(trial: Trial, metric: str) -> str:
     facts = []
     if trial.metrics:
-        facts.append(f"{metric} {trial.metrics.score:.2f}{' (estimate)' if trial.estimate else ''}")
+        facts.append(f"{metric} {wording.score(trial.metrics.score)}{' (estimate)' if trial.estimate else ''}")
         facts += [wording.latency(trial.metrics.latency_ms), wording.size(trial.metrics.size_bytes)]
     if speedup := trial.speedup:
         facts.append(f"{speedup:.2f}×")

@@ -1,17 +1,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from automc.core import LayerPolicy, Policy, Summary, Trial
+from automc.store import REPORT, RunFolder
 from automc.tracking import _wording as wording
-from automc.tracking._plot import Dot, Plot, scatter
-
-_COSTS = (
-    ("latency_ms", "Latency", wording.latency),
-    ("macs", "MACs", wording.count),
-    ("size_bytes", "Size", wording.size),
-)
+from automc.tracking._report_code import loading_code
+from automc.tracking._report_plots import front_plots, progress_plot
+from automc.tracking._trials import is_removed
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,16 @@ class _Layer:
     left_whole: str
 
 
-def render_report(summary: Summary, trials: Sequence[Trial], policy: Policy | None) -> str:
-    """`report.html`, for a search in any state. `policy` is the best model's."""
+def write_report(folder: RunFolder, summary: Summary) -> Path:
+    """From the run folder alone, for a search in any state."""
+    trials = folder.trials()
+    policy = next((trial.policy for trial in trials if summary.best and trial.number == summary.best.trial), None)
+    folder.write_text(REPORT, render_report(summary, trials, policy, loading_code(folder)))
+    return folder.path / REPORT
+
+
+def render_report(summary: Summary, trials: Sequence[Trial], policy: Policy | None, code: str = "") -> str:
+    """`policy` is the best model's, and `code` runs its file."""
     environment = Environment(
         loader=PackageLoader("automc.tracking", "."),
         autoescape=True,
@@ -36,44 +42,18 @@ def render_report(summary: Summary, trials: Sequence[Trial], policy: Policy | No
     return environment.get_template("report.html.jinja").render(
         summary=summary,
         policy=policy,
+        code=code,
         wording=wording,
-        front_plots=_front_plots(summary, trials),
-        progress_plot=_progress_plot(summary, trials),
+        front_plots=front_plots(summary, trials),
+        progress_plot=progress_plot(summary, trials),
         layers=_layers(summary, trials, policy),
         failures=_failures(trials),
     )
 
 
-def _front_plots(summary: Summary, trials: Sequence[Trial]) -> list[Plot]:
-    # Later dots are drawn over earlier ones.
-    entries = [*(("front", entry) for entry in summary.front), ("baseline", summary.baseline), ("best", summary.best)]
-    kept = {entry.trial: (kind, entry) for kind, entry in entries if entry}
-    models = [(t.number, _kind(t), t.metrics) for t in trials if t.metrics and t.number not in kept]
-    models += [(number, kind, entry) for number, (kind, entry) in kept.items()]
-    plots = []
-    for cost, title, label in _COSTS:
-        dots = [Dot(getattr(metrics, cost), metrics.score, kind, f"trial {number}") for number, kind, metrics in models]
-        plots.append(scatter(dots, title, summary.metric or "score", label))
-    return [plot for plot in plots if plot]
-
-
-def _progress_plot(summary: Summary, trials: Sequence[Trial]) -> Plot | None:
-    kinds = {entry.trial: "front" for entry in summary.front}
-    kinds |= {entry.trial: kind for kind, entry in (("baseline", summary.baseline), ("best", summary.best)) if entry}
-    dots = [
-        Dot((t.started + t.seconds) / 60, t.reward, kinds.get(t.number, _kind(t)), f"trial {t.number}")
-        for t in trials
-        if t.reward is not None
-    ]
-    return scatter(dots, "Minutes spent", "reward", "{:g}".format)
-
-
-def _kind(trial: Trial) -> str:
-    return "estimate" if trial.estimate else "trial"
-
-
 def _layers(summary: Summary, trials: Sequence[Trial], policy: Policy | None) -> list[_Layer]:
-    if policy is None:
+    # With other arguments, the best model does not have the baseline's layers.
+    if policy is None or any(key.startswith("model.args.") for key in policy.overrides):
         return []
     untouched = next((trial.policy.layers for trial in trials if trial.number == 0), {})
     return [
@@ -81,7 +61,7 @@ def _layers(summary: Summary, trials: Sequence[Trial], policy: Policy | None) ->
             name,
             untouched[name].channels if name in untouched else None,
             policy.layers.get(name, untouched.get(name)),
-            any(f"{name}.".startswith(f"{block}.") for block in policy.removed_blocks),
+            is_removed(name, policy),
             summary.left_whole.get(name, ""),
         )
         for name in dict.fromkeys([*untouched, *policy.layers, *summary.left_whole])

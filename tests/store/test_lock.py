@@ -16,7 +16,8 @@ def test_holding_a_new_folder_creates_nothing(tmp_path):
     assert not folder.is_running()
 
 
-def test_a_run_is_held_before_and_after_its_claim(tmp_path):
+def test_a_run_is_held_before_and_after_its_claim(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOMC_JOB", "automc-1")
     folder, other = RunFolder(tmp_path), RunFolder(tmp_path)
     folder.write_job(Job("http://head:8265", "automc-1"))
     with folder.hold():
@@ -26,6 +27,9 @@ def test_a_run_is_held_before_and_after_its_claim(tmp_path):
             pass
         assert other.is_running()
     assert not other.is_running() and other.job() == Job("http://head:8265", "automc-1")
+    monkeypatch.delenv("AUTOMC_JOB")
+    with other.hold():
+        assert other.job() is None
 
 
 def test_a_stop_reaches_only_the_command_that_is_running(tmp_path):

@@ -12,7 +12,7 @@ def trials():
     layers = {"stem": LayerPolicy(32, 8, 8), "block2.conv": LayerPolicy(16, 8, 8)}
     small = Policy(layers=layers, removed_blocks=("block",), overrides={"train.lr": 0.003})
     metrics = Metrics(93.3, 5.0, 125_485_696, 853_018, 3_420_000)
-    baseline = Trial(0, "completed", "untouched", whole, metrics=metrics, reward=0.0, baseline_latency_ms=5.0)
+    baseline = Trial(0, "completed", "untouched", whole, metrics=metrics, reward=0.0, met=True, baseline_latency_ms=5.0)
     metrics = Metrics(92.5, 2.0, 60_000_000, 400_000, 342_000)
     best = replace(baseline, number=1, fidelity="long", origin="tpe", policy=small, metrics=metrics, reward=0.9)
     return [

@@ -1,26 +1,18 @@
-import os
-import signal
-import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
-from urllib.parse import quote
+
+import psutil
 
 
 @contextmanager
-def mlflow_server(runs, port):
-    store = f"--backend-store-uri=sqlite:///{quote(str(runs / 'mlflow.db'))}"
-    argv = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}", store]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with subprocess.Popen(argv, env=environment, start_new_session=True) as server:
+def automc_ui(*arguments, cwd=None):
+    """Yields the link that the command prints, and its process, which is a whole MLflow tracking server."""
+    argv = [sys.executable, "-m", "automc", "ui", *arguments]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, cwd=cwd) as server:
         try:
-            while True:
-                assert server.poll() is None
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.2)
-            yield
+            assert server.stdout.readline().startswith("MLflow is serving")
+            yield server.stdout.readline().strip(), psutil.Process(server.pid)
         finally:
-            os.killpg(server.pid, signal.SIGKILL)
+            server.terminate()
+    assert server.returncode == 0

@@ -16,7 +16,7 @@ from automc.config import dump_config, load_config
 from automc.core import Artifact, LayerPolicy, Manifest, MlflowRun, Policy, Summary
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, send_unsent
-from tests.tracking.servers import mlflow_server
+from tests.tracking.servers import automc_ui
 
 PATIENCE = 240
 MODEL = '<ir_version: 9, opset_import: ["": 18]> net (float[N, 3] x) => (float[N, 3] y) { y = Add(x, x) }'
@@ -192,7 +192,7 @@ def test_a_server_that_was_down_gets_the_record_later(folder, trials, summary):
     still_down = send_unsent(folder, uri).warnings
     assert len(still_down) == 2 and "lacks part" in still_down[1] and "refused" in still_down[1]
 
-    with mlflow_server(folder.path.parent, port):
+    with automc_ui(folder.path.parent, f"--port={port}"):
         sent = send_unsent(folder, uri)
         assert sent == folder.summary() and sent.warnings == ("Few rows.",)
         _, parent, children = read(sent.mlflow)

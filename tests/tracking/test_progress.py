@@ -4,7 +4,10 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from automc.core import Summary
+from automc.store import RunFolder
 from automc.tracking import Progress
 
 
@@ -39,12 +42,29 @@ def test_on_a_terminal_the_clock_ticks_by_itself(capsys, monkeypatch, trials, su
     assert "[bold]" in shown and "best: trial 1" in shown and "left]" not in shown
 
 
-def test_close_works_alone(capsys, summary):
+def test_close_works_alone(capsys, summary, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    RunFolder(Path("run")).write_text("report.html", "")
     Progress(0, lambda: 0, Path("run")).close(replace(summary, status="unmet", reason="Relax [max_drop]."))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[0].startswith("The goal was not met: the nearest miss is trial 1, 2.50× as fast")
     assert {"Test accuracy 93.40 –", "MACs 125 M 60 M", "Size 3.42 MB 342 kB", "Relax [max_drop]."} <= set(lines)
     assert lines[-2:] == ["Model: run/best/model.onnx", "Report: run/report.html"]
+
+
+@pytest.mark.parametrize(
+    ("score", "error", "shown"),
+    [(92.5, 0.59, "92.50 ± 0.59"), (0.0031, 0.00012, "0.003100 ± 0.000120"), (1250.4, 31.2, "1,250 ± 31"),
+     (-2.5, None, "-2.500"), (100.0, None, "100.00"), (0.0, None, "0.00"), (3e-7, None, "3e-07")],
+)  # fmt: skip
+def test_the_closing_table_shows_any_scale_with_its_noise(score, error, shown, capsys, summary):
+    best = replace(summary.best, score=score, speedup_range=(2.41, 2.58))
+    summary = replace(summary, best=best, standard_error=error, higher_is_better=False, timed="1 thread, no NMS")
+    Progress(0, lambda: 0, Path("run")).close(summary)
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[0].endswith("(lower is better).")
+    assert next(line for line in lines if line.startswith("Validation")).endswith(f" {shown}")
+    assert {"Speed-up 1.00× 2.50× (2.41–2.58)", "Timed on: a CPU", "Latency of: 1 thread, no NMS"} <= set(lines)
 
 
 def test_close_needs_no_model(capsys):

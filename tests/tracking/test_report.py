@@ -1,12 +1,16 @@
 import math
 import random
 import re
+import sys
 from dataclasses import replace
+from html import unescape
 
+import onnx
 import pytest
 
-from automc.core import LayerPolicy, Policy, Summary
-from automc.tracking import render_report
+from automc.core import Artifact, LayerPolicy, Manifest, Policy, Summary
+from automc.store import RunFolder
+from automc.tracking import render_report, write_report
 
 
 def words(html):
@@ -56,3 +60,37 @@ def test_every_dot_is_inside_its_plot(seed, trials, summary):
     assert html.count('<circle class="best"') == 4
     for x, y in re.findall(r'cx="(.*?)" cy="(.*?)"', html):
         assert 56 <= float(x) <= 396 and 12 <= float(y) <= 216
+
+
+@pytest.mark.parametrize("higher_is_better", [True, False])
+def test_the_trials_left_out_are_the_bad_ones(higher_is_better, trials, summary):
+    for number, score in enumerate([92.0, 92.1, 92.2, 92.3, 5.0, 500.0], start=4):
+        trials.append(replace(trials[1], number=number, metrics=replace(trials[1].metrics, score=score)))
+    html = render_report(replace(summary, higher_is_better=higher_is_better), trials, None)
+    assert ("trial 9: 500.0" in html) == higher_is_better != ("trial 8: 5.000" in html)
+    assert ("accuracy (lower is better)" in html) != higher_is_better
+
+
+def test_a_latency_from_other_hardware_is_not_plotted(trials, summary):
+    trials[2] = replace(trials[2], hardware="another CPU")
+    latency, macs, size, _ = render_report(summary, trials, None).split("<figure>")[1:]
+    assert "trial 2" not in latency and "1 timed on other hardware" in latency
+    assert "trial 2" in macs and "trial 2" in size
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("inputs", [["float32[2, 3]", ["int64[2, 1]"]], {"ids": "int64[2, 1]", "x": "float32[2, 3]"}])
+def test_its_code_runs_the_file(runtime, inputs, trials, summary, tmp_path, monkeypatch):
+    # Importing OpenVINO otherwise sends a usage report.
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
+    pytest.importorskip(runtime)
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
+        net (float[N, 3] x, int64[N, 1] ids) => (float[N, 3] y) { z = Cast<to=1>(ids) e = Exp(z) y = Add(x, e) }""")
+    folder = RunFolder(tmp_path)
+    folder.keep("1", Artifact(model.SerializeToString(), b"weights", Policy(), Manifest(inputs=inputs)))
+    folder.set_best("1")
+    folder.write_text("config.yaml", f"target: {{runtime: {runtime}}}")
+    code = unescape(re.search(r'<pre id="code">(.*?)</pre>', write_report(folder, summary).read_text(), re.S)[1])
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {})
+    assert runtime in names and names["outputs"][0].tolist() == [[1, 1, 1]] * 2

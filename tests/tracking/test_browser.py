@@ -1,0 +1,122 @@
+"""The report and MLflow's UI, as a user sees them."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from urllib.parse import quote, urlsplit
+
+import mlflow
+import numpy as np
+import onnx
+import pytest
+import requests
+
+from automc.core import Artifact, Manifest, Policy
+from automc.store import RunFolder
+from automc.tracking import MlflowLog, write_report
+from tests.tracking.servers import automc_ui
+
+BOX = "each => { const box = each.getBBox(); return [box.x, box.y, box.width, box.height] }"
+MODEL = '<ir_version: 9, opset_import: ["": 18]> net (float[N, 3] x) => (float[N, 3] y) { y = Add(x, x) }'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with playwright.sync_playwright() as driver:
+        no_hosts = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield driver.chromium.launch(executable_path=chromium, args=[no_hosts, "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page(viewport={"width": 1400, "height": 900}) as page:
+        page.set_default_timeout(120_000)
+        page.fetched = []
+        page.on("request", lambda request: page.fetched.append(request.url))
+        yield page
+
+
+@pytest.fixture
+def folder(tmp_path, trials):
+    with (folder := RunFolder(tmp_path / "runs" / "resnet")).claim({}):
+        file = onnx.parser.parse_model(MODEL).SerializeToString()
+        folder.keep("1", Artifact(file, b"weights", Policy(), Manifest(inputs="float32[1, 3]")))
+        folder.set_best("1")
+        for trial in trials:
+            folder.append(trial)
+        yield folder
+
+
+def test_the_report_shows_the_front_with_its_noise(page, folder, summary):
+    best = replace(summary.best, speedup_range=(2.0, 4.0))
+    name = "<img src=x>"
+    summary = replace(summary, name=name, best=best, standard_error=0.4, timed="one image, on one thread")
+    page.goto(write_report(folder, summary).as_uri())
+    assert page.fetched == [page.url] and page.inner_text("h1") == name
+    for first in (page.locator(".verdict"), page.get_by_text("one image, on one thread"), page.locator("#comparison")):
+        box = first.bounding_box()
+        assert box["y"] + box["height"] < 900
+
+    def box(selector):
+        return page.locator("svg").first.locator(selector).evaluate(BOX)
+
+    # The baseline is at 5 ms and 93.3, and the best at 2 ms and 92.5, which gives the scale of each axis.
+    across, upright = np.abs(np.subtract(box("circle.baseline"), box("circle.best"))[:2]) / (3, 0.8)
+    assert box("path.best.across")[2] / across == pytest.approx(5 / 2.0 - 5 / 4.0, rel=0.02)
+    assert box("path.best.upright")[3] / upright == pytest.approx(2 * 0.4, rel=0.02)
+    assert page.locator("h2").all_inner_texts() == [
+        "The front",
+        "The search's progress",
+        "What was done to each layer",
+        "Which hyperparameters mattered",
+        "Where the time went",
+        "Failed trials",
+        "Using the model",
+    ]
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_the_ui_compares_the_trials_of_a_moved_run(page, folder, trials, summary, tmp_path):
+    fastest = replace(trials[2], policy=trials[0].policy, metrics=replace(trials[2].metrics, latency_ms=1.0))
+    log = MlflowLog(None, folder.path, "net", None)
+    log.start({}, [trials[1], fastest], trials[0].policy.layers)
+    assert log.finish(summary, 240) is None
+    folder.write_summary(replace(summary, mlflow=log.run))
+
+    with automc_ui(shutil.copytree(folder.path, tmp_path / "moved"), "--port=0") as (link, process):
+        server, experiment = re.match(r"(.*)/#/experiments/(\d+)", link).groups()
+        page.goto(link)
+        page.get_by_role("link", name="trial-1").wait_for()
+
+        page.goto(f"{server}/#/experiments/{experiment}/runs?orderByKey={quote('metrics.`score`')}&orderByAsc=true")
+        rows = page.locator(".ag-row").get_by_role("link", name=re.compile("^trial-"))
+        rows.nth(1).wait_for()
+        assert [row.inner_text() for row in sorted(rows.all(), key=lambda row: row.bounding_box()["y"])] == [
+            "trial-2",
+            "trial-1",
+        ]
+
+        client = mlflow.MlflowClient(server)
+        ids = [run.info.run_id for run in client.search_runs([experiment], "tags.trial LIKE '%'")]
+        page.goto(
+            f"{server}/#/compare-runs?runs={quote(json.dumps(ids))}&experiments={quote(json.dumps([experiment]))}"
+        )
+        page.locator(".parcoords .axis-title", has_text="layers.block.conv.channels").wait_for(state="attached")
+
+        assert {urlsplit(url).hostname for url in page.fetched if url.startswith("http")} == {"127.0.0.1"}
+        assert requests.get(f"{server}/ajax-api/3.0/mlflow/ui-telemetry").json()["disable_ui_telemetry"]
+        rebound = requests.get(f"{server}/api/2.0/mlflow/experiments/get", headers={"Host": "other.example"})
+        assert rebound.status_code == 403
+        assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"} and not process.children(True)
+
+        mlflow.set_tracking_uri(server)
+        try:
+            model = mlflow.pyfunc.load_model(client.get_run(log.run.run_id).data.tags["model_uri"])
+        finally:
+            mlflow.set_tracking_uri(None)
+    assert model.predict(np.ones((2, 3), np.float32))["y"].tolist() == [[2, 2, 2]] * 2
