@@ -1,6 +1,7 @@
 """Readers, transforms and batching."""
 
 from automc.data._load import Data, load_data
+from automc.data._nests import has_targets, take
 from automc.data._split import Split, spread_rows
 
-__all__ = ["Data", "Split", "load_data", "spread_rows"]
+__all__ = ["Data", "Split", "has_targets", "load_data", "spread_rows", "take"]

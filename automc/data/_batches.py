@@ -1,6 +1,6 @@
 """Walks a user's Dataset, DataLoader or iterable: every example once, in a repeatable order."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, islice
 from typing import Any
 
@@ -26,13 +26,25 @@ _BARE = Tensor | np.ndarray | Image.Image
 _WHOLE = (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler)
 
 
-def batches(source: Any) -> tuple[Iterable[Any], int | None]:
-    """Batches of (inputs, targets), and the number of examples where it is known."""
+def batches(source: Any, split: Callable[[Any], Any]) -> tuple[Iterable[tuple[Any, Any]], int | None]:
+    """Batches of (inputs, targets), and the number of examples where it is known. `split` is the task's `unpack`."""
     if isinstance(source, DataLoader):
-        return _in_order(source)
-    if _is_indexed(source):
-        return _collated(source[row] for row in range(len(source))), len(source)
-    return _collated(iter(source)), None
+        loader, count = _in_order(source, source.collate_fn)
+        return (unpack(split(batch)) for batch in loader), count
+    return _collated(map(split, items(source))), len(source) if is_indexed(source) else None
+
+
+def items(source: Any) -> Iterator[Any]:
+    """The examples one by one, before any `collate_fn`."""
+    if isinstance(source, DataLoader):
+        loader = _in_order(source, lambda given: given)[0]
+        return iter(loader) if source.batch_sampler is None else chain.from_iterable(loader)
+    return (source[row] for row in range(len(source))) if is_indexed(source) else iter(source)
+
+
+def at_once(loader: DataLoader, split: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Every example, as one batch."""
+    return unpack(split(loader.collate_fn(list(items(loader)))))
 
 
 def unpack(item: Any) -> tuple[Any, Any]:
@@ -47,27 +59,27 @@ def unpack(item: Any) -> tuple[Any, Any]:
     return item[0], item[1]
 
 
-def _is_indexed(source: Any) -> bool:
+def is_indexed(source: Any) -> bool:
     return isinstance(source, Sized) and hasattr(source, "__getitem__") and not isinstance(source, IterableDataset)
 
 
-def _collated(items: Iterator[Any]) -> Iterator[Any]:
-    while pairs := [unpack(item) for item in islice(items, _BATCH)]:
+def _collated(examples: Iterator[Any]) -> Iterator[Any]:
+    while pairs := [unpack(item) for item in islice(examples, _BATCH)]:
         inputs, targets = map(list, zip(*pairs, strict=True))
         yield inputs if isinstance(inputs[0], Image.Image) else default_collate(inputs), targets
 
 
-def _in_order(loader: DataLoader) -> tuple[DataLoader, int | None]:
-    """The same data through the same `collate_fn`, with no shuffling, no dropped batch and no workers."""
+def _in_order(loader: DataLoader, collate: Callable[[Any], Any]) -> tuple[DataLoader, int | None]:
+    """The same data, with no shuffling, no dropped batch and no workers."""
     dataset: Any = loader.dataset
-    if not _is_indexed(dataset):
-        return DataLoader(dataset, loader.batch_size, collate_fn=loader.collate_fn), None
+    if not is_indexed(dataset):
+        return DataLoader(dataset, loader.batch_size, collate_fn=collate), None
     if loader.batch_sampler is None:
         # The dataset makes the batches itself.
         sampler = None if isinstance(loader.sampler, _WHOLE) else loader.sampler
-        return DataLoader(dataset, None, sampler=sampler, collate_fn=loader.collate_fn), None
+        return DataLoader(dataset, None, sampler=sampler, collate_fn=collate), None
     rows = _rows(loader.batch_sampler, len(dataset))
-    return DataLoader(dataset, loader.batch_size or _BATCH, sampler=rows, collate_fn=loader.collate_fn), len(rows)
+    return DataLoader(dataset, loader.batch_size or _BATCH, sampler=rows, collate_fn=collate), len(rows)
 
 
 def _rows(batch_sampler: Any, count: int) -> list[int]:

@@ -39,6 +39,12 @@ def class_label(cell: Any) -> Any:
     return int(cell[: whole.end(1)]) if whole else cell
 
 
+def is_class(cell: Any) -> bool:
+    """An output index, or text that is no number."""
+    number = _number(cell)
+    return (number >= 0 and number.is_integer()) or (isinstance(cell, str) and np.isnan(number))
+
+
 def _number(cell: Any) -> float:
     if isinstance(cell, str | int | float | Decimal):
         with suppress(ValueError, OverflowError):

@@ -3,7 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from automc.core import InputError
@@ -18,7 +18,9 @@ def read_delimited(path: Path) -> Table:
         first = list(islice(filter(str.strip, file), _LINES_TO_JUDGE_BY))
         separator = max(_SEPARATORS, key=lambda separator: _fit(first, separator))
         file.seek(0)
-        rows = list(_rows(file, separator, path))
+        quoted = separator != "\t" or not _has_bare_quotes(file, _fit(first, separator)[1])
+        file.seek(0)
+        rows = list(_rows(file, separator, quoted, path))
     if not rows:
         raise InputError(f"{path} is empty")
     filled = [sum(map(bool, cells)) for _, cells in rows[:_LINES_TO_JUDGE_BY]]
@@ -46,15 +48,33 @@ def read_delimited(path: Path) -> Table:
 def _fit(lines: list[str], separator: str) -> tuple[int, int]:
     """On how many lines the separator gives the same number of cells, and that number."""
     try:
-        widths = Counter(len(cells) for cells in csv.reader(lines, delimiter=separator) if len(cells) > 1)
+        widths = Counter(len(cells) for cells in csv.reader(lines, delimiter=separator))
     except csv.Error:
-        return 0, 0
-    return max(((count, width) for width, count in widths.items()), default=(0, 0))
+        widths = Counter()
+    if separator == "\t":
+        widths |= Counter(line.count("\t") + 1 for line in lines)
+    return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
 
 
-def _rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:
+    """GLUE's TSV files quote nothing: each line is a whole row, and some make no sense if quotes are syntax."""
+    found = False
+    for line in dropwhile(lambda line: line.count("\t") + 1 != width, filter(str.strip, lines)):
+        if line.count("\t") + 1 != width:
+            return False
+        if not found and '"' in line:
+            try:
+                found = len(next(csv.reader([line], delimiter="\t", skipinitialspace=True, strict=True))) != width
+            except csv.Error:
+                found = True
+    return found
+
+
+def _rows(lines: Iterable[str], separator: str, quoted: bool, path: Path) -> Iterator[tuple[int, list[str]]]:
     # Strictly, or a quote that is never closed would swallow the rows after it.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        lines, delimiter=separator, quotechar='"' if quoted else None, skipinitialspace=True, strict=True
+    )
     try:
         for cells in reader:
             if any(stripped := [cell.strip() for cell in cells]):

@@ -5,6 +5,8 @@ from typing import Any
 
 from PIL import Image
 
+from automc.data._boxes import Annotation, Category
+
 Picture = bytes | Path | Image.Image | None
 """An image as a reader finds it. None is an empty cell."""
 
@@ -27,3 +29,17 @@ class Examples:
     """In place of pictures or arrays: a column of texts, or two for pairs."""
     groups: list[Any] | None = None
     """Rows of one group stay on one side of the default split."""
+    annotations: list[Annotation] | None = None
+    """In place of labels: each image's boxes."""
+    categories: tuple[Category, ...] = ()
+    """Those that the annotation files declare, in order."""
+    targets: Any = None
+    """In place of labels: a nest of arrays, for a user's task."""
+    shapes: frozenset[tuple[tuple[int, ...], ...]] = frozenset()
+    """For each kind of batch from Python, its inputs' shapes without the batch axis."""
+    source: Any = None
+    """The user's DataLoader or Dataset, where their task iterates over it."""
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.labels) or self.annotations is not None or self.targets is not None

@@ -1,7 +1,7 @@
 import glob
 from pathlib import Path
 
-from automc.config import DataConfig
+from automc.config import AnnotatedImages, DataConfig
 from automc.core import InputError
 from automc.data._columns import choose_columns, examples_of
 from automc.data._delimited import read_delimited
@@ -21,7 +21,10 @@ _READERS = {
 def read_files(config: DataConfig) -> dict[str, Examples]:
     """Each split is a folder, a file, or the files that match a glob."""
     written = {"train": config.train, "validation": config.validation, "test": config.test}
-    paths = {name: Path(pattern) for name, pattern in written.items() if pattern}
+    for name, files in written.items():
+        if isinstance(files, AnnotatedImages):
+            raise InputError(f"data.{name}: annotations and images are for `task: detection`")
+    paths = {name: Path(str(pattern)) for name, pattern in written.items() if pattern}
     tables = {name: _tables(path, f"data.{name}") for name, path in paths.items() if not path.is_dir()}
     if len(tables) < len(paths) and (config.features or config.text or (config.group and "train" not in tables)):
         raise InputError("data.features, data.text and data.group name columns, which a folder of images does not have")

@@ -15,8 +15,8 @@ _SUFFIXES = {
 def read_folder(root: Path, unlabelled: bool, may_lack_labels: bool) -> Examples:
     """A folder with a subfolder of images for each class, or just with images."""
     try:
-        if unlabelled or (may_lack_labels and not any(entry.is_dir() for entry in _visible(root))):
-            paths, labels = list(_images(root)), {}
+        if unlabelled or (may_lack_labels and not any(entry.is_dir() for entry in visible(root))):
+            paths, labels = list(images_in(root)), {}
         else:
             classes = dict(_classes(root))
             paths = [path for images in classes.values() for path in images]
@@ -27,9 +27,9 @@ def read_folder(root: Path, unlabelled: bool, may_lack_labels: bool) -> Examples
 
 
 def _classes(root: Path) -> Iterator[tuple[str, list[Path]]]:
-    for entry in _visible(root):
+    for entry in visible(root):
         if entry.is_dir():
-            images = list(_images(Path(entry)))
+            images = list(images_in(Path(entry)))
             # Passing over an empty class would shift the outputs of all that follow it.
             if not images:
                 raise InputError(f"{entry.path} holds no images. Each subfolder of {root} must be a class")
@@ -40,7 +40,7 @@ def _classes(root: Path) -> Iterator[tuple[str, list[Path]]]:
             )
 
 
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
+def visible(folder: Path) -> list[os.DirEntry[str]]:
     entries = (entry for entry in os.scandir(folder) if not entry.name.startswith((".", "__MACOSX", "@eaDir")))
     return sorted(entries, key=lambda entry: entry.name)
 
@@ -49,9 +49,9 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
     return Path(entry.name).suffix.lower() in _SUFFIXES
 
 
-def _images(folder: Path) -> Iterator[Path]:
-    for entry in _visible(folder):
+def images_in(folder: Path) -> Iterator[Path]:
+    for entry in visible(folder):
         if entry.is_dir():
-            yield from _images(Path(entry))
+            yield from images_in(Path(entry))
         elif _is_image(entry):
             yield Path(entry)

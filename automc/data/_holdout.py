@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 
 from automc.core import InputError
@@ -25,6 +27,28 @@ def hold_out(examples: Examples, targets: np.ndarray, seed: int) -> tuple[np.nda
     # Even steps through the sorted strata give each its share, even when there are more of them than rows to take.
     held = np.isin(group_of_row, spare[((np.arange(count) + 0.5) * len(spare) / count).astype(int)])
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def hold_out_identities(identities: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Verification is of people whom training never saw. Those with one example make no pair, and go last."""
+    sizes = np.bincount(identities)
+    if len(sizes) < 4 or (sizes > 1).sum() < 2:
+        raise InputError(
+            "To set whole identities aside, the training data needs four, and two examples each of two of them. "
+            "Give data.validation"
+        )
+    shuffled = np.random.default_rng(seed % 2**32).permutation(len(sizes))
+    paired, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
+    count = max(round(min(_SHARE, _MOST / len(identities)) * len(sizes)), 2)
+    held = np.isin(identities, np.r_[paired[: len(paired) // 2], single][:count])
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def stratifiable(labels: Any, count: int) -> np.ndarray:
+    """Of boxes or a user's own targets, what `hold_out` can balance: classes, or values."""
+    if not isinstance(labels, np.ndarray) or labels.dtype == object or labels.ndim > 2:
+        return np.zeros((count, 0))
+    return labels if 2 * len(np.unique(labels)) <= count else labels.reshape(count, -1)
 
 
 def _groups(examples: Examples) -> np.ndarray:

@@ -18,6 +18,7 @@ from automc.data._memory import require_memory
 # Data is not trusted, and Pillow opens some other formats by running a program.
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF")
 _CHUNK = 128
+_LETTERBOX_GREY = 114
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,20 @@ class ImageFormat:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    bgr: bool
+
+    def placement(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """The left, top, width and height of the part of the input that a picture of this size fills."""
+        if self.resize != "letterbox":
+            return 0, 0, self.width, self.height
+        scale = min(self.width / width, self.height / height)
+        wide, high = max(round(width * scale), 1), max(round(height * scale), 1)
+        return (self.width - wide) // 2, (self.height - high) // 2, wide, high
 
     def describe(self) -> dict[str, Any]:
         return {
             "layout": "NCHW",
-            "color": "RGB" if self.channels == 3 else "grey",
+            "color": "BGR" if self.bgr else "RGB" if self.channels == 3 else "grey",
             "size": [self.height, self.width],
             "resize": self.resize,
             "crop": self.crop,
@@ -44,7 +54,7 @@ class ImageFormat:
             "divide_by": 255,
             "mean": list(self.mean),
             "std": list(self.std),
-        }
+        } | ({"pad": _LETTERBOX_GREY} if self.resize == "letterbox" else {})
 
 
 def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageFormat:
@@ -66,17 +76,21 @@ def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageF
     require_memory(count * height * width * channels, "Lower data.image.size, or use fewer images.")
     resize = None if config.size is None else config.resize
     mean, std = (tuple(values) * (channels // len(values)) for values in (mean, std))
-    return ImageFormat(width, height, channels, resize, config.crop, config.interpolation, mean, std)
+    bgr = config.color == "bgr" and channels == 3
+    return ImageFormat(width, height, channels, resize, config.crop, config.interpolation, mean, std, bgr)
 
 
-def decode(examples: Examples, form: ImageFormat) -> np.ndarray:
-    """Every picture as 8-bit pixels: N, H, W, C."""
+def decode(examples: Examples, form: ImageFormat) -> tuple[np.ndarray, np.ndarray]:
+    """Every picture as 8-bit pixels (N, H, W, C), and its own width and height."""
+    sizes = np.empty((examples.count, 2), np.int32)
     pixels = np.empty((examples.count, form.height, form.width, form.channels), np.uint8)
 
     def fill(start: int, pictures: list[Picture]) -> None:
         for row, picture in enumerate(pictures, start):
             with _opened(picture, examples, row) as image:
-                pixels[row].data.cast("B")[:] = _conform(image, form).tobytes()
+                ImageOps.exif_transpose(image, in_place=True)
+                sizes[row], fitted = image.size, _conform(image, form)
+                pixels[row].data.cast("B")[:] = fitted.tobytes("raw", "BGR" if form.bgr else fitted.mode)
 
     threads = min(os.cpu_count() or 1, 8)
     stream = _pictures(examples)
@@ -85,7 +99,7 @@ def decode(examples: Examples, form: ImageFormat) -> np.ndarray:
         for first in range(0, len(pixels), threads * _CHUNK):
             starts = range(first, first + threads * _CHUNK, _CHUNK)
             list(pool.map(fill, starts, [list(islice(stream, _CHUNK)) for _ in starts]))
-    return pixels
+    return pixels, sizes
 
 
 def _pictures(examples: Examples) -> Iterator[Picture]:
@@ -121,7 +135,6 @@ def _is_grey(examples: Examples) -> bool:
 
 
 def _conform(image: Image.Image, form: ImageFormat) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
     mode, size = "RGB" if form.channels == 3 else "L", (form.width, form.height)
     if image.mode != mode:
         image = _eight_bit(image).convert(mode)
@@ -136,7 +149,13 @@ def _conform(image: Image.Image, form: ImageFormat) -> Image.Image:
     if form.resize == "crop":
         return ImageOps.fit(image, size, method, bleed=margin)
     left, top = margin * image.width, margin * image.height
-    return image.resize(size, method, (left, top, image.width - left, image.height - top))
+    x, y, wide, high = form.placement(*image.size)
+    resized = image.resize((wide, high), method, (left, top, image.width - left, image.height - top))
+    if resized.size == size:
+        return resized
+    canvas = Image.new(mode, size, (_LETTERBOX_GREY,) * form.channels)
+    canvas.paste(resized, (x, y))
+    return canvas
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

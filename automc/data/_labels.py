@@ -5,21 +5,45 @@ from unicodedata import normalize
 import numpy as np
 
 from automc.core import InputError
-from automc.data._cells import class_label, numbers
+from automc.data._cells import class_label, is_class, numbers
 from automc.data._examples import Examples
 
-Encoded = tuple[dict[str, np.ndarray], tuple[int | str, ...]]
+Encoded = tuple[dict[str, Any], tuple[int | str, ...]]
 """Each split's targets, and the names of the model's outputs, if they have any."""
 
 
 def encode_labels(splits: Mapping[str, Examples], task: str, classes: Sequence[int | str] | None) -> Encoded:
     """A split without labels gets a row of no targets for each example."""
     empty = {name: np.zeros((examples.count, 0), np.float32) for name, examples in splits.items()}
+    if raw := {name: examples.targets for name, examples in splits.items() if examples.targets is not None}:
+        return empty | raw, tuple(classes or ())
     labelled = {name: examples for name, examples in splits.items() if examples.labels}
     if not labelled:
         return empty, tuple(classes or ())
-    targets, names = _classes(labelled, classes) if task == "classification" else _values(labelled, task, classes)
+    if task == "embedding":
+        return empty | {name: _identities(name, examples) for name, examples in labelled.items()}, ()
+    as_classes = task == "classification" or (task == "custom" and _look_like_classes(labelled, classes))
+    targets, names = _classes(labelled, classes) if as_classes else _values(labelled, task, classes)
     return empty | targets, names
+
+
+def identity_names(examples: Examples) -> list[str]:
+    return _texts(_one_column(examples), examples)
+
+
+def _identities(name: str, examples: Examples) -> np.ndarray:
+    """Numbered for this split alone."""
+    names, targets = np.unique(identity_names(examples), return_inverse=True)
+    if not 2 <= len(names) < len(targets):
+        raise InputError(f"The {name} data needs at least two identities, and two examples of one of them")
+    return targets.astype(np.int64)
+
+
+def _look_like_classes(splits: Mapping[str, Examples], classes: Sequence[int | str] | None) -> bool:
+    if any(len(examples.labels) > 1 for examples in splits.values()):
+        return False
+    columns = [column for examples in splits.values() for column in examples.labels.items()]
+    return bool(classes) or all(not name or all(map(is_class, cells)) for name, cells in columns)
 
 
 def _values(splits: Mapping[str, Examples], task: str, classes: Sequence[int | str] | None) -> Encoded:
@@ -30,7 +54,7 @@ def _values(splits: Mapping[str, Examples], task: str, classes: Sequence[int | s
             columns = _spread(columns[""], examples)
         if classes and "" not in examples.labels:
             if set(classes) != columns.keys():
-                raise InputError(f"data.classes must list the label columns, in the outputs' order: {_some(columns)}")
+                raise InputError(f"data.classes must list the label columns, in the outputs' order: {some(columns)}")
             columns = {str(column): columns[str(column)] for column in classes}
         values = [numbers(cells, examples.locate, f"the label {column!r}") for column, cells in columns.items()]
         targets[name] = np.column_stack(values)
@@ -54,12 +78,12 @@ def _classes(splits: Mapping[str, Examples], classes: Sequence[int | str] | None
     texts = {name: _texts(labels[name], examples) for name, examples in splits.items()}
     first = next(iter(splits))
     if classes:
-        complaint = f"is not in data.classes ({_some(classes)})"
+        complaint = f"is not in data.classes ({some(classes)})"
     elif all(isinstance(label, str) for label in labels[first]):
         classes = sorted(set(texts[first]))
-        _refuse_respellings(classes)
+        refuse_respellings(classes)
         where = "training" if first == "train" else first
-        complaint = f"is not in the {where} data ({_some(classes)}). If it is a class, list them all in data.classes"
+        complaint = f"is not in the {where} data ({some(classes)}). If it is a class, list them all in data.classes"
     else:
         complaint = "is not an output index (0, 1, 2, ...). List the labels in output order in data.classes"
 
@@ -89,7 +113,7 @@ def _one_column(examples: Examples) -> list[Any]:
     return list(map(class_label, cells)) if column else cells
 
 
-def _refuse_respellings(classes: Iterable[int | str]) -> None:
+def refuse_respellings(classes: Iterable[int | str]) -> None:
     seen: dict[str, int | str] = {}
     for label in classes:
         plain = normalize("NFKC", str(label)).strip().rstrip(".\0").casefold()
@@ -112,6 +136,6 @@ def _texts(labels: list[Any], examples: Examples) -> list[str]:
     return texts
 
 
-def _some(labels: Iterable[int | str]) -> str:
+def some(labels: Iterable[int | str]) -> str:
     shown = [repr(label) for label in labels]
     return ", ".join(shown if len(shown) <= 10 else [*shown[:10], "..."])

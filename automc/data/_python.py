@@ -1,69 +1,104 @@
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import DataLoader, Dataset
 
-from automc.core import InputError
-from automc.data._batches import batches, unpack
+from automc.core import CustomTask, InputError
+from automc.data._batches import at_once, batches, is_indexed
 from automc.data._examples import Examples
 from automc.data._memory import require_memory
+from automc.data._raw_targets import from_batches, from_examples, is_uneven
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the generators that a user's transforms draw from, and put them back afterwards."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+@dataclass
+class _Gathered:
+    """The batches read so far."""
 
+    pictures: list[Image.Image] = field(default_factory=list)
+    inputs: list[Any] = field(default_factory=list)
+    targets: list[Any] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    shapes: set[tuple[tuple[int, ...], ...]] = field(default_factory=set)
 
-def read_python(source: Any, name: str, unlabelled: bool) -> Examples:
-    """Materialise a Dataset, a DataLoader or an iterable of (inputs, target)."""
-    where = f"The {name} data"
-    labels: list[Any] = []
-    pictures: list[Image.Image] = []
-    parts: list[Any] = []
-    size = 0
-    try:
-        stream, count = batches(source)
-        for batch in stream:
-            inputs, targets = unpack(batch)
-            targets = [None] * len(inputs) if targets is None else targets
-            if isinstance(inputs, list) and isinstance(inputs[0], Image.Image):
-                pictures += inputs
+    def read(self, stream: Iterable[tuple[Any, Any]], total: int | None) -> None:
+        size = seen = 0
+        for inputs, targets in stream:
+            if isinstance(inputs, list | tuple) and isinstance(inputs[0], Image.Image):
+                self.pictures += inputs
+                count = len(inputs)
                 size += sum(4 * image.width * image.height for image in inputs)
             else:
-                parts.append(tree_map(_array, inputs))
-                _check_shapes(parts[-1], parts[0], len(targets))
-                size += sum(array.nbytes for array in tree_leaves(parts[-1]))
-            first = not labels
-            labels += map(_label, targets)
-            if count is None or first:
-                require_memory(size * (count or len(labels)) // len(labels), "Use fewer or smaller examples.")
+                self.inputs.append(tree_map(_array, inputs))
+                count = _count(tree_leaves(inputs))
+                self.shapes.add(tuple(tuple(leaf.shape[1:]) for leaf in tree_leaves(inputs)))
+            self.targets.append(tree_map(_copied, targets))
+            self.counts.append(count)
+            seen += count
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves((inputs, targets)))
+            if total is None or seen == count:
+                require_memory(size * (total or seen) // seen, "Use fewer or smaller examples.")
+
+
+def read_python(source: Any, name: str, unlabelled: bool, custom: CustomTask | None) -> Examples:
+    """Materialise a Dataset, a DataLoader or an iterable of (inputs, target)."""
+    where, collated = f"The {name} data", isinstance(source, DataLoader)
+    unpack = (custom or CustomTask()).unpack
+    found = _Gathered()
+    try:
+        found.read(*batches(source, unpack))
+        shapes = found.shapes
+        if len(shapes) > 1 or (custom and collated and is_uneven(found.targets, found.counts)):
+            found = _padded_together(source, unpack, found)
+        examples = Examples(sum(found.counts), {}, lambda row: f"{where}, row {row}", shapes=frozenset(shapes))
+        if found.inputs:
+            examples = replace(examples, arrays=tree_map(lambda *arrays: np.concatenate(arrays), *found.inputs))
+        else:
+            pictures = found.pictures
+            examples = replace(examples, pictures=lambda: iter(pictures))
+        # No DataLoader can batch a Dataset's PIL images, nor read a generator again.
+        reusable = collated or (found.inputs and (is_indexed(source) or isinstance(source, Dataset)))
+        if custom and custom.uses_loaders and reusable:
+            examples = replace(examples, source=source)
+        if unlabelled or all(leaf is None for leaf in tree_leaves(found.targets)):
+            return examples
+        if custom and collated:
+            return replace(examples, targets=from_batches(found.targets, found.counts))
+        targets = _one_each(found)
+        if custom:
+            return replace(examples, targets=from_examples(targets))
+        return replace(examples, labels={"": list(map(_label, targets))})
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     except Exception as error:
-        raise InputError(f"{where} failed after {len(labels)} examples: {type(error).__name__}: {error}") from error
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"{where} failed after {sum(found.counts)} examples: {cause}") from error
 
-    def locate(row: int) -> str:
-        return f"{where}, row {row}"
 
-    columns = {} if unlabelled or all(label is None for label in labels) else {"": labels}
-    if not parts:
-        return Examples(len(labels), columns, locate, lambda: iter(pictures))
-    return Examples(len(labels), columns, locate, arrays=tree_map(lambda *arrays: np.concatenate(arrays), *parts))
+def _padded_together(source: Any, unpack: Callable[[Any], Any], apart: _Gathered) -> _Gathered:
+    """Only the user's `collate_fn` knows what to pad with, and on which side."""
+    advice = "Resize or pad them all to one shape, or give a DataLoader whose collate_fn pads them"
+    if not isinstance(source, DataLoader) or source.batch_sampler is None:
+        raise InputError(f"the examples change shape between batches. {advice}")
+    widest = (sum(leaf[:1].nbytes for leaf in tree_leaves(batch)) for batch in apart.inputs)
+    require_memory(max(widest, default=0) * sum(apart.counts), "Use fewer or shorter examples.")
+    together = _Gathered()
+    try:
+        together.read([at_once(source, unpack)], None)
+    except RuntimeError as error:
+        raise InputError(f"the examples change shape between batches ({error}). {advice}") from None
+    return together
+
+
+def _one_each(found: _Gathered) -> list[Any]:
+    for targets, count in zip(found.targets, found.counts, strict=True):
+        if len(targets) != count:
+            raise InputError(f"a batch of {len(targets)} targets has {count} inputs; the first axes must match")
+    return [target for targets in found.targets for target in targets]
 
 
 def _array(leaf: Any) -> np.ndarray:
@@ -74,14 +109,18 @@ def _array(leaf: Any) -> np.ndarray:
     return (array.transpose(0, 2, 3, 1) if array.ndim == 4 else array).copy()
 
 
-def _check_shapes(part: Any, first: Any, count: int) -> None:
-    def check(array: np.ndarray, reference: np.ndarray) -> None:
-        if array.shape[:1] != (count,):
-            raise InputError(f"a batch of {count} targets has inputs of shape {array.shape}; its first axis must match")
-        if array.shape[1:] != reference.shape[1:]:
-            raise InputError("the inputs change shape between batches. Resize or pad them all to one shape")
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().cpu().clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
-    tree_map(check, part, first)
+
+def _count(leaves: list[Any]) -> int:
+    firsts = {leaf.shape[:1] for leaf in leaves}
+    if len(firsts) != 1 or not leaves[0].ndim:
+        shapes = ", ".join(str(tuple(leaf.shape)) for leaf in leaves)
+        raise InputError(f"a batch has inputs of shape {shapes}; the first axis of each must count the examples")
+    return len(leaves[0])
 
 
 def _label(target: Any) -> Any:

@@ -1,17 +1,21 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils.data import DataLoader, IterableDataset
 
 from automc.core import InputError
-from automc.data._augment import AUGMENTATIONS
+from automc.data._augment import AUGMENTATIONS, Transform
+from automc.data._nests import as_tensors, has_targets, take
 
 _CHUNK_BYTES = 16_000_000
+_RUN = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,14 +27,18 @@ class Split:
 
     arrays: Any
     """The inputs: a nest of arrays with a row for each example. Those with four axes are N, H, W, C."""
-    labels: np.ndarray
-    """Each example's output index, or its row of values. That row is empty in data without labels."""
-    augmentations: tuple[str, ...] = ()
+    labels: Any
+    """Each example's output index, boxes or row of values, which is empty without labels. A user's task has a nest."""
+    augmentations: tuple[str | Transform, ...] = ()
     normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The mean and std of each channel, where the inputs are 8-bit pixels."""
     size: int | None = None
     channels_last: bool = True
     """The faster layout for convolutions. A model that calls `view` on its activations cannot take it."""
+    task: str = ""
+    """The labels of `detection` are boxes, which move with the image. Those of `embedding` are identities."""
+    source: Any = None
+    """The user's DataLoader or Dataset, where their task iterates over it."""
 
     def __post_init__(self) -> None:
         if (self.augmentations or self.size) and not (isinstance(self.arrays, np.ndarray) and self.arrays.ndim == 4):
@@ -38,23 +46,26 @@ class Split:
             raise InputError(f"{key} needs each input to be one image: a tensor of channels × height × width")
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(tree_leaves(self.labels)[0])
 
     @property
-    def targets(self) -> Tensor:
-        return torch.tensor(self.labels)
+    def targets(self) -> Any:
+        return as_tensors(self.labels)
 
     @property
     def labelled(self) -> bool:
-        return self.labels.size > 0
+        return has_targets(self.labels)
 
-    def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Tensor]:
+    def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Any]:
         """The preprocessed inputs and the targets of some rows. Given a generator, each is augmented from it."""
-        index = rows.numpy()
-        inputs = tree_map(lambda array: self._preprocess(array.take(index, axis=0), augment), self.arrays)
-        return inputs, torch.from_numpy(self.labels[index])
+        arrays, labels = tree_map(lambda array: array.take(rows.numpy(), axis=0), self.arrays), take(self.labels, rows)
+        if augment is not None:
+            boxes = labels if self.task == "detection" and self.labelled else None
+            for step in self.augmentations:
+                arrays = (AUGMENTATIONS[step] if isinstance(step, str) else step)(arrays, augment, boxes)
+        return tree_map(self._preprocess, arrays), as_tensors(labels)
 
-    def blended(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def blended(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Any]:
         """Each image with up to half of an augmented other mixed in (Zhang et al., mixup, 2018), and its own target.
 
         A crop's empty borders occur in no real image, and a small model has no room to learn them. So only the
@@ -67,10 +78,43 @@ class Split:
             images.lerp_(self.batch(rows.roll(1), generator)[0], shares.to(images.dtype))
         return images, targets
 
-    def sample(self, count: int) -> tuple[Any, Tensor]:
+    def sample(self, count: int) -> tuple[Any, Any]:
         """Always the same batch, with repeats if there are too few examples."""
         rows = spread_rows(self, count)
         return self.batch(rows[torch.arange(count) % len(rows)])
+
+    def timed(self, count: int, shapes: Mapping[int, Sequence[int]]) -> Any:
+        """A sample's inputs, with some cut or tiled to a shape. `shapes` is by leaf, and omits the batch axis."""
+        leaves, structure = tree_flatten(self.sample(count)[0])
+        for at, shape in shapes.items():
+            if at >= len(leaves) or len(shape) != leaves[at].ndim - 1:
+                found = ", ".join(str(list(leaf.shape[1:])) for leaf in leaves)
+                raise InputError(
+                    f"target.shapes: {list(shape)} does not fit; without the batch, the inputs are {found}"
+                )
+            for axis, length in enumerate(shape, 1):
+                leaves[at] = leaves[at].index_select(axis, torch.arange(length) % leaves[at].shape[axis])
+            leaves[at] = self._laid_out(leaves[at]) if leaves[at].ndim == 4 else leaves[at]
+        return tree_unflatten(leaves, structure)
+
+    def shuffled(self, generator: torch.Generator) -> Tensor:
+        """The order of one pass. A triplet needs two examples of an identity in one batch, so those come in runs."""
+        rows = torch.randperm(len(self), generator=generator)
+        if self.task != "embedding" or not self.labelled:
+            return rows
+        identities, order = self.targets[rows].sort(stable=True)
+        places = torch.arange(len(self)) - torch.searchsorted(identities, identities)
+        runs = (places % _RUN == 0).cumsum(0) - 1
+        return rows[order][torch.randperm(int(runs[-1]) + 1, generator=generator)[runs].argsort(stable=True)]
+
+    def loader(self, batch_size: int, shuffle: bool) -> DataLoader:
+        """For a user's own loop. Where automc makes the batches, shuffled ones are also augmented."""
+        if isinstance(self.source, DataLoader):
+            return self.source
+        if self.source is not None:
+            return DataLoader(self.source, batch_size, shuffle and not isinstance(self.source, IterableDataset))
+        rows: Any = range(len(self))
+        return DataLoader(rows, batch_size, shuffle, collate_fn=partial(self._collate, shuffle))
 
     def trimmed(self, inputs: Any) -> Any:
         """A part of a batch, without what only the rest of it needed."""
@@ -92,17 +136,18 @@ class Split:
         return replace(self, size=size)
 
     def subset(self, rows: np.ndarray) -> "Split":
-        return replace(self, arrays=tree_map(lambda array: array[rows], self.arrays), labels=self.labels[rows])
+        arrays, labels = tree_map(lambda array: array[rows], (self.arrays, self.labels))
+        return replace(self, arrays=arrays, labels=labels, source=None)
+
+    def _collate(self, augment: bool, rows: list[int]) -> tuple[Any, Any]:
+        return self.batch(torch.tensor(rows), torch.default_generator if augment else None)
 
     def _chunk_size(self) -> int:
         return max(16, _CHUNK_BYTES // sum(tensor.nbytes for tensor in tree_leaves(self.batch(torch.arange(1))[0])))
 
-    def _preprocess(self, array: np.ndarray, generator: torch.Generator | None) -> Tensor:
+    def _preprocess(self, array: np.ndarray) -> Tensor:
         if array.ndim != 4:
             return torch.from_numpy(array)
-        if generator is not None:
-            for name in self.augmentations:
-                array = AUGMENTATIONS[name](array, generator)
         images = torch.from_numpy(array)
         if self.normalization is not None:
             # Whole lines of pixels vectorize; an innermost axis of three channels does not.
@@ -112,6 +157,9 @@ class Split:
         images = images.permute(0, 3, 1, 2)
         if self.size is not None and images.shape[2:] != (self.size, self.size):
             images = functional.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
+        return self._laid_out(images)
+
+    def _laid_out(self, images: Tensor) -> Tensor:
         if self.channels_last:
             return images.contiguous(memory_format=torch.channels_last)
         # Grey images count as contiguous in both layouts, and only a copy resets the strides that convolutions go by.

@@ -1,11 +1,13 @@
 """Tokenized text. It is stored padded, and each batch is cut to its longest example."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from automc.data._split import Split, spread_rows
 
@@ -24,15 +26,15 @@ class TokenSplit(Split):
     length: int = 0
     """The tokens in each example of a sample, and so the length at which files are timed."""
 
-    def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Tensor]:
+    def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Any]:
         inputs, targets = super().batch(rows)
         return self.trimmed(inputs), targets
 
-    def sample(self, count: int) -> tuple[Any, Tensor]:
+    def sample(self, count: int) -> tuple[Any, Any]:
         """The longest texts that fit, since a repair would spend itself on padding."""
         rows = spread_rows(self, len(self))
-        rows = rows[self._lengths(rows) <= max(self.length, int(self._lengths(rows).min()))]
-        rows = rows[self._lengths(rows).argsort(descending=True, stable=True)]
+        rows = rows[self._lengths[rows] <= max(self.length, int(self._lengths[rows].min()))]
+        rows = rows[self._lengths[rows].argsort(descending=True, stable=True)]
         inputs, targets = super().batch(rows[torch.arange(count) % len(rows)])
         return _cut(inputs, self.length), targets
 
@@ -40,13 +42,14 @@ class TokenSplit(Split):
         return _cut(inputs, int(inputs["attention_mask"].sum(1).max()))
 
     def cheapest_order(self, rows: Tensor) -> Tensor:
-        return self._lengths(rows).argsort(stable=True)
+        return self._lengths[rows].argsort(stable=True)
 
     def _chunk_size(self) -> int:
         return _ANSWERED_TOGETHER
 
-    def _lengths(self, rows: Tensor) -> Tensor:
-        return torch.from_numpy(self.arrays["attention_mask"].sum(1))[rows]
+    @cached_property
+    def _lengths(self) -> Tensor:
+        return torch.from_numpy(self.arrays["attention_mask"].sum(1))
 
 
 def median_length(arrays: dict[str, np.ndarray]) -> int:
@@ -54,4 +57,5 @@ def median_length(arrays: dict[str, np.ndarray]) -> int:
 
 
 def _cut(inputs: dict[str, Tensor], length: int) -> dict[str, Tensor]:
-    return {name: tensor[:, :length].contiguous() for name, tensor in inputs.items()}
+    """Or padded with zeros."""
+    return {name: functional.pad(tensor, (0, length - tensor.shape[1])).contiguous() for name, tensor in inputs.items()}

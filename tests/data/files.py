@@ -29,8 +29,8 @@ def parquet(path, labels, images=None):
     return str(path)
 
 
-def load(given=None, seed=0, **settings):
-    return load_data(DataConfig(**settings), seed, given)
+def load(given=None, seed=0, task="classification", outputs=None, custom=None, **settings):
+    return load_data(DataConfig(**settings), seed, given, task, outputs=outputs, custom=custom)
 
 
 def whole(split, augment=None):

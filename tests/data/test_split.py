@@ -6,7 +6,9 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
+from automc.core import InputError
 from automc.data import Split
+from automc.data._tokens import TokenSplit
 from tests.data.files import load, noise, pixels, whole
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -88,3 +90,35 @@ def test_a_blend_is_mostly_its_own_image_and_never_has_an_empty_border():
     assert targets.tolist() == [0, 1] * 50
     assert 0.5 <= blends[::2].min() < 0.6
     assert 0.4 < blends[1::2].max() <= 0.5
+
+
+def test_a_users_transform_follows_the_generator_and_its_code_is_in_the_digest(tmp_path):
+    def loaded(body, **settings):
+        (tmp_path / "mine.py").write_text(f"import random, torch\ndef change(image):\n    return {body}\n")
+        source = [(Image.fromarray(each), 0) for each in noise(6)]
+        return load({"train": source, "validation": source}, augment=f"{tmp_path}/mine.py:change", **settings)
+
+    data, state = loaded("image.roll(random.randrange(8), 1).roll(int(torch.randint(8, ())), 2)"), torch.get_rng_state()
+    assert torch.equal(whole(data.train, seeded(0)), whole(data.train, seeded(0)))
+    assert not torch.equal(whole(data.train, seeded(0)), whole(data.train, seeded(1)))
+    assert torch.equal(state, torch.get_rng_state())
+    assert data.digest != loaded("image").digest
+    red = loaded("image * torch.tensor([1, 0, 0]).byte().view(3, 1, 1)", image={"color": "bgr"}).train
+    assert np.array_equal(pixels(red, seeded(0)), noise(6)[..., ::-1] * [0, 0, 1])
+    for body, message in {"image[:, 1:]": r"not .* \(3, 7, 8\)", "image / 255": "float32", "1 / 0": "Zero"}.items():
+        with pytest.raises(InputError, match=message):
+            loaded(body)
+
+
+def test_timed_inputs_are_cut_or_tiled():
+    split = pictures(noise(3))
+    timed = split.timed(2, {0: (3, 5, 20)})
+    assert torch.equal(timed, split.sample(2)[0].repeat(1, 1, 1, 3)[:, :, :5, :20])
+    assert timed.is_contiguous(memory_format=torch.channels_last)
+    with pytest.raises(InputError, match=r"the inputs are \[3, 8, 8\]"):
+        split.timed(2, {0: (5, 20)})
+
+
+def test_a_sample_of_texts_may_be_longer_than_any():
+    split = TokenSplit({"attention_mask": np.array([[1, 1], [1, 0]])}, np.arange(2), length=3)
+    assert split.sample(2)[0]["attention_mask"].tolist() == [[1, 1, 0], [1, 0, 0]]

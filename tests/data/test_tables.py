@@ -2,6 +2,7 @@ import csv
 import json
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,6 +11,7 @@ import torch
 from automc.config import DataConfig
 from automc.core import InputError
 from automc.data import load_data
+from automc.data._files import read_files
 from tests.data.files import load, noise, png, whole
 
 CLEAN = "a,b,label\n1.5,2,cat\n-3,4e1,dog\n5,6,cat\n"
@@ -148,3 +150,21 @@ def test_only_training_data_may_lack_labels_unless_none_has_any(tmp_path):
     assert len(load({"train": torch.utils.data.DataLoader(tensors, 4)}, label="none").train) == 8
     with pytest.raises(InputError, match=r"data\.label=none"):
         load({"train": tensors})
+
+
+@pytest.mark.parametrize(
+    ("texts", "quoted"),
+    [
+        (['"Yes," he said, twice', "plain, too", '"whole"'], False),
+        (['"it opens, here', "goes on, and", 'closes, here"'], False),
+        (['"Yes," he said', "two\nlines", "a\ttab"], True),
+        (['"Yes," he said', "plain", '"whole"'], True),
+    ],
+)
+def test_quotes_in_a_tsv_are_text_or_syntax(tmp_path, texts, quoted):
+    table = pd.DataFrame({"text": texts, "label": 0})
+    text = table.to_csv(
+        sep="\t", index=False, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, quotechar='"' if quoted else "'"
+    )
+    (tmp_path / "t.tsv").write_text(text)
+    assert read_files(DataConfig(train=str(tmp_path / "t.tsv"), text="text"))["train"].texts == (texts,)

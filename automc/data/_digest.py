@@ -1,0 +1,43 @@
+"""Runs resume by this digest, so it must never change for data that has not."""
+
+import hashlib
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from automc.data._split import Split
+
+
+def digest_of(splits: Mapping[str, Split], settings: object) -> str:
+    digest = hashlib.sha256(repr(settings).encode())
+    for name, split in sorted(splits.items()):
+        digest.update(repr((name, tree_map(_form, split.arrays))).encode())
+        if split.task == "custom":
+            digest.update(repr(tree_map(_form, split.labels)).encode())
+        for array in tree_leaves((split.labels, split.arrays)):
+            if array.dtype == object:
+                digest.update(repr(tree_map(_content, array.tolist())).encode())
+            else:
+                digest.update(np.ascontiguousarray(array).reshape(-1).data)
+    return digest.hexdigest()
+
+
+def _form(array: np.ndarray) -> tuple[tuple[int, ...], str]:
+    return array.shape, array.dtype.str
+
+
+def _content(leaf: Any) -> object:
+    """The same in every process, which neither an object's repr nor a tensor's pickle is."""
+    if isinstance(leaf, str | bytes | int | float | None):
+        return leaf
+    if isinstance(leaf, set | frozenset):
+        return sorted(repr(_content(each)) for each in leaf)
+    if isinstance(leaf, Tensor):
+        leaf = leaf.numpy(force=True)
+    elif getattr(leaf, "__dict__", None) and not hasattr(leaf, "__array_interface__"):
+        return tree_map(_content, vars(leaf))
+    return hashlib.sha256(pickle.dumps(leaf, protocol=4)).hexdigest()
