@@ -2,6 +2,7 @@
 
 from automc.runtimes._calibration import Ranges, calibrate
 from automc.runtimes._coding import WEIGHT_LEVELS, Coding, InputGrid
+from automc.runtimes._comparison import Comparison, compare_files
 from automc.runtimes._export import ONNX_SIZE_LIMIT, export_float
 from automc.runtimes._kernels import Kernel, KernelTime, time_kernels
 from automc.runtimes._onnxruntime import hardware
@@ -19,6 +20,7 @@ __all__ = [
     "ONNX_SIZE_LIMIT",
     "WEIGHT_LEVELS",
     "Coding",
+    "Comparison",
     "InputGrid",
     "Kernel",
     "KernelTime",
@@ -30,6 +32,7 @@ __all__ = [
     "Timing",
     "calibrate",
     "check_target",
+    "compare_files",
     "export_float",
     "hardware",
     "open_file",

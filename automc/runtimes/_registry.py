@@ -2,6 +2,7 @@
 
 from automc.config import TargetConfig
 from automc.runtimes._command import check_command
+from automc.runtimes._litert import LiteRt
 from automc.runtimes._onnxruntime import OnnxRuntime
 from automc.runtimes._openvino import OpenVino
 from automc.runtimes._packing import PACKING_OPSET
@@ -12,6 +13,7 @@ from automc.runtimes._runtime import Runtime
 RUNTIMES: dict[str, type[Runtime]] = {
     "onnxruntime": OnnxRuntime,
     "openvino": OpenVino,
+    "litert": LiteRt,
 }
 
 

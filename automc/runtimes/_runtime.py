@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
 
+import onnx
+
 from automc.config import TargetConfig
 from automc.core import InputError
 from automc.runtimes._runner import Runner
@@ -61,6 +63,11 @@ class Runtime(ABC):
         except ImportError as error:
             name = self._target.runtime
             raise InputError(f"The runtime {name} needs an extra: pip install 'automc[{name}]' ({error})") from None
+
+
+def content_of(file: bytes | Path) -> bytes:
+    """With any external data inside."""
+    return onnx.load(file, format="protobuf").SerializeToString() if isinstance(file, Path) else file
 
 
 @cache

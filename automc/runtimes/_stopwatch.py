@@ -14,6 +14,7 @@ from automc.config import TargetConfig
 from automc.runtimes._command import ask_command
 from automc.runtimes._kernels import Kernel, KernelTime, time_kernels
 from automc.runtimes._registry import runtime_of
+from automc.runtimes._runtime import content_of
 from automc.runtimes._timing import Call, Rounds, Timing, summarise, time_copies, time_pair
 
 Timed = tuple[bytes | Path, Any]
@@ -56,7 +57,7 @@ class _Clock(ABC):
     def _reference(self, timed: Timed) -> Any:
         """Prepared only once. It is known by its content, as each call from another node brings a new copy."""
         file, batch = timed
-        key = hashlib.sha256(_content(file)).digest(), *(tensor.shape for tensor in tree_leaves(batch))
+        key = hashlib.sha256(content_of(file)).digest(), *(tensor.shape for tensor in tree_leaves(batch))
         if key not in self._references:
             self._references[key] = self._prepare(timed)
         return self._references[key]
@@ -104,9 +105,5 @@ class _CommandClock(_Clock):
 
     def _prepare(self, timed: Timed) -> float:
         with self._runtime.explaining_failures():
-            shipped = self._runtime.shipped(_content(timed[0]))
+            shipped = self._runtime.shipped(content_of(timed[0]))
         return ask_command(self._target, shipped, self._runtime.suffix)
-
-
-def _content(file: bytes | Path) -> bytes:
-    return file.read_bytes() if isinstance(file, Path) else file

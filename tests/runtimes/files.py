@@ -22,3 +22,8 @@ def kernels_of(file, tmp_path):
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
     onnxruntime.InferenceSession(file, options)
     return Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
+
+
+def distance(found, wanted):
+    assert found.shape == wanted.shape
+    return float((found - wanted.detach()).norm() / wanted.detach().norm())

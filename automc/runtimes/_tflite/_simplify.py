@@ -1,0 +1,89 @@
+"""Rewrites what an ONNX file spells in several nodes, or does only for ONNX Runtime's sake."""
+
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper, numpy_helper
+
+from automc.runtimes._onnx_graph import Builder, attributes, replace_nodes
+
+# ONNX has Gelu only from opset 20, and ONNX Runtime always.
+_RUNTIME_DOMAIN = "com.microsoft"
+
+
+def simplify(model: ModelProto) -> None:
+    rewriter = _Rewriter(model)
+    for node in model.graph.node:
+        if not (rewriter.dynamic_layer(node) or rewriter.gelu(node) or rewriter.idle_channels(node)):
+            rewriter.nodes.append(node)
+    replace_nodes(model.graph, rewriter.nodes)
+    if all(each.domain != _RUNTIME_DOMAIN for each in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
+
+
+class _Rewriter(Builder):
+    """Each method says whether a node ended its pattern, in which case it has written the replacement."""
+
+    def __init__(self, model: ModelProto) -> None:
+        super().__init__(model.graph, "tflite")
+        self._writers = {name: node for node in model.graph.node for name in node.output}
+        self._constants = {each.name: each for each in model.graph.initializer}
+        self._channels = {
+            each.name: axis.dim_value for each in model.graph.input for axis in each.type.tensor_type.shape.dim[1:2]
+        }
+
+    def dynamic_layer(self, node: NodeProto) -> bool:
+        match self._chain(node, "Mul", "Cast", "MatMulInteger", "DynamicQuantizeLinear"):
+            case [_, _, product, rounding] if (scaling := self._writers.get(node.input[1])) and (
+                scaling.op_type == "Mul" and scaling.input[0] == rounding.output[1]
+            ):
+                weight = self.add("DequantizeLinear", product.input[1], scaling.input[1], *product.input[3:], axis=1)
+                self.write("MatMul", [rounding.input[0], weight], node.output)
+                return True
+        return False
+
+    def gelu(self, node: NodeProto) -> bool:
+        """x × (erf(x / √2) + 1) × 0.5, as PyTorch writes it. LiteRT has no erf."""
+        match self._chain(node, "Mul", "Mul"):
+            case [_, product] if (gate := self._writers.get(product.input[1])) and self._has(node, 0.5):
+                match self._chain(gate, "Add", "Erf", "Div"):
+                    case [_, _, scaled] if scaled.input[0] == product.input[0]:
+                        if self._has(gate, 1) and self._has(scaled, 2**0.5):
+                            self.write("Gelu", product.input[:1], node.output, domain=_RUNTIME_DOMAIN)
+                            return True
+        return False
+
+    def idle_channels(self, node: NodeProto) -> bool:
+        """Those that an int8 input is widened by, with weights of zero."""
+        match self._chain(node, "Conv", "DequantizeLinear", "QuantizeLinear", "Gather"):
+            case [_, restoring, rounding, gather] if stored := self._writers.get(node.input[1]):
+                count, settings = self._channels.get(gather.input[0]), attributes(node)
+                order, weight = self._array(gather.input[1]), self._array(stored.input[0])
+                if not count or order is None or weight is None or stored.op_type != "DequantizeLinear":
+                    return False
+                widens = attributes(gather).get("axis") == 1 and np.array_equal(order.ravel()[:count], range(count))
+                if widens and settings.get("group", 1) == 1 and not weight[:, count:].any():
+                    rounded = self.add("QuantizeLinear", gather.input[0], *rounding.input[1:])
+                    source = self.add("DequantizeLinear", rounded, *restoring.input[1:])
+                    narrow = self.add("DequantizeLinear", weight[:, :count], *stored.input[1:], **attributes(stored))
+                    self.write("Conv", [source, narrow, *node.input[2:]], node.output, **settings)
+                    return True
+        return False
+
+    def _chain(self, last: NodeProto, *operators: str) -> list[NodeProto]:
+        """As many as match, going back from `last` through first operands."""
+        chain: list[NodeProto] = []
+        node: NodeProto | None = last
+        for operator in operators:
+            if node is None or node.op_type != operator:
+                break
+            chain.append(node)
+            node = self._writers.get(node.input[0])
+        return chain
+
+    def _array(self, name: str) -> Any:
+        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+
+    def _has(self, node: NodeProto, operand: float) -> bool:
+        found = self._array(node.input[1])
+        return found is not None and found.size == 1 and bool(np.isclose(found, operand))

@@ -1,0 +1,85 @@
+"""What every runtime must do."""
+
+import pickle
+from functools import cache
+
+import pytest
+import torch
+from onnx import parser
+from torch import nn
+
+from automc.config import TargetConfig
+from automc.core import Form, InputError
+from automc.graph import analyse
+from automc.runtimes import Stopwatch, check_target, export_float, open_file, serialise, tflite_of
+from automc.runtimes._registry import RUNTIMES
+from tests import nets
+from tests.nets import NETS, built, images
+from tests.runtimes.files import distance, file_of
+
+
+@pytest.fixture(params=[*RUNTIMES, "CPUExecutionProvider"])
+def target(request):
+    return TargetConfig(runtime=request.param, batch_size=2)
+
+
+@cache
+def files_of(kind):
+    """Float, int8, and every other layer in int8."""
+    model = built(kind)
+    layers = list(analyse(model, images(2)).layers)
+    return [file_of(model, chosen) for chosen in ((), layers, layers[::2])]
+
+
+@pytest.mark.parametrize("kind", NETS)
+def test_float_int8_and_mixed_files_answer_as_the_model_does(target, kind):
+    inputs = images(19, 9)
+    wanted = built(kind)(inputs).detach()
+    errors = [distance(open_file(file, target, 1).predict(inputs)[0], wanted) for file in files_of(kind)]
+    assert errors[0] < 1e-5
+    assert max(errors) < 0.06
+
+
+def test_inputs_go_by_name_and_outputs_keep_their_order(target):
+    class Two(nn.Sequential):
+        def forward(self, late, early):
+            return super().forward(late) - early, 2 * early
+
+    model, inputs = Two(nn.Linear(5, 3)).eval(), {"late": torch.randn(7, 5), "early": torch.randn(7, 3)}
+    file = serialise(export_float(model, inputs))
+    found = open_file(file, target, 2).predict(dict(reversed(inputs.items())))
+    torch.testing.assert_close(found, list(model(**inputs)))
+
+
+def test_a_file_with_a_fixed_batch_predicts_any_number_of_examples(target):
+    model = built(nets.InlineBranch)
+    file = serialise(export_float(model, images(4), Form(free_batch=False)))
+    assert distance(open_file(file, target, 1).predict(images(9))[0], model(images(9))) < 1e-5
+
+
+def test_an_unknown_operator_is_named(target):
+    text = '<ir_version: 8, opset_import: ["": 18, "own": 1]> g (float[N, 4] x) => (float[N, 4] y) { y = own.Warp(x) }'
+    with pytest.raises(InputError, match="Warp"):
+        open_file(parser.parse_model(text).SerializeToString(), target, 1)
+
+
+def test_a_stopwatch_travels_and_times(target):
+    check_target(target)
+    stopwatch = pickle.loads(pickle.dumps(Stopwatch(target)))
+    file = files_of(nets.ResNet)[0]
+    little, much = (file, images(1)), (file, images(200))
+    first, second = pickle.loads(pickle.dumps(stopwatch.in_turn([much, little], 0.1)))
+    assert 0 < second.ms < first.ms
+    assert second.ms <= second.median_ms <= second.p95_ms
+    assert second.speedup_range[0] <= first.ms / second.ms <= second.speedup_range[1]
+    (much_ms, own_ms), (little_ms, _) = stopwatch.beside(little, [(much, 0.02), (little, 0)])
+    assert max(own_ms, little_ms) < much_ms
+
+
+def test_hardware_tells_the_runtimes_apart():
+    names = [*RUNTIMES, "CPUExecutionProvider"]
+    assert len({Stopwatch(TargetConfig(runtime=name)).hardware() for name in names}) == len(names)
+
+
+def test_only_litert_has_a_second_file(target):
+    assert tflite_of(files_of(nets.ResNet)[0], target)[4:8] == (b"TFL3" if target.runtime == "litert" else b"")

@@ -1,0 +1,120 @@
+"""What is missing is an error, a command supplies latencies, and nothing reaches out."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import onnxruntime
+import psutil
+import pytest
+
+from automc.config import TargetConfig
+from automc.core import InputError
+from automc.runtimes import Stopwatch, check_target, stores_coded, tflite_of
+from tests import nets
+from tests.namespaces import isolated
+from tests.nets import built, images
+from tests.runtimes.files import file_of
+
+
+def script(tmp_path, body, **keys):
+    path = tmp_path / "time it.sh"
+    path.write_text(f"#!/bin/sh\ncd {shlex.quote(str(tmp_path))}\n{body}\n")
+    path.chmod(0o755)
+    return TargetConfig(command=shlex.quote(str(path)), **keys)
+
+
+@pytest.mark.skipif("CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="needs a CPU build")
+@pytest.mark.parametrize("name", ["cuda", "tensorrt", "CUDAExecutionProvider"])
+def test_a_missing_provider_is_an_error(name):
+    target = TargetConfig(runtime=name)
+    with pytest.raises(InputError, match="onnxruntime-gpu"):
+        check_target(target)
+    with pytest.raises(InputError, match="has no"):
+        Stopwatch(target).in_turn([(b"", images(1))], 0)
+
+
+@pytest.mark.parametrize(("name", "module"), [("openvino", "openvino"), ("litert", "ai_edge_litert.interpreter")])
+def test_a_missing_extra_is_named(name, module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=rf"automc\[{name}\]"):
+        check_target(TargetConfig(runtime=name))
+
+
+def test_packed_weights_need_opset_18_and_an_onnx_file():
+    targets = [{}, {"runtime": "openvino", "opset": 20}, {"opset": 17}, {"runtime": "litert"}]
+    assert [stores_coded(TargetConfig(**keys)) for keys in targets] == [True, True, False, False]
+
+
+def test_a_command_supplies_latencies_and_times_a_reference_once(tmp_path):
+    target = script(tmp_path, 'echo "$1" >> calls; echo warming up; echo "$(wc -c < "$1") ms"')
+    check_target(target)
+    stopwatch, (long, short) = Stopwatch(target), ((b"x" * size, images(1)) for size in (12, 3))
+    assert [stopwatch.beside(short, [(long, 1.0)]) for _ in range(2)] == [[(12, 3)]] * 2
+    calls = (tmp_path / "calls").read_text().split()
+    assert [(Path(call).suffix, Path(call).exists()) for call in calls] == [(".onnx", False)] * 3
+    assert [(timing.ms, timing.speedup_range) for timing in stopwatch.in_turn([long, short], 0)] == [
+        (12, None),
+        (3, None),
+    ]
+    assert target.command in stopwatch.hardware()
+
+
+def test_a_command_gets_the_tflite_file_and_the_settings(tmp_path):
+    body = 'cp "$1" .; echo "$AUTOMC_THREADS.$AUTOMC_BATCH_SIZE"'
+    target, file = script(tmp_path, body, runtime="litert", threads=4, batch_size=2), file_of(built(nets.Gated))
+    assert Stopwatch(target).in_turn([(file, images(2))], 0)[0].ms == 4.2
+    assert (tmp_path / "model.tflite").read_bytes() == tflite_of(file, target)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [("echo no device >&2; exit 7", "status 7: no device"), ("echo done", "'done'"), ("echo 0", "'0'"), (":", "''")],
+)
+def test_a_failing_command_is_quoted(tmp_path, body, cause):
+    with pytest.raises(InputError, match=cause):
+        Stopwatch(script(tmp_path, body)).in_turn([(b"", None)], 0)
+
+
+def test_a_command_that_hangs_is_ended_with_its_children(tmp_path, monkeypatch):
+    monkeypatch.setattr("automc.runtimes._command._TIMEOUT_SECONDS", 1)
+    with pytest.raises(InputError, match="no answer"):
+        Stopwatch(script(tmp_path, "sleep 60 & echo $! > child; wait")).in_turn([(b"", None)], 0)
+    child = int((tmp_path / "child").read_text())
+    _, alive = psutil.wait_procs([each for each in psutil.process_iter() if each.pid == child], timeout=1)
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+
+
+def test_a_command_that_cannot_run_is_refused_at_once(tmp_path):
+    (tmp_path / "plain").touch()
+    for name, cause in (("absent", "was not found"), ("plain", "is not executable")):
+        with pytest.raises(InputError, match=cause):
+            check_target(TargetConfig(command=f"{tmp_path / name} --fast"))
+
+
+_USE_EACH = """
+import sys, threading, torch
+from pathlib import Path
+from automc.config import TargetConfig
+from automc.runtimes import open_file
+from automc.runtimes._registry import RUNTIMES
+from tests.namespaces import attempts_to_leave
+
+for name in RUNTIMES:
+    open_file(Path(sys.argv[1]).read_bytes(), TargetConfig(runtime=name)).predict(torch.zeros(1, 3, 8, 8))
+print(attempts_to_leave(), "openvino_telemetry" in sys.modules, threading.active_count())
+"""
+
+
+def test_no_runtime_reaches_out_or_writes_to_the_home_folder(tmp_path):
+    home, file = tmp_path / "home", tmp_path / "model.onnx"
+    home.mkdir()
+    file.write_bytes(file_of(built(nets.Gated)))
+    # OpenVINO keeps quiet by itself where CI is set.
+    environment = {"HOME": str(home), "PATH": os.environ["PATH"]}
+    argv = isolated([sys.executable, "-c", _USE_EACH, file])
+    done = subprocess.run(argv, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout.split() == ["0", "False", "1"], done.stderr
+    assert not list(home.iterdir())
