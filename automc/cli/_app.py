@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from automc.cli import _runs as runs
+from automc.cli._bench import bench
 from automc.cli._exit import Status, reporting_failures
 from automc.cli._init import write_starter
 from automc.core import to_json
@@ -119,7 +120,7 @@ def inspect(
         print_inspection(inspection)
 
 
-for command in (runs.status, runs.stop, runs.report, runs.ui):
+for command in (bench, runs.status, runs.stop, runs.report, runs.ui):
     app.command()(command)
 
 
