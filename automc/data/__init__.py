@@ -3,5 +3,6 @@
 from automc.data._load import Data, load_data
 from automc.data._nests import has_targets, take
 from automc.data._split import Split, spread_rows
+from automc.data._spool import Spool
 
-__all__ = ["Data", "Split", "has_targets", "load_data", "spread_rows", "take"]
+__all__ = ["Data", "Split", "Spool", "has_targets", "load_data", "spread_rows", "take"]

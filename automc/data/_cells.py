@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -14,14 +13,23 @@ _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 # With a leading zero it is a code, which is text.
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})([.,]0{0,2})?")
 _WITH_COMMA = re.compile(r"[-+]?[0-9.]*,[0-9.,]+([eE][-+]?[0-9]+)?")
+_NUMERIC = (str, int, float, Decimal)
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def numbers(cells: Sequence[Any], locate: Callable[[int], str], name: str) -> np.ndarray:
+def as_list(cells: Sequence[Any] | np.ndarray) -> list[Any]:
+    """Of Python's own values."""
+    return cells.tolist() if isinstance(cells, np.ndarray) else list(cells)
+
+
+def numbers(cells: Sequence[Any] | np.ndarray, locate: Callable[[int], str], name: str) -> np.ndarray:
     """As float32. `name` is the column's, for an error."""
-    values = np.fromiter(map(_number, cells), np.float64, len(cells))
+    if isinstance(cells, np.ndarray):
+        values = cells.astype(np.float64)
+    else:
+        values = np.fromiter(map(_number, cells), np.float64, len(cells))
     if len(bad := np.flatnonzero(~(np.abs(values) <= _LARGEST))):
-        raise InputError(f"{locate(int(bad[0]))}: {name} {_complaint(cells[bad[0]])}")
+        raise InputError(f"{locate(int(bad[0]))}: {name} {_complaint(as_list(cells)[bad[0]])}")
     return values.astype(np.float32)
 
 
@@ -46,10 +54,10 @@ def is_class(cell: Any) -> bool:
 
 
 def _number(cell: Any) -> float:
-    if isinstance(cell, str | int | float | Decimal):
-        with suppress(ValueError, OverflowError):
-            return float(cell)
-    return _TRUTHS.get(cell.lower(), np.nan) if isinstance(cell, str) else np.nan
+    try:
+        return float(cell) if isinstance(cell, _NUMERIC) else np.nan
+    except (ValueError, OverflowError):
+        return _TRUTHS.get(cell.lower(), np.nan) if isinstance(cell, str) else np.nan
 
 
 def _complaint(cell: Any) -> str:

@@ -5,12 +5,17 @@ from typing import Any
 from automc.core import InputError
 from automc.data._boxes import CROWD, PLAIN, Annotation, Box, Category, checked_corners
 from automc.data._examples import Examples
+from automc.data._memory import require_memory
 from automc.data._table import opened_as_text
+
+# As Python objects, JSON takes about this many times the room that its text does.
+_GROWTH = 3
 
 
 def read_coco(path: Path, folder: Path) -> Examples:
     """Every image that the file lists, with boxes or without."""
     with opened_as_text(path) as file:
+        require_memory(_GROWTH * path.stat().st_size, f"Keep fewer annotations in {path}.")
         try:
             document = json.loads(file.read())
         except (json.JSONDecodeError, RecursionError) as error:

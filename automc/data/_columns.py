@@ -1,10 +1,10 @@
 """Chooses a table's columns by name, the same ones in every file, and turns tables into examples."""
 
-import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from automc.config import DataConfig
 from automc.core import InputError
-from automc.data._cells import numbers, texts
+from automc.data._cells import as_list, numbers, texts
 from automc.data._examples import Examples
 from automc.data._memory import require_memory
 from automc.data._table import Table
 
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index|idx|row|no)|unnamed: 0)|.*[a-z](Id|ID)")
-_FEWEST_ROWS_FOR_AN_ID = 10
+# As Python strings, short texts take about this many times the room that they do in a file.
+_TEXT_GROWTH = 2
 
 
 @dataclass(frozen=True)
@@ -66,15 +66,16 @@ def examples_of(tables: Sequence[Table], columns: Columns, is_train: bool, may_l
         index = bisect_right(starts, row) - 1
         return tables[index].locate(row - starts[index])
 
-    def cells(name: str, key: str) -> list[Any]:
-        return [cell for table in tables for cell in table.cells(_named(table, name, key))]
-
     present = {_plain(name) for table in tables for name in table.names}
     lacks = may_lack_labels and present.isdisjoint(map(_plain, columns.labels))
-    labels = {} if lacks else {name: cells(name, "data.label") for name in columns.labels}
-    groups = cells(columns.group, "data.group") if columns.group and is_train else None
+    label_names, group = () if lacks else columns.labels, columns.group if is_train else None
+    keys = dict.fromkeys(label_names, "data.label") | dict.fromkeys(columns.texts, "data.text")
     if columns.texts:
-        found = tuple(texts(cells(name, "data.text"), locate, f"the text {name!r}") for name in columns.texts)
+        require_memory(_TEXT_GROWTH * sum(table.path.stat().st_size for table in tables), "Use fewer rows.")
+    cells = _whole_columns(tables, keys | ({group: "data.group"} if group else {}))
+    labels, groups = {name: cells[name] for name in label_names}, cells[group] if group else None
+    if columns.texts:
+        found = tuple(texts(cells[name], locate, f"the text {name!r}") for name in columns.texts)
         return Examples(starts[-1], labels, locate, texts=found, groups=groups)
     if not columns.features:
         for table in tables:
@@ -87,23 +88,32 @@ def examples_of(tables: Sequence[Table], columns: Columns, is_train: bool, may_l
             lambda: chain(*(each.pictures() for each in tables if each.pictures)),
             groups=groups,
         )
-    require_memory(4 * starts[-1] * len(columns.features), "Use fewer rows or columns.")
-    arrays = np.empty((starts[-1], len(columns.features)), np.float32)
-    for at, name in enumerate(columns.features):
-        arrays[:, at] = numbers(cells(name, "data.features"), locate, f"the feature {name!r}")
-    return Examples(starts[-1], labels, locate, arrays=arrays, features=columns.features, groups=groups)
+    rows = partial(_feature_rows, tables, columns.features)
+    return Examples(starts[-1], labels, locate, rows=rows, features=columns.features, groups=groups)
 
 
-def row_ids(examples: Examples) -> list[str]:
-    """The features that seem to number the rows: distinct whole numbers, which are consecutive or are named so."""
-    return [
-        name
-        for name, values in zip(examples.features, examples.arrays.T if examples.features else (), strict=True)
-        if len(values) >= _FEWEST_ROWS_FOR_AN_ID
-        and not (values % 1).any()
-        and len(np.unique(values)) == len(values)
-        and (_ID_NAME.fullmatch(name) or np.ptp(values) == len(values) - 1)
-    ]
+def _whole_columns(tables: Sequence[Table], keys: Mapping[str, str]) -> dict[str, list[Any]]:
+    """In one pass over each file. `keys` has the config's key for each name."""
+    found: dict[str, list[Any]] = {name: [] for name in keys}
+    for table in tables if keys else ():
+        for chunk in table.chunks([_named(table, name, key) for name, key in keys.items()]):
+            for column, cells in zip(found.values(), chunk, strict=True):
+                column += as_list(cells)
+    return found
+
+
+def _feature_rows(tables: Sequence[Table], features: Sequence[str]) -> Iterator[np.ndarray]:
+    def as_numbers(table: Table, start: int, chunk: Sequence[Any]) -> np.ndarray:
+        named = zip(features, chunk, strict=True)
+        return np.column_stack(
+            [numbers(cells, lambda row: table.locate(start + row), f"the feature {name!r}") for name, cells in named]
+        )
+
+    for table in tables:
+        start = 0
+        for chunk in table.chunks([_named(table, name, "data.features") for name in features]):
+            yield as_numbers(table, start, chunk)
+            start += len(chunk[0])
 
 
 def _plain(name: str) -> str:

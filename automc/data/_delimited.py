@@ -2,12 +2,13 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
+from typing import Any
 
 from automc.core import InputError
-from automc.data._table import Table, opened_as_text
+from automc.data._table import Table, in_columns, opened_as_text
 
 _SEPARATORS = ",;\t|"
 _LINES_TO_JUDGE_BY = 50
@@ -19,30 +20,38 @@ def read_delimited(path: Path) -> Table:
         separator = max(_SEPARATORS, key=lambda separator: _fit(first, separator))
         file.seek(0)
         quoted = separator != "\t" or not _has_bare_quotes(file, _fit(first, separator)[1])
-        file.seek(0)
-        rows = list(_rows(file, separator, quoted, path))
-    if not rows:
+
+    def rows(start: int) -> Iterator[tuple[int, list[str]]]:
+        with opened_as_text(path) as file:
+            yield from islice(_rows(file, separator, quoted, path), start, None)
+
+    if not (top := [cells for _, cells in islice(rows(0), _LINES_TO_JUDGE_BY)]):
         raise InputError(f"{path} is empty")
-    filled = [sum(map(bool, cells)) for _, cells in rows[:_LINES_TO_JUDGE_BY]]
+    filled = [sum(map(bool, cells)) for cells in top]
     # A title, or a note above the header, fills only a cell or two.
-    start = next(at for at, count in enumerate(filled) if 2 * count > max(filled))
-    (_, header), *rows = rows[start:]
-    for line, cells in rows:
-        if len(cells) < len(header) - _blanks_at_the_end(header) or any(cells[len(header) :]):
-            raise InputError(f"{path}, line {line}: the header has {len(header)} cells, but this row has {len(cells)}")
-
-    def column(at: int) -> list[str]:
-        return [cells[at] if at < len(cells) else "" for _, cells in rows]
-
-    places = [at for at, name in enumerate(header) if name or any(column(at))]
+    above = next(at for at, count in enumerate(filled) if 2 * count > max(filled))
+    header = top[above]
+    count, places = _survey(header, rows(above + 1), path)
     names = [header[at] for at in places]
-    return Table(
-        path,
-        names,
-        len(rows),
-        lambda name: column(places[names.index(name)]),
-        lambda row: f"{path}, line {rows[row][0]}",
-    )
+
+    def chunks(wanted: Sequence[str]) -> Iterator[Sequence[Any]]:
+        chosen = [places[names.index(name)] for name in wanted]
+        picked = ([cells[at] if at < len(cells) else "" for at in chosen] for _, cells in rows(above + 1))
+        return in_columns(picked, len(chosen))
+
+    return Table(path, names, count, chunks, lambda row: f"{path}, line {next(rows(above + 1 + row))[0]}")
+
+
+def _survey(header: list[str], rows: Iterable[tuple[int, list[str]]], path: Path) -> tuple[int, list[int]]:
+    """The number of rows, and the places of the columns that have a name or a value."""
+    count, fewest = 0, len(header) - _blanks_at_the_end(header)
+    empty = [at for at, name in enumerate(header) if not name]
+    for line, cells in rows:
+        if len(cells) < fewest or any(cells[len(header) :]):
+            raise InputError(f"{path}, line {line}: the header has {len(header)} cells, but this row has {len(cells)}")
+        empty = [at for at in empty if at >= len(cells) or not cells[at]]
+        count += 1
+    return count, [at for at in range(len(header)) if at not in empty]
 
 
 def _fit(lines: list[str], separator: str) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from automc.data._split import Split
+from automc.data._spool import chunks_of
 
 
 def digest_of(splits: Mapping[str, Split], settings: object) -> str:
@@ -22,7 +23,8 @@ def digest_of(splits: Mapping[str, Split], settings: object) -> str:
             if array.dtype == object:
                 digest.update(repr(tree_map(_content, array.tolist())).encode())
             else:
-                digest.update(np.ascontiguousarray(array).reshape(-1).data)
+                for chunk in chunks_of(array):
+                    digest.update(chunk.reshape(-1).data)
     return digest.hexdigest()
 
 

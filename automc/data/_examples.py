@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from automc.data._boxes import Annotation, Category
@@ -23,8 +24,10 @@ class Examples:
     pictures: Callable[[], Iterator[Picture]] | None = None
     arrays: Any = None
     """In place of pictures: a nest of numpy arrays that the model takes as they are."""
+    rows: Callable[[], Iterator[np.ndarray]] | None = None
+    """In place of pictures: a table's features, a chunk at a time."""
     features: tuple[str, ...] = ()
-    """The columns of `arrays`, where they come from a table."""
+    """The columns of `rows`."""
     texts: tuple[list[str], ...] = ()
     """In place of pictures or arrays: a column of texts, or two for pairs."""
     groups: list[Any] | None = None

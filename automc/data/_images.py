@@ -1,4 +1,5 @@
 import io
+import math
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from automc.config import ImageConfig
 from automc.core import InputError
 from automc.data._examples import Examples, Picture
-from automc.data._memory import require_memory
+from automc.data._spool import CHUNK_BYTES
 
 # Data is not trusted, and Pillow opens some other formats by running a program.
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF")
@@ -34,6 +35,10 @@ class ImageFormat:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     bgr: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
 
     def placement(self, width: int, height: int) -> tuple[int, int, int, int]:
         """The left, top, width and height of the part of the input that a picture of this size fills."""
@@ -58,7 +63,7 @@ class ImageFormat:
 
 
 def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageFormat:
-    """Fill in what the config leaves open from the pictures themselves, and check that they will fit in memory."""
+    """Fill in what the config leaves open from the pictures themselves."""
     mean, std = config.mean or (0.0,), config.std or (1.0,)
     channels: int | None = config.channels
     if channels is None:
@@ -72,34 +77,32 @@ def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageF
             width, height = ImageOps.exif_transpose(image).size
     else:
         width = height = config.size
-    count = sum(examples.count for examples in splits.values())
-    require_memory(count * height * width * channels, "Lower data.image.size, or use fewer images.")
     resize = None if config.size is None else config.resize
     mean, std = (tuple(values) * (channels // len(values)) for values in (mean, std))
     bgr = config.color == "bgr" and channels == 3
     return ImageFormat(width, height, channels, resize, config.crop, config.interpolation, mean, std, bgr)
 
 
-def decode(examples: Examples, form: ImageFormat) -> tuple[np.ndarray, np.ndarray]:
-    """Every picture as 8-bit pixels (N, H, W, C), and its own width and height."""
-    sizes = np.empty((examples.count, 2), np.int32)
-    pixels = np.empty((examples.count, form.height, form.width, form.channels), np.uint8)
+def decode(examples: Examples, form: ImageFormat, sizes: np.ndarray) -> Iterator[np.ndarray]:
+    """The pictures as 8-bit pixels (N, H, W, C), a chunk at a time. `sizes` gets each one's own width and height."""
 
-    def fill(start: int, pictures: list[Picture]) -> None:
-        for row, picture in enumerate(pictures, start):
-            with _opened(picture, examples, row) as image:
+    def decoded(start: int, pictures: list[Picture]) -> np.ndarray:
+        pixels = np.empty((len(pictures), *form.shape), np.uint8)
+        for at, picture in enumerate(pictures):
+            with _opened(picture, examples, start + at) as image:
                 ImageOps.exif_transpose(image, in_place=True)
-                sizes[row], fitted = image.size, _conform(image, form)
-                pixels[row].data.cast("B")[:] = fitted.tobytes("raw", "BGR" if form.bgr else fitted.mode)
+                sizes[start + at], fitted = image.size, _conform(image, form)
+                pixels[at].data.cast("B")[:] = fitted.tobytes("raw", "BGR" if form.bgr else fitted.mode)
+        return pixels
 
     threads = min(os.cpu_count() or 1, 8)
+    step = min(max(CHUNK_BYTES // math.prod(form.shape), 1), _CHUNK)
     stream = _pictures(examples)
     with ThreadPoolExecutor(threads) as pool:
         # A chunk for each thread at a time, so that the encoded files are never all in memory.
-        for first in range(0, len(pixels), threads * _CHUNK):
-            starts = range(first, first + threads * _CHUNK, _CHUNK)
-            list(pool.map(fill, starts, [list(islice(stream, _CHUNK)) for _ in starts]))
-    return pixels, sizes
+        for first in range(0, examples.count, threads * step):
+            starts = range(first, min(first + threads * step, examples.count), step)
+            yield from pool.map(decoded, starts, [list(islice(stream, step)) for _ in starts])
 
 
 def _pictures(examples: Examples) -> Iterator[Picture]:

@@ -1,25 +1,34 @@
 import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from automc.core import InputError
-from automc.data._table import Table, opened_as_text
+from automc.data._table import Table, in_columns, opened_as_text
 
 
 def read_json_lines(path: Path) -> Table:
     """An object on each line."""
-    with opened_as_text(path) as file:
-        found = {line: _record(text, f"{path}, line {line}") for line, text in enumerate(file, 1) if text.strip()}
-    lines, records = list(found), list(found.values())
-    if not records:
+
+    def lines() -> Iterator[tuple[int, str]]:
+        with opened_as_text(path) as file:
+            yield from ((line, text) for line, text in enumerate(file, 1) if text.strip())
+
+    def records() -> Iterator[dict[str, Any]]:
+        return (_record(text, f"{path}, line {line}") for line, text in lines())
+
+    def chunks(wanted: Sequence[str]) -> Iterator[Sequence[Any]]:
+        return in_columns((list(map(record.get, wanted)) for record in records()), len(wanted))
+
+    count = 0
+    latest: dict[str, Any] = {}
+    for record in records():
+        latest |= record
+        count += 1
+    if not count:
         raise InputError(f"{path} is empty")
-    return Table(
-        path,
-        list(dict.fromkeys(name for record in records for name in record)),
-        len(records),
-        lambda name: [record.get(name) for record in records],
-        lambda row: f"{path}, line {lines[row]}",
-    )
+    return Table(path, list(latest), count, chunks, lambda row: f"{path}, line {next(islice(lines(), row, None))[0]}")
 
 
 def _record(text: str, where: str) -> dict[str, Any]:

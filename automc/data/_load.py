@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from automc.config import DataConfig, code_digest, load_code
@@ -11,15 +12,16 @@ from automc.core import CustomTask, InputError
 from automc.data._augment import AUGMENTATIONS, Transform
 from automc.data._box_targets import empty_boxes
 from automc.data._categories import Labels, number_categories
-from automc.data._columns import row_ids
 from automc.data._digest import digest_of
 from automc.data._examples import Examples
 from automc.data._holdout import hold_out, hold_out_identities, stratifiable
 from automc.data._inputs import free_axes, from_arrays, from_pictures, from_texts, image_settings
 from automc.data._labels import encode_labels, identity_names, some
 from automc.data._raw_targets import is_dense
+from automc.data._row_ids import row_ids
 from automc.data._sources import read_examples
 from automc.data._split import Split, spread_rows
+from automc.data._spool import Spool, SpooledArray
 from automc.data._tokens import Tokenizer
 
 
@@ -39,6 +41,10 @@ class Data:
     warnings: tuple[str, ...]
     free_axes: tuple[tuple[int, int], ...]
     """Those that vary between the user's batches or splits: an input's place among the tensors, and its axis."""
+    memory: int
+    """The bound in force, in bytes."""
+    spool: Spool | None
+    """The file that the inputs are streamed from, where they exceed it."""
 
 
 def load_data(
@@ -59,6 +65,7 @@ def load_data(
         raise InputError(
             "An embedding's labels are identities, which stay together. Leave out data.classes and data.group"
         )
+    memory = config.memory or psutil.virtual_memory().available // 4
     examples = read_examples(config, seed, given, task, custom)
     labels, classes = encode_labels(examples, task, config.classes)
     categories: Labels = {}
@@ -69,14 +76,15 @@ def load_data(
         splits, preprocessing = from_texts(config, examples, labels, tokenizer)
     elif all(found.pictures for found in examples.values()):
         image = image_settings(image, image_defaults or {}, task)
-        splits, preprocessing = from_pictures(image, examples, labels, categories)
+        splits, preprocessing = from_pictures(image, examples, labels, categories, memory)
     else:
-        splits, preprocessing = from_arrays(image, examples, labels)
+        splits, preprocessing = from_arrays(image, examples, labels, memory)
 
     steps = tuple(_augmentation(name, preprocessing.get("color") == "BGR") for name in config.augment)
     for name, split in splits.items():
         splits[name] = replace(split, augmentations=steps, task=task, source=examples[name].source)
     _try_augmentations(splits["train"])
+    undivided = splits["train"].arrays
     default_split = "validation" not in splits
     if default_split:
         splits["train"], splits["validation"] = _divided(splits["train"], examples["train"], seed)
@@ -89,8 +97,10 @@ def load_data(
         default_split,
         preprocessing,
         digest_of(splits, (classes, preprocessing, augment, image.size)),
-        _doubts(config, examples, task),
+        _doubts(config, examples, undivided, task),
         free_axes(examples, image.size),
+        memory,
+        undivided.spool if isinstance(undivided, SpooledArray) else None,
     )
 
 
@@ -117,9 +127,12 @@ def _divided(whole: Split, examples: Examples, seed: int) -> tuple[Split, Split]
     return train, held
 
 
-def _doubts(config: DataConfig, examples: Mapping[str, Examples], task: str) -> tuple[str, ...]:
+def _doubts(config: DataConfig, examples: Mapping[str, Examples], inputs: Any, task: str) -> tuple[str, ...]:
     train = examples["train"]
-    found = [f"The feature {name!r} looks like a row id. Leave it out, with data.features." for name in row_ids(train)]
+    found = [
+        f"The feature {name!r} looks like a row id. Leave it out, with data.features."
+        for name in row_ids(train.features, inputs)
+    ]
     if not train.labelled and not config.unlabelled:
         found.append("The training data has no labels, so training only imitates the original.")
     if task == "embedding" and train.labelled and "validation" in examples:

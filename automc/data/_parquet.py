@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 
 from automc.core import InputError
 from automc.data._examples import Picture
-from automc.data._table import Table
+from automc.data._table import Table, rows_in_a_chunk
 
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+_BUFFER_BYTES = 65_536
 
 
 def read_parquet(path: Path) -> Table:
@@ -18,27 +19,34 @@ def read_parquet(path: Path) -> Table:
         schema, rows = file.schema_arrow, file.metadata.num_rows
     images = _image_column(schema, path)
 
-    def cells(name: str) -> list[Any]:
+    def chunks(wanted: Sequence[str]) -> Iterator[Sequence[Any]]:
         with _opened(path) as file:
-            return file.read([name])[name].to_pylist()
+            for batch in file.iter_batches(rows_in_a_chunk(len(wanted)), columns=wanted, use_threads=False):
+                yield [_cells(batch[name]) for name in wanted]
 
     def pictures() -> Iterator[Picture]:
         with _opened(path) as file:
-            for batch in file.iter_batches(256, columns=[images]):
+            for batch in file.iter_batches(256, columns=[images], use_threads=False):
                 yield from (_picture(cell, path) for cell in batch[images].to_pylist())
 
     # pandas stores an index that is not a plain range as a column.
     names = [name for name in schema.names if not name.startswith("__index_level_")]
-    return Table(path, names, rows, cells, lambda row: f"{path}, row {row}", pictures if images else None)
+    return Table(path, names, rows, chunks, lambda row: f"{path}, row {row}", pictures if images else None)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path) as file:
+        # Without a buffer a whole row group is read at once, and it may be the whole file.
+        with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             yield file
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).strip()}") from None
+
+
+def _cells(column: pa.Array) -> Any:
+    is_numeric = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+    return column.to_numpy() if is_numeric and not column.null_count else column.to_pylist()
 
 
 def _image_column(schema: pa.Schema, path: Path) -> str | None:

@@ -20,9 +20,10 @@ _RUN = 4
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """Examples in memory, ready to be batched.
+    """Examples, ready to be batched.
 
-    They are numpy arrays that are only ever read, so that Ray shares them between workers without a copy.
+    They are numpy arrays that are only ever read, so that Ray shares them between workers without a copy. Inputs
+    that exceed `data.memory` are a `SpooledArray`.
     """
 
     arrays: Any
@@ -41,7 +42,7 @@ class Split:
     """The user's DataLoader or Dataset, where their task iterates over it."""
 
     def __post_init__(self) -> None:
-        if (self.augmentations or self.size) and not (isinstance(self.arrays, np.ndarray) and self.arrays.ndim == 4):
+        if (self.augmentations or self.size) and getattr(self.arrays, "ndim", None) != 4:
             key = "data.augment" if self.augmentations else "data.image.size"
             raise InputError(f"{key} needs each input to be one image: a tensor of channels × height × width")
 

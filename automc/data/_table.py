@@ -1,15 +1,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from automc.core import InputError
 from automc.data._examples import Picture
-from automc.data._memory import require_memory
 
-# As Python objects, cells take about this many times the room that their text does.
-_GROWTH = 8
+_CELLS_IN_A_CHUNK = 100_000
 
 
 @dataclass(frozen=True)
@@ -19,16 +18,25 @@ class Table:
     path: Path
     names: Sequence[str]
     rows: int
-    cells: Callable[[str], Sequence[Any]]
-    """A column's, by its name. An empty cell is None, or blank text."""
+    chunks: Callable[[Sequence[str]], Iterator[Sequence[Any]]]
+    """Reads the file again: the named columns, for some rows at a time. An empty cell is None, or blank text."""
     locate: Callable[[int], str]
+    """It may read the file again, so it is for errors only."""
     pictures: Callable[[], Iterator[Picture]] | None = None
+
+
+def rows_in_a_chunk(columns: int) -> int:
+    return max(_CELLS_IN_A_CHUNK // columns, 1)
+
+
+def in_columns(rows: Iterator[list[Any]], width: int) -> Iterator[Sequence[Any]]:
+    while chunk := list(islice(rows, rows_in_a_chunk(width))):
+        yield list(zip(*chunk, strict=True))
 
 
 @contextmanager
 def opened_as_text(path: Path) -> Iterator[TextIO]:
     try:
-        require_memory(_GROWTH * path.stat().st_size, f"Save {path} as Parquet, or use fewer rows.")
         with path.open(encoding="utf-8-sig", newline="") as file:
             yield file
     except OSError as error:

@@ -77,7 +77,7 @@ def test_labels_map_to_outputs(tmp_path, train, validation, classes, targets, ou
         ([7, 7], {"classes": [7, "7"]}, "twice"),
         ([0, 1], {"label": "y"}, "no column 'y'.*image, label"),
         ([0, 1], {"image": {"mean": [0, 0], "std": [1, 1]}}, "mean has 2 values"),
-        ([0, 1], {"image": {"size": 1_000_000}}, "GB of memory"),
+        ([0, 1], {"image": {"size": 1_000_000}}, "GB of disk"),
     ],
 )
 def test_bad_tables_are_refused(tmp_path, labels, settings, message):

@@ -1,0 +1,44 @@
+import shutil
+import tempfile
+from collections.abc import Iterable
+
+import numpy as np
+
+from automc.core import InputError
+from automc.data._memory import require_memory
+from automc.data._spool import Spool, SpooledArray
+
+
+class Store:
+    """Keeps `size` bytes of decoded inputs: in memory, or in one spool if they exceed `memory`."""
+
+    def __init__(self, size: int, memory: int, advice: str) -> None:
+        self.spool: Spool | None = None
+        if size <= memory:
+            require_memory(size, "Lower data.memory, so that it is streamed from disk.")
+            return
+        folder = tempfile.gettempdir()
+        if size > (free := shutil.disk_usage(folder).free):
+            raise InputError(
+                f"The data needs {size / 1e9:,.1f} GB of disk, and {folder} has {free / 1e9:,.1f} GB free. "
+                f"Set TMPDIR to a larger disk, or {advice}"
+            )
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.spool = Spool.owning(self._file, size)
+
+    def keep(self, chunks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray | SpooledArray:
+        if self.spool is None:
+            array: np.ndarray = np.empty(shape, dtype)
+            start = 0
+            for chunk in chunks:
+                array[start : start + len(chunk)] = chunk
+                start += len(chunk)
+            return array
+        offset = self._file.tell()
+        for chunk in chunks:
+            try:
+                self._file.write(chunk.data)
+                self._file.flush()
+            except OSError as error:
+                raise InputError(f"The data cannot be written to {tempfile.gettempdir()}: {error.strerror}") from None
+        return SpooledArray(self.spool, offset, shape, np.dtype(dtype))
