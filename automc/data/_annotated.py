@@ -44,7 +44,7 @@ def _read(files: str | AnnotatedImages, name: str) -> Examples:
         listed = path / "ImageSets/Main" / _LISTS[name] if _has_lists(path) else None
         return read_voc(path / "Annotations", path / "JPEGImages", listed)
     if path.is_dir():
-        if any(path.glob("*.xml")):
+        if _holds_xml(path):
             return read_voc(path, path)
         return read_folder(path, unlabelled=True, may_lack_labels=True)
     if path.suffix.lower() == ".txt" and (root := next(filter(_is_voc, path.absolute().parents), None)):
@@ -59,6 +59,10 @@ def _is_voc(path: Path) -> bool:
     return (path / "Annotations").is_dir() and (path / "JPEGImages").is_dir()
 
 
+def _holds_xml(folder: Path) -> bool:
+    return any(folder.glob("*.[xX][mM][lL]"))
+
+
 def _has_lists(root: Path) -> bool:
     return any((root / "ImageSets/Main").glob("*.txt"))
 
@@ -66,4 +70,4 @@ def _has_lists(root: Path) -> bool:
 def _is_whole_voc(files: str | AnnotatedImages) -> bool:
     if not isinstance(files, str):
         return False
-    return not _has_lists(Path(files)) if _is_voc(Path(files)) else any(Path(files).glob("*.xml"))
+    return not _has_lists(Path(files)) if _is_voc(Path(files)) else _holds_xml(Path(files))

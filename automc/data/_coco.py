@@ -22,7 +22,7 @@ def read_coco(path: Path, folder: Path) -> Examples:
             raise InputError(f"{path} is not JSON: {error}") from None
     images = _by_id(document, "images", ("file_name",), path)
     named = _by_id(document, "categories", ("name",), path)
-    categories = {key: Category(key, str(each["name"])) for key, each in sorted(named.items())}
+    categories = {key: Category(key, str(each["name"]).strip()) for key, each in sorted(named.items())}
     annotations = {key: Annotation(f"{path}, image {key}", [], _size(each, path)) for key, each in images.items()}
     for at, each in enumerate(_records(document, "annotations", ("image_id", "category_id", "bbox"), path)):
         where = f"{path}, annotation {each.get('id', f'at index {at}')}"
