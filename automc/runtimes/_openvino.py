@@ -21,6 +21,9 @@ _SETTINGS = {
 
 
 class OpenVino(Runtime):
+    # It refuses QLinearConv with a scale for each channel, which files with packed weights use.
+    unpacks = False
+
     def check(self) -> None:
         self._library()
 

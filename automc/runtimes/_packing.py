@@ -78,6 +78,7 @@ class Packer:
         add = self._builder.add
         digits = np.unpackbits(codes[:, None], axis=1, count=bits, bitorder="little")
         packed = np.packbits(digits, bitorder="little")[:, None]
-        shifted = add("BitShift", packed, np.arange(8, dtype=np.uint8), direction="RIGHT")
-        rows = add("Reshape", add("BitwiseAnd", shifted, np.uint8(1)), np.array([-1, bits]))
+        # Not BitShift, whose result OpenVINO rounds to the nearest.
+        masked = add("BitwiseAnd", packed, 2 ** np.arange(8, dtype=np.uint8))
+        rows = add("Reshape", add("Cast", masked, to=TensorProto.BOOL), np.array([-1, bits]))
         return add("MatMul", add("Cast", rows, to=TensorProto.FLOAT), 2 ** np.arange(bits, dtype=np.float32))

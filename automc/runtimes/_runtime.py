@@ -23,7 +23,7 @@ class Runtime(ABC):
     suffix: ClassVar[str] = ".onnx"
     """That of the file which ships."""
     unpacks: ClassVar[bool] = True
-    """Whether packed weights stay packed in that file."""
+    """Whether that file can hold packed weights."""
 
     def __init__(self, target: TargetConfig) -> None:
         self._target = target

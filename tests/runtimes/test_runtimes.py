@@ -9,8 +9,9 @@ from onnx import parser
 from torch import nn
 
 from automc.config import TargetConfig
-from automc.core import Form, InputError
+from automc.core import Form, InputError, LayerPolicy, Policy, Scheme
 from automc.graph import analyse
+from automc.policies import Pruner, Shipment
 from automc.runtimes import Stopwatch, check_target, export_float, open_file, serialise, tflite_of
 from automc.runtimes._registry import RUNTIMES
 from tests import nets
@@ -38,6 +39,17 @@ def test_float_int8_and_mixed_files_answer_as_the_model_does(target, kind):
     errors = [distance(open_file(file, target, 1).predict(inputs)[0], wanted) for file in files_of(kind)]
     assert errors[0] < 1e-5
     assert max(errors) < 0.06
+
+
+@pytest.mark.parametrize("stored", [(3, 32, 0.0), (32, 32, 0.6)])
+def test_packed_weights_are_restored_alike(target, stored):
+    model = built(nets.InlineBranch)
+    structure = analyse(model, images(2))
+    policy = Policy(layers={name: LayerPolicy(layer.outputs, *stored) for name, layer in structure.layers.items()})
+    coded = Pruner(model, structure, images(16), Scheme()).apply(policy, {}, will_train=False).model
+    shipment = Shipment(coded, policy, images(1), Form())
+    found = open_file(shipment.file({}), target, 1).predict(images(5))[0]
+    assert distance(found, shipment.model(images(5))) < 0.005
 
 
 def test_inputs_go_by_name_and_outputs_keep_their_order(target):

@@ -43,9 +43,9 @@ def test_a_missing_extra_is_named(name, module, monkeypatch):
         check_target(TargetConfig(runtime=name))
 
 
-def test_packed_weights_need_opset_18_and_an_onnx_file():
-    targets = [{}, {"runtime": "openvino", "opset": 20}, {"opset": 17}, {"runtime": "litert"}]
-    assert [stores_coded(TargetConfig(**keys)) for keys in targets] == [True, True, False, False]
+def test_packed_weights_need_opset_18_and_onnx_runtime():
+    targets = [{}, {"runtime": "cuda", "opset": 20}, {"opset": 17}, {"runtime": "litert"}, {"runtime": "openvino"}]
+    assert [stores_coded(TargetConfig(**keys)) for keys in targets] == [True, True, False, False, False]
 
 
 def test_a_command_supplies_latencies_and_times_a_reference_once(tmp_path):

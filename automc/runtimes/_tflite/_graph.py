@@ -53,7 +53,7 @@ class Graph:
 
     def add(self, operator: str, inputs: Sequence[Value | int], like: Value, options: Any = None, **new: Any) -> Value:
         """The result is as `like` is, but for the fields in `new`. The same step is never written twice."""
-        result = replace(like, **{"rectified": False} | new)
+        result = replace(replace(like, rectified=False), **new)
         indices = [each.index if isinstance(each, Value) else each for each in inputs]
         key = operator, *indices, replace(result, index=0), repr(options and vars(options))
         if key not in self._written:

@@ -41,7 +41,8 @@ def _transposed_conv(graph: Graph, step: Step) -> Value:
     if not plain or "output_shape" in settings or any(cut.stop > size for cut, size in zip(cuts, whole, strict=True)):
         raise unsupported(step.operator, "with groups, dilations or a widened output")
     bias = _bias(graph, step.constant(2, default=0), whole[1], image, None)
-    inputs = [graph.integers(image.stored(whole)), graph.file.constant(weight.transpose(1, 2, 3, 0)), image, bias]
+    stored = graph.file.constant(weight.transpose(1, 2, 3, 0))
+    inputs: list[Value | int] = [graph.integers(image.stored(whole)), stored, image, bias]
     options = schema.TransposeConvOptionsT(schema.Padding.VALID, strideH=strides[0], strideW=strides[1])
     return sliced(graph, graph.add("TRANSPOSE_CONV", inputs, image, options, shape=whole), cuts)
 

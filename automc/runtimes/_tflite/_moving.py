@@ -10,7 +10,7 @@ from automc.runtimes._tflite._graph import Graph, Value, as_int8
 from automc.runtimes._tflite._step import Step, Translate, unsupported
 
 
-def padded(graph: Graph, value: Value, margins: Sequence[tuple[int, int]], fill: float = 0) -> Value:
+def padded(graph: Graph, value: Value, margins: Sequence[Sequence[int]], fill: float = 0) -> Value:
     shape = tuple(size + sum(margin) for size, margin in zip(value.shape, margins, strict=True))
     inputs: list[Value | int] = [value, graph.integers(value.stored(margins))]
     if not fill:
