@@ -1,7 +1,7 @@
 """Gathers coupled channels into groups, each of which has one width to choose."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -23,6 +23,8 @@ class Group:
     """By parameter or buffer, and axis."""
     producers: dict[str, Ids]
     readers: dict[str, Ids]
+    counts: dict[str, int] = field(default_factory=dict)
+    """The attributes that must shrink with it, such as a number of heads, and their values."""
 
     @property
     def unit(self) -> int:
@@ -71,7 +73,12 @@ def narrowing(removed: Mapping[Group, Ids], shapes: Mapping[str, tuple[int, ...]
     for (name, axis), indices in doomed.items():
         if indices:
             kept.setdefault(name, {})[axis] = tuple(np.delete(np.arange(shapes[name][axis]), indices).tolist())
-    return Surgery(kept)
+    counts = {
+        name: value - value // group.width * len(channels)
+        for group, channels in removed.items()
+        for name, value in group.counts.items()
+    }
+    return Surgery(kept, counts=counts)
 
 
 def _positions(lanes: LaneMap, table: Mapping[Key, Ids]) -> dict[Key, dict[int, list[int]]]:

@@ -39,7 +39,7 @@ class _Lanes:
 
 @dataclass(frozen=True)
 class _Folded:
-    """Channels that a reshape has spread over two axes, as in the middle of a shuffle, or for attention's heads."""
+    """Channels that a reshape has spread over several axes, as in the middle of a shuffle, or for attention's heads."""
 
     marks: Tensor
     ids: Ids
@@ -130,6 +130,8 @@ class LaneMap:
                 return
             elif call.name in REARRANGEMENTS:
                 self._rearrangement(call)
+            elif call.name == "unbind" and call.inputs[0] in self._folded:
+                self._unbind(call)
             elif folded := [value for value in dict.fromkeys(call.inputs) if value in self._folded]:
                 for value in folded:
                     self._as_heads(value)
@@ -179,11 +181,19 @@ class LaneMap:
         """Work is done on folded channels, so the outer axis counts heads, and each head's channels go together."""
         folded = self._folded[value]
         axes, positions = layout(folded.marks)
+        if len(axes) != 2:
+            raise _NotUnderstood
         outer = int(positions[0, 1] > positions[1, 0])
         heads = folded.ids[positions.T if outer else positions]
         self._lanes[value] = _Lanes(axes[outer], self._tie(heads.T.ravel(), heads.shape[1]))
         self.parts.append(heads.shape[1])
         del self._folded[value]
+
+    def _unbind(self, call: Call) -> None:
+        """Queries, keys and values that one layer has computed together."""
+        folded = self._folded[call.inputs[0]]
+        for value, marks in zip(call.outputs, folded.marks.unbind(call.argument(1, "dim", 0)), strict=True):
+            self._folded[value] = _Folded(marks, folded.ids, folded.parts)
 
     def _suits_attention(self, value: Value) -> bool:
         return value not in self._lanes or self._lanes[value].axis < len(value.shape) - 2
@@ -236,7 +246,8 @@ class LaneMap:
             elif value.live:
                 self._join(ids, self._along(value, from_end))
             else:
-                self._own(*_stored_axis(value, from_end), ids)
+                for source, axis in _stored_axes(value, from_end):
+                    self._own(source, axis, ids)
         return _Lanes(len(call.outputs[0].shape) + from_end, ids)
 
     def _concatenation(self, call: Call) -> _Lanes:
@@ -274,7 +285,7 @@ class LaneMap:
             if folded:
                 self._tie(ids, folded.parts)
                 self.parts.append(folded.parts)
-        elif len(axes) == 2 and each_once:
+        elif (len(axes) in (2, 3) and each_once) or (len(axes) == 2 and _is_one_of_fused(folded, positions)):
             self._folded[result] = _Folded(marks, ids, folded.parts if folded else len(positions))
         else:
             raise _NotUnderstood
@@ -296,11 +307,19 @@ class LaneMap:
         return _Lanes(lanes.axis, np.concatenate([self._new(before, reason), lanes.ids, self._new(after, reason)]))
 
 
-def _stored_axis(value: Value, from_end: int) -> tuple[Value, int]:
-    """The parameter behind a view such as `gain[:, None, None]`, and its axis that runs over channels."""
-    width, source = value.shape[from_end], value
-    while source.producer and source.producer.name in REARRANGEMENTS and prod(source.shape) == width:
-        source = source.producer.inputs[0]
-    if source is not value and prod(source.shape) == width and width in source.shape:
-        return source, source.shape.index(width)
-    return value, len(value.shape) + from_end
+def _is_one_of_fused(folded: _Folded | None, positions: Ids) -> bool:
+    return folded is not None and len(np.unique(positions)) == positions.size == len(folded.ids) // folded.parts
+
+
+def _stored_axes(value: Value, from_end: int) -> list[tuple[Value, int]]:
+    """The parameters behind `gain[:, None, None]`, or a frozen norm's scale, and their axes that run over channels."""
+    width, producer = value.shape[from_end], value.producer
+    if prod(value.shape) == width and producer and producer.name in _ELEMENTWISE | REARRANGEMENTS:
+        sources = [source for source in producer.inputs if prod(source.shape) > 1]
+        if sources and all(prod(source.shape) == width and width in source.shape for source in sources):
+            return [
+                found
+                for source in sources
+                for found in _stored_axes(source, source.shape.index(width) - len(source.shape))
+            ]
+    return [(value, len(value.shape) + from_end)]

@@ -56,7 +56,7 @@ def sole_user(value: Value, name: str) -> Call | None:
     return None
 
 
-def find_layers(model: nn.Module, calls: list[Call]) -> dict[str, Layer]:
+def find_layers(model: nn.Module, calls: list[Call], batch_size: int) -> dict[str, Layer]:
     calls_of: dict[str, list[Call]] = {}
     reaches: dict[Call, set[str]] = {}
     for call in calls:
@@ -65,10 +65,10 @@ def find_layers(model: nn.Module, calls: list[Call]) -> dict[str, Layer]:
     for call in reversed(calls):
         users = [user for value in call.outputs for user in value.users]
         reaches[call] = set().union(*({name} if (name := layer_of(user)) else reaches[user] for user in users))
-    return {name: _describe(model, name, own, reaches[own[0]]) for name, own in calls_of.items()}
+    return {name: _describe(model, name, own, reaches[own[0]], batch_size) for name, own in calls_of.items()}
 
 
-def _describe(model: nn.Module, name: str, calls: list[Call], feeds: set[str]) -> Layer:
+def _describe(model: nn.Module, name: str, calls: list[Call], feeds: set[str], batch_size: int) -> Layer:
     call, output = calls[0], calls[0].outputs[0]
     outputs, inputs, *kernel = call.argument(1, "weight").shape
     groups = call.argument(6, "groups", 1) if kernel else 1
@@ -76,6 +76,8 @@ def _describe(model: nn.Module, name: str, calls: list[Call], feeds: set[str]) -
     norm = sole_user(output, "batch_norm") if len(calls) == 1 and (kernel or len(output.shape) == 2) else None
     module = model.get_submodule(norm.scope[-1]) if norm else None
     foldable = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine and module.track_running_stats
+    # A detector's head takes each region as a row of the batch.
+    regions = (output.shape[0] // batch_size,) if len(output.shape) == 2 and output.shape[0] > batch_size else ()
     return Layer(
         name=name,
         inputs=inputs * groups,
@@ -83,7 +85,7 @@ def _describe(model: nn.Module, name: str, calls: list[Call], feeds: set[str]) -
         groups=groups,
         kernel=tuple(kernel),
         stride=(stride,) * len(kernel) if isinstance(stride, int) else tuple(stride),
-        positions=output.shape[2:] if kernel else output.shape[1:-1],
+        positions=output.shape[2:] if kernel else regions or output.shape[1:-1],
         calls=len(calls),
         norm=norm.scope[-1] if norm and foldable and len(norm.argument(1, "running_mean").users) == 1 else None,
         feeds=tuple(sorted(feeds)),

@@ -1,12 +1,13 @@
 """What can be pruned in a model. Each group and each block is proved by trying it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from automc.core import Surgery
 from automc.graph._blocks import Branch, find_branches
@@ -69,16 +70,13 @@ def analyse(model: nn.Module, example: Any) -> Structure:
     experiment = _Experiment(model, example)
     for group in list(groups.values()):
         try:
-            surgery = narrowing({group: np.array([0])}, shapes)
-            experiment.run(surgery)
-            if lanes.parts and LaneMap(trace(operate(model, surgery), example).calls).parts != lanes.parts:
-                raise ValueError("its channels are then divided differently")
+            groups[group.name] = _proved(group, model, shapes, lanes, experiment)
         except Exception as error:  # The user's forward may raise anything.
             left_whole[group.name] = f"the model fails once it is narrowed: {str(error).partition(chr(10))[0]}"
             del groups[group.name]
     blocks = [block for branch in branches if branch.modules and (block := _removable(branch, paired, experiment))]
     return Structure(
-        layers=find_layers(model, calls),
+        layers=find_layers(model, calls, len(tree_leaves(example)[0])),
         groups=groups,
         blocks={block.name: block for block in blocks},
         branch_ends=frozenset(branch.last for branch in branches if branch.last),
@@ -98,6 +96,9 @@ class _Experiment:
         except Exception:  # The user's forward may raise anything.
             self._trains = False
 
+    def parts_after(self, surgery: Surgery) -> list[int]:
+        return LaneMap(trace(operate(self._model, surgery), self._example).calls).parts
+
     def run(self, surgery: Surgery) -> list[Tensor]:
         model = operate(self._model, surgery)
         outputs = self._outputs(model)
@@ -112,6 +113,33 @@ class _Experiment:
     def _outputs(self, model: nn.Module) -> list[Tensor]:
         with torch.random.fork_rng(devices=[]):
             return forward(model, self._example)
+
+
+def _proved(
+    group: Group, model: nn.Module, shapes: dict[str, tuple[int, ...]], lanes: LaneMap, experiment: _Experiment
+) -> Group:
+    """Where narrowing alone fails, the module around the layer may state its number of heads, or their total size."""
+
+    def tried(group: Group) -> Group:
+        surgery = narrowing({group: np.array([0])}, shapes)
+        experiment.run(surgery)
+        if lanes.parts and experiment.parts_after(surgery) != lanes.parts:
+            raise ValueError("its channels are then divided differently")
+        return group
+
+    try:
+        return tried(group)
+    except Exception:  # The user's forward may raise anything.
+        owner = group.name.rpartition(".")[0]
+        totals = {rows.size for rows in group.readers.values()}
+        counts = {
+            f"{owner}.{name}".lstrip("."): value
+            for name, value in vars(model.get_submodule(owner)).items()
+            if type(value) is int and (value in totals or (value == group.width and name.endswith(("head", "heads"))))
+        }
+        if group.unit == 1 or not counts:
+            raise
+        return tried(replace(group, counts=counts))
 
 
 def _removable(branch: Branch, paired: set[str], experiment: _Experiment) -> Block | None:

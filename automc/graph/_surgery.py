@@ -33,9 +33,16 @@ def operate(model: nn.Module, surgery: Surgery) -> nn.Module:
     for name, axes in surgery.kept.items():
         for axis, indices in axes.items():
             # Assigning to `data` keeps tied weights tied.
-            tensors[name].data = tensors[name].data.index_select(axis, torch.tensor(indices))
+            tensors[name].data = tensors[name].data.index_select(
+                axis, torch.tensor(indices, device=tensors[name].device)
+            )
     for owner in {name.rpartition(".")[0] for name in surgery.kept}:
         _restate_widths(model.get_submodule(owner))
+    for name, count in surgery.counts.items():
+        owner, _, attribute = name.rpartition(".")
+        # A manifest may come from anyone, and may change nothing but a number.
+        if type(vars(model.get_submodule(owner))[attribute]) is int:
+            setattr(model.get_submodule(owner), attribute, count)
     for name, returns in surgery.skipped.items():
         model.set_submodule(name, Skipped(returns).train(model.training), strict=True)
     return model

@@ -1,11 +1,13 @@
 """Models that a library builds by name, each with the preprocessing that its weights were trained for."""
 
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 from torch import nn
 
 from automc.core import InputError
+from automc.models._detectors import is_detector
 from automc.models._huggingface import from_huggingface, huggingface_images
 
 
@@ -35,17 +37,23 @@ def _timm_images(name: str, model: nn.Module, args: dict[str, Any]) -> dict[str,
 
 
 def _from_torchvision(name: str, download: bool, /, **args: Any) -> nn.Module:
-    from torchvision.models import get_model
+    from torchvision.models import get_model, get_model_builder
 
-    return get_model(name, **{"weights": "DEFAULT" if download else None} | args)
+    defaults = {"weights": "DEFAULT" if download else None}
+    # A detector without weights would still download its backbone's.
+    if not download and "weights_backbone" in signature(get_model_builder(name)).parameters:
+        defaults["weights_backbone"] = None
+    return get_model(name, **defaults | args)
 
 
 def _torchvision_images(name: str, model: nn.Module, args: dict[str, Any]) -> dict[str, Any]:
     from torchvision.models import get_model_weights
 
+    if is_detector(model):
+        return {}
     found = get_model_weights(name).verify(args.get("weights") or "DEFAULT").transforms()
     if not hasattr(found, "crop_size"):
-        raise InputError(f"model.source: of torchvision's models only image classifiers are supported, not {name}")
+        raise InputError(f"model.source: torchvision's classifiers, Faster R-CNN and SSD are supported, not {name}")
     return {
         "size": found.crop_size[0],
         "channels": 3,

@@ -22,6 +22,9 @@ class GradualSparsity(Hook):
         self._initial = {name: 1 - float(mask.float().mean()) for name, mask in masks.items() if mask is not None}
         self._done = 0
 
+    def has_compressed(self, progress: float) -> bool:
+        return not self._initial or progress >= _THINNING_ENDS
+
     @torch.no_grad()
     def after_step(self, model: nn.Module, progress: float) -> None:
         due = int(min(progress / _THINNING_ENDS, 1) * _THINNINGS)

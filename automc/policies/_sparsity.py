@@ -11,7 +11,7 @@ def keep_most_important(importance: Tensor, sparsity: float, pattern: str) -> Te
     if pattern == "2:4":
         safe = _best_two_of_four(importance)
         importance, count = importance.masked_fill(safe, torch.inf), min(count, int((~safe).sum()))
-    kept = torch.ones(importance.numel(), dtype=torch.bool)
+    kept = torch.ones(importance.numel(), dtype=torch.bool, device=importance.device)
     kept[importance.flatten().topk(count, largest=False, sorted=False).indices] = False
     return kept.view(importance.shape)
 

@@ -4,11 +4,12 @@ from math import log
 from automc.core import Cost, Metrics
 
 
-def choose_front(models: Mapping[int, Metrics], cost: Cost, keep: int, most: int) -> list[int]:
+def choose_front(models: Mapping[int, Metrics], cost: Cost, keep: int, most: int, direction: int = 1) -> list[int]:
     """At most `most` models that none beats on both score and cost, cheapest first. `keep` is always among them."""
     front: list[int] = []
-    for number in sorted(models, key=lambda number: (getattr(models[number], cost), -models[number].score, number)):
-        if number == keep or all(models[number].score > models[other].score for other in front):
+    merits = {number: direction * metrics.score for number, metrics in models.items()}
+    for number in sorted(models, key=lambda number: (getattr(models[number], cost), -merits[number], number)):
+        if number == keep or all(merits[number] > merits[other] for other in front):
             front.append(number)
 
     def gap_left(at: int) -> float:

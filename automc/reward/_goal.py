@@ -28,6 +28,27 @@ class Goal:
     config: GoalConfig
     baseline: Metrics
     custom: Reward | None = None
+    higher_is_better: bool = True
+    out_of_100: bool = True
+
+    @property
+    def direction(self) -> int:
+        return 1 if self.higher_is_better else -1
+
+    @property
+    def point(self) -> float:
+        """A point of score, in the metric's units. On a scale of the user's own, it is 1% of the baseline's."""
+        return 1.0 if self.out_of_100 else abs(self.baseline.score) / 100 or 1.0
+
+    def drop(self, score: float) -> float:
+        return self.direction * (self.baseline.score - score)
+
+    def score_after(self, drop: float) -> float:
+        """Within what is possible, since a user's reward may take a score's root or logarithm."""
+        score = self.baseline.score - self.direction * drop
+        if self.out_of_100:
+            return min(max(score, 0.1), 100.0)
+        return max(score, self.point / 10) if self.baseline.score > 0 else score
 
     @property
     def minimized(self) -> Cost | None:
@@ -69,7 +90,7 @@ class Goal:
     def judge(self, metrics: Metrics) -> Verdict:
         excess = {name: getattr(metrics, COSTS[name]) / limit - 1 for name, limit in self.limits.items()}
         if (allowed := self.config.max_drop) is not None:
-            excess["max_drop"] = (self.baseline.score - metrics.score - allowed - _ROUNDING) / max(allowed, 1.0)
+            excess["max_drop"] = (self.drop(metrics.score) - allowed - _ROUNDING) / max(allowed, self.point)
         return Verdict(self._reward(metrics), excess)
 
     def _reward(self, metrics: Metrics) -> float:
@@ -83,4 +104,4 @@ class Goal:
             return max(-1e30, min(reward, 1e30))
         if self.minimized:
             return max(getattr(self.baseline, self.minimized), 1e-9) / max(getattr(metrics, self.minimized), 1e-9)
-        return metrics.score
+        return self.direction * metrics.score

@@ -5,16 +5,17 @@ from automc.reward._goal import COSTS, Goal
 
 
 def describe(goal: Goal) -> str:
-    objective = f"minimize {goal.config.minimize}" if goal.minimized else "maximize the score"
+    objective = f"{'maximize' if goal.higher_is_better else 'minimize'} the score"
+    objective = f"minimize {goal.config.minimize}" if goal.minimized else objective
     parts = ["maximize a custom reward" if goal.custom else objective]
     if goal.config.max_drop is not None:
-        parts.append(f"losing at most {goal.config.max_drop:g} point{'s' * (goal.config.max_drop != 1)}")
+        parts.append(f"losing at most {_loss(goal, goal.config.max_drop, 'g')}")
     return ", ".join(parts + [f"with {name} at most {_amount(name, limit)}" for name, limit in goal.limits.items()])
 
 
 def explain_miss(goal: Goal, nearest: Metrics) -> str:
     misses = [
-        f"it loses {goal.baseline.score - nearest.score:.2f} points, and goal.max_drop is {goal.config.max_drop:g}"
+        f"it loses {_loss(goal, goal.drop(nearest.score), '.2f')}, and goal.max_drop is {goal.config.max_drop:g}"
         if name == "max_drop"
         else f"its {name} is {_amount(name, getattr(nearest, COSTS[name]))}, "
         f"and goal.limits.{name} is {_amount(name, goal.limits[name])}"
@@ -22,6 +23,10 @@ def explain_miss(goal: Goal, nearest: Metrics) -> str:
         if excess > 0
     ]
     return f"The nearest miss is kept: {'; '.join(misses)}. Relax the goal, or raise search.time."
+
+
+def _loss(goal: Goal, amount: float, form: str) -> str:
+    return f"{amount:{form}} point{'s' * (amount != 1)}" if goal.out_of_100 else f"{amount:.3g} of its score"
 
 
 def _amount(name: str, value: float) -> str:

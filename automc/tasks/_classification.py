@@ -4,7 +4,7 @@ from torch import Tensor
 
 from automc.core import InputError
 from automc.tasks._by_label import mean_over_labels
-from automc.tasks._task import Task
+from automc.tasks._task import Task, error_of_a_share
 
 
 def _logits(outputs: list[Tensor]) -> Tensor:
@@ -50,7 +50,7 @@ class Classification(Task):
             return self._ranks_by_chance(targets[:, None] == torch.arange(classes), _logits(outputs).log_softmax(1))
         predicted, true = (torch.bincount(x, minlength=classes) / len(x) for x in (outputs[0].argmax(1), targets))
         chance = 100 * float(predicted @ true)
-        margin = max(0.05 * (100 - chance), 2 * self.standard_error(chance, len(targets)))
+        margin = max(0.05 * (100 - chance), 2 * error_of_a_share(chance, len(targets)))
         return _accuracy(outputs, targets) < min(chance + margin, (100 + chance) / 2)
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:

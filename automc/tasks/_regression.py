@@ -37,10 +37,10 @@ class Regression(Task):
     def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:
         return self.score(outputs, targets) < _NEAR_CHANCE
 
-    def standard_error(self, score: float, examples: int) -> float:
+    def standard_error(self, outputs: list[Tensor], targets: Tensor) -> float:
         """For large samples (Olkin and Finn, 1995)."""
-        share = min(max(score / 100, 0.01), 0.99)
-        return 100 * 2 * sqrt(share / examples) * (1 - share)
+        share = min(max(self.score(outputs, targets) / 100, 0.01), 0.99)
+        return 100 * 2 * sqrt(share / len(targets)) * (1 - share)
 
 
 def _variances(targets: Tensor) -> Tensor:

@@ -3,6 +3,7 @@ import runpy
 
 import numpy as np
 import pytest
+import timm
 import torch
 
 from automc.graph import analyse, count_macs, count_params, operate
@@ -150,3 +151,16 @@ def test_awkward_models_are_never_pruned_wrongly(shared):
 def test_a_stream_can_still_be_narrowed_after_its_branch_is_removed():
     model = built(nets.InlineBranch)
     assert "stem.0" in analyse(operate(model, analyse(model, images(2)).surgery({}, ("up",))), images(2)).groups
+
+
+def test_heads_that_share_one_projection_and_are_counted_in_code_are_pruned():
+    torch.manual_seed(0)
+    model = timm.models.VisionTransformer(8, 4, num_classes=3, embed_dim=24, depth=1, num_heads=4).eval()
+    structure = analyse(model, images(2))
+    group = structure.groups["blocks.0.attn.qkv"]
+    assert (group.width, group.unit) == (4, 18)
+    smaller = operate(model, structure.surgery({group.name: np.array([1, 2])}, ()))
+    with torch.no_grad():
+        model.blocks[0].attn.proj.weight[:, 6:18] = 0
+        torch.testing.assert_close(smaller(images(5)), model(images(5)))
+    assert smaller.blocks[0].attn.num_heads == 2

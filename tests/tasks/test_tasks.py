@@ -18,7 +18,7 @@ def outputs_and_targets(task, seed=0):
     return truth + 0.7 * torch.randn(400, 5), task.answers([truth])
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", ["classification", "multilabel", "regression"])
 def test_the_original_agrees_with_itself_and_noise_is_chance(name):
     task = TASKS[name](AGREEMENT)
     outputs, targets = outputs_and_targets(task)

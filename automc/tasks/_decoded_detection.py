@@ -1,0 +1,58 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from automc.core import InputError
+from automc.tasks._coco import MOST_DETECTIONS
+from automc.tasks._detection import Detection, Found, box_errors
+from automc.tasks._task import relative_error
+
+_FAINTEST, _MOST_CANDIDATES = 0.001, 3000
+
+
+class DecodedDetection(Detection):
+    """A YOLO-style net, whose outputs the user's `decode` turns into a box, a score and a label for each cell."""
+
+    latency_note = "without decoding and NMS"
+
+    def __init__(self, metric: str | None, decode: Callable[..., Any] | None, nms_iou: float) -> None:
+        super().__init__(metric)
+        self._decode, self._nms_iou = decode, nms_iou
+
+    def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
+        wanted = (
+            "boxes [batch, N, 4] as fractions of the input (x1, y1, x2, y2), scores [batch, N] and labels [batch, N]"
+        )
+        try:
+            boxes, scores, labels = self._candidates(outputs)
+            fits = boxes.shape == (len(outputs[0]), scores.shape[1], 4) and scores.shape == labels.shape
+        except Exception as error:  # The user's code may raise anything.
+            raise InputError(f"model.decode must turn the outputs into {wanted}: {error}") from error
+        if not fits or boxes.median() > 2:
+            raise InputError(f"model.decode must give {wanted}, not {tuple(boxes.shape)} up to {boxes.max():.3g}")
+
+    def found(self, outputs: list[Tensor]) -> Found:
+        from torchvision.ops import batched_nms  # Slow to import.
+
+        images = len(outputs[0])
+        found = torch.zeros(images, MOST_DETECTIONS, 6)
+        for at, (boxes, scores, labels) in enumerate(zip(*self._candidates(outputs), strict=True)):
+            best = scores.topk(min(int((scores > _FAINTEST).sum()), _MOST_CANDIDATES)).indices
+            kept = best[batched_nms(boxes[best], scores[best], labels[best], self._nms_iou)[:MOST_DETECTIONS]]
+            found[at, : len(kept)] = torch.column_stack([boxes[kept], scores[kept], labels[kept]]).detach()
+        return found[..., :4], found[..., 4], found[..., 5].long()
+
+    def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
+        """Most cells are empty, so those where the original sees something count again, as decoded."""
+        (boxes, scores, labels), (true_boxes, true_scores, true_labels) = map(self._candidates, (outputs, original))
+        weights = true_scores.square()
+        errors = (scores - true_scores).square() + weights * box_errors(boxes, true_boxes).tanh()
+        errors = errors + (weights * (labels != true_labels)).detach()
+        return relative_error(outputs, original) + errors.sum() / weights.sum().clamp_min(1e-3)
+
+    def _candidates(self, outputs: list[Tensor]) -> Found:
+        outputs = [output.float() if output.is_floating_point() else output for output in outputs]
+        boxes, scores, labels = self._decode(*outputs) if self._decode else outputs
+        return boxes, scores, labels.long()

@@ -1,0 +1,45 @@
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from automc.tasks._coco import mean_average_precision
+from automc.tasks._task import AGREEMENT, Task
+
+Found = tuple[Tensor, Tensor, Tensor]
+"""Boxes as fractions of the input, scores and labels, with a row for each image. A score of 0 is no box."""
+
+_CONFIDENT = 0.5
+_NEAR_CHANCE = 1.0
+
+
+class Detection(Task):
+    """Targets are each image's boxes: x1, y1, x2, y2, the label (-1 for no box) and a flag."""
+
+    metrics = ("map", "map50")
+    has_loss = False
+
+    @abstractmethod
+    def found(self, outputs: list[Tensor]) -> Found:
+        """After non-maximum suppression."""
+
+    def answers(self, outputs: list[Tensor]) -> Tensor:
+        """The boxes that the model is sure of; or, if it is sure of none, those that it is half as sure of as any."""
+        boxes, scores, labels = self.found(outputs)
+        sure = scores > min(_CONFIDENT, float(scores.max()) / 2)
+        return torch.cat([boxes, labels.where(sure, -1)[..., None], torch.zeros_like(scores)[..., None]], 2)
+
+    def score(self, outputs: list[Tensor], targets: Tensor) -> float:
+        return mean_average_precision(*self.found(outputs), targets, self.metric in ("map50", AGREEMENT))
+
+    def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:
+        return mean_average_precision(*self.found(outputs), targets, only_at_50=True) < _NEAR_CHANCE
+
+    def standard_error(self, outputs: list[Tensor], targets: Tensor) -> float:
+        return self._error_between_folds(outputs, targets, torch.arange(len(targets)))
+
+
+def box_errors(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The squared shifts of the edges, in units of the box's own sides. At 1 the two have little in common."""
+    sides = (theirs[..., 2:] - theirs[..., :2]).clamp_min(0.01)
+    return ((ours - theirs) / torch.cat([sides, sides], -1)).square().sum(-1)

@@ -1,0 +1,76 @@
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from automc.core import InputError
+from automc.data import has_targets
+from automc.models import count_classes, dense_outputs_and_loss, watching
+from automc.tasks._coco import CROWD
+from automc.tasks._detection import Detection, Found, box_errors
+from automc.tasks._task import relative_error
+
+
+class TorchvisionDetection(Detection):
+    """Faster R-CNN and SSD. A file gives their chosen boxes, and a training pass their dense logits and offsets."""
+
+    latency_note = "including decoding and NMS"
+    learns_from_labels = True
+
+    def meet(self, model: nn.Module, inputs: Any) -> None:
+        height, width = inputs.shape[2:]
+        self._pixels, self._classes = torch.tensor([width, height, width, height]), count_classes(model)
+
+    def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
+        if (label := int(targets[..., 4].max())) >= self._classes:
+            raise InputError(f"The data has the label {label}, but the model has {self._classes}, with the background")
+
+    def found(self, outputs: list[Tensor]) -> Found:
+        boxes, scores, labels = outputs
+        return boxes / self._pixels, scores, labels
+
+    def practise(
+        self, model: nn.Module, inputs: Any, targets: Any, features: Collection[str]
+    ) -> tuple[list[Tensor], Tensor | None]:
+        if not has_targets(targets):
+            return super().practise(model, inputs, targets, features)
+        pixels = self._pixels.to(targets.device)
+        usable = (targets[..., 4] > 0) & (targets[..., 5] != CROWD) & (targets[..., 2:4] > targets[..., :2]).all(-1)
+        listed = [
+            {"boxes": rows[kept, :4] * pixels, "labels": rows[kept, 4].long()}
+            for rows, kept in zip(targets, usable, strict=True)
+        ]
+        with watching(model, features) as seen:
+            outputs, loss = dense_outputs_and_loss(model, inputs, listed)
+        return outputs + list(seen.values()), loss
+
+    def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
+        if not outputs[-1].is_floating_point():
+            ours, theirs = self.found(outputs), self.found(original)
+            return _unmatched(ours, theirs) + _unmatched(theirs, ours)
+        stages = [_dense(*outputs[at : at + 2], *original[at : at + 2]) for at in range(0, len(original), 2)]
+        return relative_error(outputs, original) + torch.stack(stages).sum()
+
+    def are_alike(self, found: list[Tensor], wanted: list[Tensor]) -> bool:
+        """Rounding may change the order of boxes, and which of the faint ones are kept."""
+        return bool(self.divergence(found, wanted) < 0.02)
+
+
+def _dense(logits: Tensor, offsets: Tensor, true_logits: Tensor, true_offsets: Tensor) -> Tensor:
+    """For each object that the original sees. Offsets matter only where there is one."""
+    ours, theirs = (F.log_softmax(each.float(), -1) for each in (logits, true_logits))
+    objects = 1 - theirs[..., 0].exp()
+    shifted = (objects * (offsets.float() - true_offsets).square().mean(-1)).sum()
+    return (F.kl_div(ours, theirs, reduction="sum", log_target=True) + shifted) / (objects.sum() + len(logits))
+
+
+def _unmatched(ours: Found, theirs: Found) -> Tensor:
+    """The share of their boxes' squared scores that the likest box of ours does not account for."""
+    missed = torch.zeros(())
+    for boxes, scores, labels, true_boxes, true_scores, true_labels in zip(*ours, *theirs, strict=True):
+        unlike = box_errors(boxes[:, None], true_boxes).tanh().where(labels[:, None] == true_labels, 1.0)
+        errors = (scores[:, None] - true_scores).square() + true_scores.square() * unlike
+        missed += errors.amin(0).minimum(true_scores.square()).sum()
+    return missed / theirs[1].square().sum().clamp_min(1e-3)
