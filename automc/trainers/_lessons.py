@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from automc.data import Split
+from automc.data import Split, take
 
 # The teacher costs up to half as much as the student's step, so its answers for plain examples are remembered.
 # They say so much about each example that a student takes several passes to run out of things to learn from them.
@@ -28,19 +28,28 @@ class Predictor(Protocol):
 @dataclass(frozen=True)
 class Lesson:
     inputs: Any
-    targets: Tensor
+    targets: Any
     taught: list[Tensor] | None
+    size: int
+
+    def parts(self, count: int, device: str) -> Iterator["Lesson"]:
+        """Each has two examples or more, which batch normalisation needs."""
+        for rows in torch.arange(self.size).tensor_split(max(min(count, self.size // 2), 1)):
+            span = slice(int(rows[0]), int(rows[-1]) + 1)
+            nests = (nest if nest is None else take(nest, span) for nest in (self.inputs, self.targets, self.taught))
+            inputs, targets, taught = tree_map_only(Tensor, lambda tensor: tensor.to(device), tuple(nests))
+            yield Lesson(inputs, targets, taught, len(rows))
 
 
 class Teacher:
     """The original model. It answers with its outputs, followed by its feature maps."""
 
-    def __init__(self, model: Predictor, split: Split) -> None:
+    def __init__(self, model: Predictor, split: Split, memory: int = _MEMORY_BYTES) -> None:
         self.model, self.split = model, split
         answers = model.predict(split.batch(torch.arange(1))[0])
-        self.remembers = (
-            len(split) * sum(_kept_as(answer).itemsize * answer.numel() for answer in answers) <= _MEMORY_BYTES
-        )
+        needed = len(split) * sum(_kept_as(answer).itemsize * answer.numel() for answer in answers)
+        self.remembers = needed <= min(memory, _MEMORY_BYTES)
+        self.nbytes = needed * self.remembers
         rows = len(split) * self.remembers
         self._answers = [torch.empty(rows, *answer.shape[1:], dtype=_kept_as(answer)) for answer in answers]
         self._known = torch.zeros(rows, dtype=torch.bool)
@@ -55,7 +64,7 @@ class Teacher:
 
 def _kept_as(answer: Tensor) -> torch.dtype:
     """Feature maps are large. Outputs are not, and a regression's need their digits."""
-    return torch.bfloat16 if answer.ndim > 2 else torch.float32
+    return torch.bfloat16 if answer.ndim > 2 and answer.is_floating_point() else answer.dtype
 
 
 def lessons(
@@ -76,10 +85,10 @@ def lessons(
     """
     example_bytes = sum(tensor.nbytes for tensor in tree_leaves(split.batch(torch.arange(1))[0]))
     batches = min(max(_CHUNK_BYTES // (example_bytes * batch_size), 1), _MOST_BATCHES_IN_A_CHUNK)
-    own = torch.arange(batches * batch_size).view(batches, batch_size)[:, rank::workers]
+    own = torch.arange(batches * batch_size).view(batches, batch_size).tensor_split(workers, 1)[rank]
     remembered = teacher is not None and teacher.remembers
     position = start
-    for rows in _shuffled(len(split), batches * batch_size, seed, start):
+    for rows in _shuffled(split, batches * batch_size, seed, start):
         augmented = bool(split.augmentations) and position // len(split) >= (_PASSES_FROM_MEMORY if remembered else 1)
         augmented &= teacher is None or progress() < _BLENDING_ENDS
         draws = [torch.Generator().manual_seed(seed + position) if augmented else None for _ in range(2)]
@@ -89,10 +98,12 @@ def lessons(
         if teacher and remembered and not augmented:
             taught = teacher.recall(rows[own.flatten()])
         elif teacher:
-            taught = teacher.model.predict(_take(_shown(teacher.split, rows, draws[1])[0], own.flatten()))
+            taught = teacher.model.predict(take(_shown(teacher.split, rows, draws[1])[0], own.flatten()))
         for index, mine in enumerate(own):
             answers = slice(index * len(mine), (index + 1) * len(mine))
-            yield Lesson(split.trimmed(_take(inputs, mine)), targets[mine], taught and _take(taught, answers))
+            yield Lesson(
+                split.trimmed(take(inputs, mine)), take(targets, mine), taught and take(taught, answers), len(mine)
+            )
         position += len(rows)
 
 
@@ -100,17 +111,13 @@ def _shown(split: Split, rows: Tensor, generator: torch.Generator | None) -> tup
     return split.blended(rows, generator) if generator else split.batch(rows)
 
 
-def _take(nest: Any, rows: Tensor | slice) -> Any:
-    return tree_map(lambda tensor: tensor[rows], nest)
-
-
-def _shuffled(examples: int, count: int, seed: int, start: int) -> Iterator[Tensor]:
+def _shuffled(split: Split, count: int, seed: int, start: int) -> Iterator[Tensor]:
     """Rows, `count` at a time, from one shuffled pass after another."""
-    passes, skip = divmod(start, examples)
+    passes, skip = divmod(start, len(split))
     rows = torch.empty(0, dtype=torch.int64)
     while True:
         while len(rows) < count:
-            order = torch.randperm(examples, generator=torch.Generator().manual_seed(seed * 7919 + passes))
+            order = split.shuffled(torch.Generator().manual_seed(seed * 7919 + passes))
             rows, passes, skip = torch.cat([rows, order[skip:]]), passes + 1, 0
         yield rows[:count]
         rows = rows[count:]

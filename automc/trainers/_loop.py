@@ -1,10 +1,9 @@
 """The one training loop. It runs alone, or on every worker of a `torch.distributed` group."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from time import monotonic
 
 import torch
 import torch.distributed as dist
@@ -12,22 +11,16 @@ from torch import Tensor, nn
 
 from automc.core import AutomcError
 from automc.data import Split
-from automc.models import forward
 from automc.tasks import Task
+from automc.trainers._course import Course, Hook, Report, Stint, Validate
 from automc.trainers._distillation import Distillation
 from automc.trainers._lessons import Lesson, Teacher, lessons
+from automc.trainers._norms import batch_norms
 from automc.trainers._optimizers import make_optimizers
+from automc.trainers._own_loop import train_their_way
+from automc.trainers._recompute import recomputing
 
 _WARM_UP = 0.04
-_CURVE_POINTS = 20
-
-
-class Hook(ABC):
-    """How a compression method takes part in training. Every worker has a copy, and they are called alike."""
-
-    @abstractmethod
-    def after_step(self, model: nn.Module, progress: float) -> None:
-        """`progress` rises to exactly 1."""
 
 
 @dataclass(frozen=True)
@@ -39,74 +32,82 @@ class Recipe:
     """Over all workers."""
     distillation: Distillation
     seed: int
-    bfloat16: bool = False
+    half: torch.dtype | None = None
+    """The type for mixed precision."""
     hooks: tuple[Hook, ...] = ()
-
-
-@dataclass(frozen=True)
-class Stint:
-    """Training ends at whichever bound comes first, and the learning rate falls to zero just then."""
-
-    seconds: float
-    examples: float = math.inf
-    start: int = 0
-    """The examples that the model has seen already."""
-
-
-@dataclass(frozen=True)
-class Report:
-    progress: float
-    examples: int
-    seconds: float
-    losses: tuple[tuple[int, float], ...]
+    device: str = "cpu"
+    accumulate: int = 1
+    recompute: bool = False
+    frozen_norms: bool = False
 
 
 def train(
-    model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, stint: Stint
+    model: nn.Module,
+    split: Split,
+    task: Task,
+    teacher: Teacher | None,
+    recipe: Recipe,
+    stint: Stint,
+    validate: Validate | None = None,
 ) -> Iterator[Report]:
-    """Trains `model` in place, and reports now and then. After the last report it is in evaluation mode."""
+    """Trains `model` in place, and reports now and then. It ends on the CPU, in evaluation mode."""
+    course = Course(model, stint, recipe.hooks, len(split), validate)
+    try:
+        model.to(recipe.device).train()
+        if task.own_training:
+            yield from train_their_way(task.own_training, model, split.loader(recipe.batch_size, True), course)
+        else:
+            yield from _steps(model, split, task, teacher, recipe, stint.start, course)
+    finally:
+        model.cpu()
+
+
+def _steps(
+    model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, course: Course
+) -> Iterator[Report]:
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     optimizers = make_optimizers(recipe.optimizer, model, recipe.lr, recipe.weight_decay)
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    torch.manual_seed(recipe.seed + stint.start + rank)
-    model.train()
-    started, seen, progress = monotonic(), 0, 0.0
-    recent: list[float] = []
-    losses: list[tuple[int, float]] = []
-    for lesson in lessons(split, teacher, recipe.batch_size, recipe.seed, stint.start, rank, workers, lambda: progress):  # noqa: B023
+    scaler = torch.amp.GradScaler(recipe.device, enabled=recipe.half == torch.float16)
+    for norm in batch_norms(model) if recipe.frozen_norms else ():
+        norm.eval()
+    torch.manual_seed(recipe.seed + start + rank)
+    for lesson in lessons(
+        split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: course.progress
+    ):
         model.zero_grad()
-        loss = _loss(model, lesson, task, recipe) * len(lesson.targets) / recipe.batch_size
-        loss.backward()
-        seen += recipe.batch_size
-        reached = max(seen / stint.examples, (monotonic() - started) / max(stint.seconds, 1e-3))
+        own = 0.0
+        for part in lesson.parts(recipe.accumulate, recipe.device):
+            loss = _loss(model, part, task, recipe) * part.size / recipe.batch_size
+            scaler.scale(loss).backward()
+            own += loss.item()
         # The first worker's clock counts, so that all take the same steps.
-        total, reached = _sum_over_workers(model, torch.tensor([loss.item(), reached * (rank == 0)])).tolist()
+        extras = torch.tensor([own, course.reached(recipe.batch_size) * (rank == 0)], device=recipe.device)
+        total, reached = _sum_over_workers(model, extras).tolist()
         if not math.isfinite(total):
-            raise AutomcError(f"The loss became {total} after {seen} examples; train.lr={recipe.lr:g} may be too high")
+            raise AutomcError(f"The loss became {total}; train.lr={recipe.lr:g} may be too high")
         for group, rate in rates:
-            group["lr"] = rate * min(reached / _WARM_UP, 1 - progress)
+            group["lr"] = rate * min(reached / _WARM_UP, 1 - course.progress)
         for optimizer in optimizers:
-            optimizer.step()
-        progress = min(reached, 1.0)
-        for hook in recipe.hooks:
-            hook.after_step(model, progress)
-        recent.append(total)
-        if progress == 1 or progress * _CURVE_POINTS >= len(losses) + 1:
-            losses.append((seen, sum(recent) / len(recent)))
-            recent.clear()
-            if progress == 1:
-                model.eval().zero_grad()
-            yield Report(progress, seen, monotonic() - started, tuple(losses))
-        if progress == 1:
+            scaler.step(optimizer)
+        scaler.update()
+        if report := course.after_step(recipe.batch_size, reached, total):
+            yield report
+        if course.progress == 1:
             return
 
 
 def _loss(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -> Tensor:
-    with torch.autocast("cpu", enabled=recipe.bfloat16):
-        answers = forward(model, lesson.inputs, recipe.distillation.features if lesson.taught else ())
-    if lesson.taught is None:
-        return task.loss(answers, lesson.targets)
-    return recipe.distillation.loss(task, answers, lesson.taught, lesson.targets)
+    features = recipe.distillation.features if lesson.taught else ()
+    with (
+        torch.autocast(recipe.device, recipe.half, enabled=recipe.half is not None),
+        recomputing(model) if recipe.recompute else nullcontext(),
+    ):
+        answers, against_targets = task.practise(model, lesson.inputs, lesson.targets, features)
+    if lesson.taught:
+        return recipe.distillation.loss(task, answers, lesson.taught, against_targets)
+    assert against_targets is not None
+    return against_targets
 
 
 def _sum_over_workers(model: nn.Module, extras: Tensor) -> Tensor:

@@ -8,10 +8,12 @@ from torch import nn
 from automc.models import forward
 
 
-def bfloat16_is_faster(model: nn.Module, inputs: Any) -> bool:
-    """Even with the instructions for it, narrow layers can lose more in conversions than they gain."""
+def choose_half(model: nn.Module, inputs: Any, device: str) -> torch.dtype | None:
+    """Even on a CPU with the instructions for bfloat16, narrow layers can lose more in conversions than they gain."""
+    if device == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if not torch.cpu._is_avx512_bf16_supported():
-        return False
+        return None
     model = deepcopy(model).train()
 
     def seconds(bfloat16: bool) -> float:
@@ -22,7 +24,7 @@ def bfloat16_is_faster(model: nn.Module, inputs: Any) -> bool:
         return perf_counter() - start
 
     try:
-        plain, halved = (min(seconds(bfloat16) for _ in range(3)) for bfloat16 in (False, True))
+        plain, halved = (min(seconds(bfloat16) for _ in range(2)) for bfloat16 in (False, True))
     except RuntimeError:  # Some operators have no bfloat16 kernel.
-        return False
-    return halved < 0.9 * plain
+        return None
+    return torch.bfloat16 if halved < 0.9 * plain else None

@@ -31,6 +31,7 @@ from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.util.placement_group import PlacementGroup
 
 from automc.core import AutomcError, InputError
+from automc.trainers._workers import Workers
 
 T = TypeVar("T")
 
@@ -44,19 +45,23 @@ _TRAIN_ENVIRONMENT = {
 }
 
 
-def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int) -> T:
+def run_on_ray_train(work: Callable[[], T], workers: Workers) -> T:
     """Run `work` on every worker, with `torch.distributed` initialised, and return rank 0's value.
 
     The caller should reserve no CPU itself.
     """
-    resources = {"CPU": cpus_per_worker}
-    _check_room(workers, resources)
+    # Ray would wait for nodes that may never come.
+    if (room := room_for(workers)) < workers.count:
+        each = " and ".join(f"{amount} {name}" for name, amount in workers.resources.items())
+        raise InputError(
+            f"train.workers asks for {workers.count} with {each} each, but the cluster has room for {room}."
+        )
     _release_abandoned_cores()
 
     def train() -> bytes | None:
         try:
-            torch.set_num_threads(cpus_per_worker)
-            _join_process_group()
+            torch.set_num_threads(workers.cpus)
+            _join_process_group("cpu:gloo,cuda:nccl" if workers.gpus else "gloo")
             value = work()
             # Train refuses to return tensors.
             return cloudpickle.dumps(value) if ray.train.get_context().get_world_rank() == 0 else None
@@ -67,7 +72,9 @@ def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int) 
     trainer = _Trainer(
         train,
         torch_config=_OwnProcessGroup(),
-        scaling_config=ScalingConfig(num_workers=workers, resources_per_worker=resources),
+        scaling_config=ScalingConfig(
+            num_workers=workers.count, use_gpu=bool(workers.gpus), resources_per_worker=workers.resources
+        ),
         run_config=RunConfig(
             name="train",
             # Train insists on storage, though nothing is checkpointed through it.
@@ -85,20 +92,10 @@ def run_on_ray_train(work: Callable[[], T], workers: int, cpus_per_worker: int) 
         raise AutomcError(str(error)) from error
 
 
-def _check_room(workers: int, resources: dict[str, int]) -> None:
-    """Ray would wait for nodes that may never come."""
-    context = ray.get_runtime_context()
-    held = context.get_assigned_resources() if context.get_task_id() else {}
-    room = 0
-    for node in ray.nodes():
-        if node["Alive"]:
-            own = held if node["NodeID"] == context.get_node_id() else {}
-            room += min(
-                int((node["Resources"].get(name, 0) - own.get(name, 0)) // amount) for name, amount in resources.items()
-            )
-    if room < workers:
-        each = " and ".join(f"{amount} {name}" for name, amount in resources.items())
-        raise InputError(f"train.workers asks for {workers} with {each} each, but the cluster has room for {room}.")
+def room_for(workers: Workers) -> int:
+    """How many such workers the cluster's live nodes could hold."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return sum(min(int(node.get(name, 0) // amount) for name, amount in workers.resources.items()) for node in nodes)
 
 
 def _release_abandoned_cores() -> None:
@@ -112,7 +109,7 @@ def _release_abandoned_cores() -> None:
                 ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
 
 
-def _join_process_group() -> None:
+def _join_process_group(backend: str) -> None:
     """As Train's torch backend does, but listening on the node's address alone, which may be loopback."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -121,7 +118,8 @@ def _join_process_group() -> None:
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    dist.init_process_group("gloo", store=_store(address, rank, size), rank=rank, world_size=size)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    dist.init_process_group(backend, store=_store(address, rank, size), rank=rank, world_size=size)
 
 
 def _store(address: str, rank: int, size: int) -> dist.Store:

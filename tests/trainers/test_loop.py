@@ -39,7 +39,9 @@ def plain_net():
 @pytest.mark.parametrize(("optimizer", "bfloat16"), [*((name, False) for name in LEARNING_RATES), ("muon", True)])
 def test_every_optimizer_learns_and_stops_at_the_number_of_examples(optimizer, bfloat16):
     model, split = plain_net(), split_of(256)
-    recipe = replace(RECIPE, optimizer=optimizer, lr=0.03 if "adam" in optimizer else 0.1, bfloat16=bfloat16)
+    recipe = replace(
+        RECIPE, optimizer=optimizer, lr=0.03 if "adam" in optimizer else 0.1, half=torch.bfloat16 if bfloat16 else None
+    )
     *_, report = train(model, split, task, None, recipe, Stint(600, examples=3200))
     assert (report.examples, report.progress, model.training) == (3200, 1, False)
     assert task.score([model(images(256))], split.targets) > 85
@@ -93,6 +95,51 @@ def test_a_diverging_loss_is_an_error_that_names_the_rate():
 def test_muon_is_chosen_for_convolutions_and_not_for_wide_linear_layers():
     assert choose_optimizer(nn.Conv2d(64, 64, 3), 64 * 64 * 9 * 256, 64) == "muon"
     assert choose_optimizer(nn.Linear(512, 512), 512 * 512, 64) == "adamw"
+
+
+def test_a_batch_in_parts_and_recomputed_activations_change_nothing():
+    def trained(model, **settings):
+        recipe = replace(RECIPE, optimizer="sgd", lr=0.1, **settings)
+        list(train(model, split_of(64), task, None, recipe, Stint(1e9, 128)))
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(plain_net(), accumulate=5), trained(plain_net()))
+    calls, model = [], built(nets.ResNet)
+    model.late[0].b[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    found, wanted = trained(model, recompute=True), trained(built(nets.ResNet))
+    assert len(calls) == 2 * 4
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize(
+    ("rules", "epochs", "kept"),
+    [
+        ({"score": 60}, 3, 3),
+        ({"patience": 2}, 5, 3),
+        ({"patience": 9}, 6, 6),
+        ({"patience": 2, "direction": -1}, 3, 1),
+        ({"score": 99}, 6, None),
+    ],
+)
+def test_stop_rules_combine_and_patience_keeps_the_best_epoch(rules, epochs, kept):
+    scores, weights, model = iter([10, 50, 70, 20, 30, 80]), [], plain_net()
+
+    def validate(model):
+        assert not model.training
+        weights.append(model[0].weight.clone())
+        return next(scores)
+
+    *_, report = train(model, split_of(64), task, None, RECIPE, Stint(1e9, 6 * 64, **rules), validate)
+    assert (report.examples, report.progress) == (64 * epochs, 1)
+    assert [seen for seen, _ in report.scores] == [64 * (at + 1) for at in range(len(weights))]
+    assert kept is None or torch.equal(model[0].weight, weights[kept - 1])
+
+
+def test_each_epoch_ends_in_a_checkpoint_from_which_the_schedule_goes_on(monkeypatch):
+    monkeypatch.setattr("automc.trainers._course._CHECKPOINT_SECONDS", (0, 1e9))
+    reports = train(plain_net(), split_of(64), task, None, RECIPE, Stint(1e9, 256, progress=0.2, checkpoints=True))
+    saved = [(report.examples, report.progress) for report in reports if report.weights]
+    assert saved == [(64, pytest.approx(0.4)), (128, pytest.approx(0.6)), (192, pytest.approx(0.8))]
 
 
 def trained_weights():

@@ -15,6 +15,7 @@ from ray import tune
 
 from automc.core import AutomcError
 from automc.engine._cluster import connect
+from automc.trainers import Workers
 from automc.trainers._ray_train import run_on_ray_train
 from tests.namespaces import add_interface, attempts_to_leave, isolated, listeners
 
@@ -29,7 +30,7 @@ def all_reduce():
         dist.all_reduce(total)
         return total, {"rank": dist.get_rank(), "threads": torch.get_num_threads(), "listeners": listeners()}
 
-    total, seen = run_on_ray_train(work, workers=2, cpus_per_worker=1)
+    total, seen = run_on_ray_train(work, Workers(2, 1))
     return seen | {"values": total.unique().tolist(), "elements": len(total)}
 
 
@@ -37,11 +38,11 @@ def fail():
     def work():
         raise ValueError(f"{dist.get_world_size()} worker, {torch.get_num_threads()} threads")
 
-    return run_on_ray_train(work, workers=1, cpus_per_worker=2)
+    return run_on_ray_train(work, Workers(1, 2))
 
 
 def ask_too_much():
-    return run_on_ray_train(dist.get_rank, workers=3, cpus_per_worker=1)
+    return run_on_ray_train(dist.get_rank, Workers(3, 1))
 
 
 CASES = {case.__name__: case for case in (ask_too_much, fail, all_reduce)}
@@ -60,7 +61,7 @@ class Trial(tune.Trainable):
 
 
 def kill_a_caller():
-    caller = ray.remote(num_cpus=0)(lambda: run_on_ray_train(lambda: time.sleep(600), 1, 2)).remote()
+    caller = ray.remote(num_cpus=0)(lambda: run_on_ray_train(lambda: time.sleep(600), Workers(1, 2))).remote()
     while ray.available_resources().get("CPU"):
         assert not ray.wait([caller], timeout=0.1)[0], ray.get(caller)
     ray.cancel(caller, force=True)
@@ -69,7 +70,7 @@ def kill_a_caller():
 def main():
     add_interface()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    with connect(None) as cluster:
+    with connect(None) as scratch:
         # The trials then need the cores that this run held.
         kill_a_caller()
         results = tune.Tuner(
@@ -77,7 +78,7 @@ def main():
             param_space={"case": tune.grid_search(list(CASES))},
             tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=1),
             run_config=tune.RunConfig(
-                storage_path=str(cluster.scratch),
+                storage_path=str(scratch),
                 verbose=0,
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
