@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from automc.controllers import Controller
 from automc.core import AutomcError, InputError, Metrics, Summary
+from automc.core import CustomTask as Task
 
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["AutomcError", "Controller", "InputError", "Metrics", "export", "load", "search"]
+__all__ = ["AutomcError", "Controller", "InputError", "Metrics", "Task", "export", "load", "search"]
 
 
 def search(
@@ -21,19 +22,21 @@ def search(
     model: "nn.Module | None" = None,
     data: Mapping[str, Any] | None = None,
     reward: Callable[[Metrics, Metrics], float] | None = None,
+    task: Task | type[Task] | None = None,
 ) -> Summary:
     """Runs or resumes a search. The result has `status`, `baseline`, `best` and `front`.
 
-    `model`, `data` (datasets or loaders, under "train", "validation" and "test") and `reward(candidate, baseline)`
-    take the place of the config's. Bad input raises `InputError`; a goal that is not met is `status == "unmet"`.
+    `model`, `data` (datasets or loaders, under "train", "validation" and "test"), `reward(candidate, baseline)` and
+    `task` take the place of the config's. Bad input raises `InputError`; an unmet goal is `status == "unmet"`.
     """
     started = monotonic()
     from automc.config import load_config
 
     loaded = load_config(config if isinstance(config, Mapping) else Path(config))
+    from automc.core import Given
     from automc.engine import run_search
 
-    return run_search(loaded, started, model, data, reward)
+    return run_search(loaded, started, Given(model, data, reward, task))
 
 
 def load(path: str | PathLike[str], model: "nn.Module | None" = None, *, trust_code: bool = False) -> "nn.Module":
@@ -49,6 +52,8 @@ def load(path: str | PathLike[str], model: "nn.Module | None" = None, *, trust_c
 
 def export(model: "nn.Module", path: str | PathLike[str], *, calibration: Any = None) -> None:
     """Writes a model from `load`, perhaps trained further, as an ONNX file with the same bits and sparsity.
+
+    A `path` that ends in `.tflite` gets a file for LiteRT instead.
 
     The ranges of int8 activations are those found in the search, or else are measured on `calibration`, a batch of
     inputs. Pass one after any training that is more than a polish.

@@ -28,18 +28,21 @@ def depth_of(config: str) -> int:
     return load_config(HERE / f"{config}.yaml").model.args["depth"]
 
 
-def run(folder: Path, command: str, config: str, arguments: list[str], out: Path, cache: Path | None = None) -> Any:
-    """Returns summary.json, with what `_watch` saw as `usage`. Without a `cache`, automc starts from a cold one."""
+def data_settings(folder: Path, config: str) -> list[str]:
     paths = {
         "model.weights": folder / f"weights/cifar_resnet{depth_of(config)}.th",
         "data.train": folder / "data/cifar10/train-*.parquet",
         "data.validation": folder / "data/cifar10/validation.parquet",
         "data.test": folder / "data/cifar10/test.parquet",
-        "output": out,
     }
+    return [f"{key}={json.dumps(str(path))}" for key, path in paths.items()]
+
+
+def run(folder: Path, command: str, config: str, arguments: list[str], out: Path, cache: Path | None = None) -> Any:
+    """Returns summary.json, with what `_watch` saw as `usage`. Without a `cache`, automc starts from a cold one."""
     record = out.with_name(f"{out.name}.json")
     if not record.exists():
-        settings = [f"{key}={json.dumps(str(path))}" for key, path in paths.items()]
+        settings = [*data_settings(folder, config), f"output={json.dumps(str(out))}"]
         process = psutil.Popen(
             [sys.executable, "-m", "automc", command, HERE / f"{config}.yaml", *settings, *arguments],
             env=os.environ | {"AUTOMC_CACHE": str(cache or out.with_name(f"{out.name}.cache"))},

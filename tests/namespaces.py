@@ -3,11 +3,12 @@
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -30,11 +31,17 @@ class Node:
     """The cluster's, for `cluster.address`."""
     pid: int
     environment: dict
+    core: int | None = None
+    peer: "Node | None" = None
 
     def run(self, argv, *, cwd=None, env=None, **kwargs):
         """`subprocess.run` on this node. `env` adds to the node's environment."""
         enter = ["nsenter", f"--target={self.pid}", "--net", "--pid", "--mount", f"--wd={cwd or Path.cwd()}"]
+        enter += [] if self.core is None else ["taskset", "-c", str(self.core)]
         return subprocess.run([*enter, *map(str, argv)], env=self.environment | (env or {}), **kwargs)
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
 
     def check(self, *argv):
         done = self.run(argv, capture_output=True, text=True, timeout=180)
@@ -42,8 +49,8 @@ class Node:
 
 
 @contextmanager
-def two_nodes(tmp_path):
-    """Start two one-CPU Ray nodes joined by a veth pair, and yield the head.
+def two_nodes(tmp_path, cores=(None, None)):
+    """Start two one-CPU Ray nodes joined by a veth pair, and yield the head. Its `peer` has the resource `device`.
 
     Each has its own processes, home and temporary folder. Only the head sees what is in `tmp_path`.
     """
@@ -59,7 +66,7 @@ def two_nodes(tmp_path):
             # The head sends one report even when they are disabled, unless it has nowhere to send it.
             "RAY_USAGE_STATS_REPORT_URL": "",
         }
-        head, worker = (Node(f"{HEAD}:{_PORT}", stack.enter_context(_machine()), environment) for _ in range(2))
+        head, worker = (Node(f"{HEAD}:{_PORT}", stack.enter_context(_machine()), environment, core) for core in cores)
 
         link = f"ip link add name wire netns {head.pid} type veth peer name wire netns {worker.pid}"
         subprocess.run(isolated(link.split()), check=True)
@@ -79,8 +86,8 @@ def two_nodes(tmp_path):
             "--object-store-memory=500000000",
         ]
         head.check(*start, f"--node-ip-address={HEAD}", "--head", f"--port={_PORT}", "--include-dashboard=false")
-        worker.check(*start, f"--node-ip-address={WORKER}", f"--address={head.address}")
-        yield head
+        worker.check(*start, f"--node-ip-address={WORKER}", f"--address={head.address}", '--resources={"device": 1}')
+        yield replace(head, peer=worker)
 
 
 @contextmanager

@@ -8,9 +8,11 @@ from automc.config._yaml import format_yaml
 
 
 def dump_config(config: Config) -> str:
-    """YAML with every default and path spelled out. It loads back to an equal config, but for credentials."""
+    """YAML with defaults and paths spelled out. It loads back to an equal config, but for credentials."""
     document = config.model_dump()
     document["space"] = document["space"] or "none"
+    # What is left out of `data.image` depends on the task and on the model.
+    document["data"]["image"] = config.data.image.model_dump(exclude_unset=True)
     for name in OBJECTIVES:
         if document["goal"][name] is None:
             del document["goal"][name]

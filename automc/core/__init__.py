@@ -4,6 +4,7 @@ from automc.core._artifact import OPSET, Artifact, Checkpoint, Form, Manifest, S
 from automc.core._custom_task import CustomTask
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
 from automc.core._errors import AutomcError, InputError
+from automc.core._given import Given
 from automc.core._inspection import Inspection, LayerFacts
 from automc.core._json import from_json, to_json
 from automc.core._metrics import Cost, Metrics, Verdict
@@ -28,6 +29,7 @@ __all__ = [
     "Entry",
     "Fidelity",
     "Form",
+    "Given",
     "InputError",
     "Inspection",
     "LayerFacts",

@@ -12,7 +12,7 @@ from automc.engine._survey import Survey
 from automc.search_spaces import Knob
 
 # Where the first proposals lie, as multiples of the aim's damage.
-_FIRST_PROPOSALS = (1.0, 0.0, 0.5, 0.25, 1.5)
+FIRST_PROPOSALS = (1.0, 0.0, 0.5, 0.25, 1.5)
 _FEWEST_OPEN_BITS, _OPEN_REGRET = 3, 0.01
 
 
@@ -27,7 +27,14 @@ class Aim:
         self._core_seconds, self._slack = core_seconds, slack
         self._forecast = Forecast(survey, standings)
         self._points = self._forecast.points()
-        self.point = self._forecast.choose(map(Candidate, self._points), core_seconds).point
+        # What needs no training, such as int8 alone, is in hand already, and so is not worth aiming at.
+        untrained = [
+            trial
+            for trial in standings.attempts
+            if trial.origin == "solver" and trial.met and not trial.estimate and not standings.is_foreign(trial)
+        ]
+        in_hand = max((trial for trial in untrained if not trial.examples), key=standings.rank, default=None)
+        self.point = self._forecast.choose(map(Candidate, self._points), core_seconds, in_hand).point
         self.cost = survey.costs(self.point, self._goal.costs[0])
         self._exchange_rate = self._measure_exchange_rate()
         self._settled = self._settled_bits()
@@ -49,17 +56,12 @@ class Aim:
         )
         return (aimed,) if knob.name in self._settled else tuple(useful)
 
-    def first_proposals(self) -> list[Point]:
-        """The aim, quantization alone, and points on either side."""
-        menu, damage = self._survey.menu, self._forecast.damage
-        return [
-            self.point
-            if multiple == 1
-            else menu.fullest(int8=True)
-            if multiple == 0
-            else min(self._points, key=lambda point: abs(damage(point) - multiple * damage(self.point)))
-            for multiple in _FIRST_PROPOSALS
-        ]
+    def proposal(self, multiple: float) -> Point:
+        """The solver's point with this multiple of the aim's damage. 0 is quantization alone."""
+        damage = self._forecast.damage
+        if multiple in (0, 1):
+            return self.point if multiple else self._survey.menu.fullest(int8=True)
+        return min(self._points, key=lambda point: abs(damage(point) - multiple * damage(self.point)))
 
     def space(self, hyperparameters: tuple[Choice | Range, ...], defaults: Point) -> Space:
         knobs = [replace(knob, options=self._open(knob)) for knob in self._survey.menu.knobs]

@@ -4,6 +4,7 @@ from time import time
 
 from automc.core import Policy, Trial
 from automc.engine._orders import Order, Outcome, Placement
+from automc.engine._resuming import resumed_order
 from automc.engine._schedule import Schedule
 
 
@@ -14,20 +15,26 @@ class Applier:
         best = self._ledger.best
         # A larger budget goes on training the model that the last one gave.
         self._parent = best if best and best.number else None
-        self._epochs, seen = schedule.config.train.epochs, self._parent.examples if self._parent else 0
-        if self._epochs != "auto":
-            self._epochs -= seen / len(schedule.survey.workload.subject.train)
-        self._done = self._parent is not None and self._epochs != "auto" and self._epochs <= 0
+        epochs = self._epochs_after(self._parent.examples if self._parent else 0)
+        self._done = self._parent is not None and epochs is not None and epochs <= 0
+
+    def _epochs_after(self, examples: int) -> float | None:
+        epochs = self._schedule.config.train.epochs
+        return None if epochs == "auto" else epochs - examples / len(self._schedule.survey.workload.subject.train)
 
     def finished(self) -> bool:
-        return self._done
+        return self._done and not self._ledger.checkpoint
 
     def next_order(self) -> Order:
         self._done, ledger, parent = True, self._ledger, self._parent
+        if ledger.checkpoint:
+            epochs = self._epochs_after(ledger.checkpoint.trial.examples)
+            return resumed_order(self._schedule, self._placement, True, epochs)
+        epochs = self._epochs_after(parent.examples if parent else 0)
         trial = Trial(
             ledger.new_number(),
             "stopped",
-            "repaired" if self._epochs == 0 else "long",
+            "repaired" if epochs == 0 else "long",
             self._policy,
             origin="applied",
             parent=parent.number if parent else None,
@@ -35,7 +42,6 @@ class Applier:
             examples=parent.examples if parent else 0,
         )
         left = self._schedule.seconds_left() - self._schedule.overhead(self._placement)[1]
-        epochs = None if self._epochs == "auto" else self._epochs
         return Order(trial, ledger.artifact(parent) if parent else None, left, epochs, time() + left)
 
     def promising(self, trial: Trial) -> bool:

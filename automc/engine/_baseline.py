@@ -7,13 +7,14 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
-from automc.core import AutomcError, InputError, Metrics
+from automc.core import AutomcError, Form, InputError, Metrics
 from automc.engine._inputs import Inputs
-from automc.engine._workload import Baseline, Subject
+from automc.engine._targets import why_only_imitation
+from automc.engine._workload import Baseline
 from automc.graph import count_macs, count_params
-from automc.models import forward, has_weights
+from automc.models import answer, has_weights, is_detector
 from automc.reward import Goal
-from automc.runtimes import Session, export_float, serialise, time_in_turn
+from automc.runtimes import Session, Stopwatch, export_float, open_file, serialise, tflite_of
 
 _TIMING_SECONDS = 0.5
 
@@ -23,36 +24,38 @@ class Measured:
     baseline: Baseline
     graph: ModelProto
     goal: Goal
+    standard_error: float
+    """0 where it is unknown."""
+    hardware: str
     warnings: tuple[str, ...]
 
 
-def measure_baseline(inputs: Inputs) -> Measured:
-    config, subject, task = inputs.config, inputs.subject, inputs.task
-    graph, free_batch = _export(subject, config.target.batch_size)
-    file = serialise(graph)
-    cores = torch.get_num_threads()
+def measure_baseline(inputs: Inputs, stopwatch: Stopwatch) -> Measured:
+    config, subject, task, target = inputs.config, inputs.subject, inputs.task, inputs.config.target
+    graph, form = _export(inputs)
+    file, cores = serialise(graph), torch.get_num_threads()
+    runner = open_file(file, target, cores)
     started = perf_counter()
-    outputs = subject.validation.answered_by(Session(file, cores).predict)
+    score, outputs = task.assess(runner.predict, subject.validation)
     seconds_per_example = (perf_counter() - started) * cores / len(subject.validation)
-    score = task.score(outputs, subject.validation.targets)
 
     pretrained = _is_trained(inputs, outputs, score)
-    if not pretrained and not subject.train.labelled:
-        raise InputError("The model is untrained, and the training data has no labels to learn from")
+    if not pretrained and (reason := why_only_imitation(task, subject)):
+        raise InputError(f"{reason}, and the model is untrained: there is nothing to learn from")
     if not pretrained and config.train.epochs == 0 and not config.pretrain:
         raise InputError("The model is untrained, and train.epochs=0 would leave it so")
-    session = Session(file, config.target.threads)
-    (latency,) = time_in_turn([(session, subject.inputs(config.target.batch_size))], _TIMING_SECONDS)
-    metrics = Metrics(
-        score, latency, count_macs(subject.model, subject.inputs(2)), count_params(subject.model), len(file)
-    )
-    goal = Goal(config.goal, metrics, inputs.reward)
+    (timing,) = stopwatch.in_turn([(file, subject.timed(target.batch_size))], _TIMING_SECONDS)
+    macs, size = count_macs(subject.model, subject.timed(2)), len(tflite_of(file, target) or file)
+    metrics = Metrics(score, timing.ms, macs, count_params(subject.model), size)
+    goal = Goal(config.goal, metrics, inputs.reward, task.higher_is_better, task.out_of_100)
     try:
         goal.judge(metrics)
     except AutomcError as error:
         raise InputError(str(error)) from error
-    baseline = Baseline(file, free_batch, outputs, pretrained, seconds_per_example)
-    return Measured(baseline, graph, goal, _warnings(inputs, pretrained, score))
+    baseline = Baseline(file, form, score, outputs, pretrained, seconds_per_example)
+    error_of_score = task.standard_error(outputs, subject.validation.targets)
+    warnings = _warnings(inputs, pretrained, goal, error_of_score)
+    return Measured(baseline, graph, goal, error_of_score, stopwatch.hardware(), warnings)
 
 
 def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
@@ -77,25 +80,26 @@ def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
     return True
 
 
-def _export(subject: Subject, batch_size: int) -> tuple[ModelProto, bool]:
+def _export(inputs: Inputs) -> tuple[ModelProto, Form]:
     """With a free batch axis, if the file then still computes what the model does."""
+    subject, target = inputs.subject, inputs.config.target
     # Unlike a sample's, these texts differ in length.
-    check = subject.train.batch(torch.arange(batch_size + 2) % len(subject.train))[0]
+    check = subject.train.batch(torch.arange(target.batch_size + 2) % len(subject.train))[0]
     with torch.no_grad():
-        wanted = forward(subject.model, check)
-    for free_batch in (True, False):
+        wanted = answer(subject.model, check)
+    for free_batch in (False,) if is_detector(subject.model) else (True, False):
         try:
-            graph = export_float(subject.model, subject.inputs(batch_size), free_batch)
-            for found, output in zip(Session(serialise(graph)).predict(check), wanted, strict=True):
-                if found.shape != output.shape or not (found - output).abs().max() <= 0.01 * output.abs().max():
-                    raise ValueError("the file's outputs differ from the model's")
-            return graph, free_batch
+            form = Form(free_batch, inputs.data.free_axes, target.opset)
+            graph = export_float(subject.model, subject.timed(target.batch_size), form)
+            if not inputs.task.are_alike(Session(serialise(graph)).predict(check), wanted):
+                raise ValueError("the file's outputs differ from the model's")
+            return graph, form
         except Exception as error:  # The exporter and the runtime have many kinds of their own.
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
     raise InputError(f"The model cannot be exported to ONNX: {cause}")
 
 
-def _warnings(inputs: Inputs, pretrained: bool, score: float) -> tuple[str, ...]:
+def _warnings(inputs: Inputs, pretrained: bool, goal: Goal, error: float) -> tuple[str, ...]:
     warnings = list(inputs.warnings)
     if pretrained and inputs.data.default_split and not (inputs.trained_here or inputs.config.data.unlabelled):
         warnings.append(
@@ -103,10 +107,11 @@ def _warnings(inputs: Inputs, pretrained: bool, score: float) -> tuple[str, ...]
             "Its scores are then too high; set data.validation."
         )
     examples, allowed = len(inputs.subject.validation), inputs.config.goal.max_drop
-    error = inputs.task.standard_error(score, examples)
+    if goal.minimized and not goal.out_of_100 and "max_drop" not in inputs.config.goal.model_fields_set:
+        warnings.append(f"goal.max_drop is 1, in the units of {inputs.task.metric}. Set it, if that is too much.")
     if pretrained and allowed is not None and error > allowed:
         warnings.append(
-            f"The validation set's standard error, {error:.2f} points on {examples} examples, exceeds "
+            f"The validation set's standard error, {error:.3g} on {examples} examples, exceeds "
             f"goal.max_drop ({allowed:g}). Whether the goal is met is then partly luck; use a larger validation set."
         )
     return tuple(warnings)

@@ -1,21 +1,21 @@
 """One trial: prune and repair, fine-tune, quantize and export, score and time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from time import monotonic, time
 
 from torch import Tensor, nn
 
-from automc.core import Artifact, AutomcError, Metrics, Policy, Scheme, Surgery, Trial
-from automc.data import spread_rows
+from automc.core import Artifact, AutomcError, Checkpoint, Metrics, Policy, Scheme, Surgery, Trial
+from automc.data import spread_rows, take
 from automc.engine._fine_tune import FineTuner
 from automc.engine._orders import Order, Outcome, Placement
 from automc.engine._workload import Subject, Workload, scheme_of, shaping
 from automc.graph import analyse, count_macs, count_params, operate
 from automc.models import save_weights
 from automc.policies import Pruner, Ranking, Shipment, bake, restore
-from automc.runtimes import Session, hardware, time_beside
+from automc.runtimes import Runner, Stopwatch, open_file, tflite_of
 
 _CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
@@ -24,15 +24,16 @@ _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
 class Bench:
     """Lives as long as its worker, so that what trials have in common is computed once."""
 
-    def __init__(self, workload: Workload, placement: Placement) -> None:
-        self._workload, self._threads = workload, placement.threads
+    def __init__(
+        self,
+        workload: Workload,
+        placement: Placement,
+        stopwatch: Stopwatch,
+        fetch: Callable[[], Workload] | None = None,
+    ) -> None:
+        self._workload, self._threads, self._stopwatch = workload, placement.threads, stopwatch
         self._config = workload.config
-        self._tuner = FineTuner(workload, placement)
-        target = self._config.target
-        self._references = [
-            (Session(file, target.threads), workload.subject.inputs(target.batch_size))
-            for file in (workload.baseline.file, workload.int8)
-        ]
+        self._tuner = FineTuner(workload, placement, fetch)
         self._last_pruner: tuple[str, Pruner, dict[str, Ranking]] | None = None
 
     def attempt(self, order: Order) -> Iterator[Outcome]:
@@ -46,35 +47,40 @@ class Bench:
             yield Outcome(replace(order.trial, status="failed", error=cause, seconds=monotonic() - started), final=True)
 
     def _run(self, order: Order) -> Iterator[Outcome]:
-        trial, deadline = (
-            replace(order.trial, hardware=hardware()),
-            monotonic() + min(order.seconds, order.latest - time()),
-        )
+        trial = replace(order.trial, hardware=self._workload.hardware)
+        deadline = monotonic() + min(order.seconds, order.latest - time())
         subject = self._workload.variant(trial.policy.overrides)
         model, surgery = self._prune(subject, order)
         if trial.fidelity != "repaired":
-            before = trial
-            for report in self._tuner.run(replace(subject, model=model), surgery, order, deadline):
-                trial = replace(
-                    before,
-                    examples=before.examples + report.examples,
-                    throughput=report.examples / report.seconds / self._tuner.cores,
-                    losses=report.losses,
-                )
-                if report.progress < 1:
-                    yield Outcome(trial)
+            for outcome in self._fine_tune(model, surgery, replace(order, trial=trial), deadline):
+                trial = outcome.trial
+                if not outcome.final:
+                    yield outcome
         artifact, plain = self._export(subject, model, surgery, trial)
-        trial = self._time(subject, plain, artifact.onnx, trial)
-        session = Session(artifact.onnx, self._threads)
-        if trial.fidelity == "repaired" and len(subject.validation) > 1.5 * self._workload.estimate_size:
-            rows = spread_rows(subject.validation, self._workload.estimate_size)
-            estimate = self._score(subject, session, trial, rows)
+        trial = self._time(subject, plain, artifact, trial)
+        runner, size = open_file(artifact.onnx, self._config.target, self._threads), self._workload.estimate_size
+        if trial.fidelity == "repaired" and self._workload.task.can_estimate and len(subject.validation) > 1.5 * size:
+            estimate = self._score(subject, runner, trial, spread_rows(subject.validation, size))
             yield Outcome(estimate)
             # Repaired trials differ by less than two sets of examples do, so all keep the divergence of the same set.
-            trial = replace(self._score(subject, session, trial), divergence=estimate.divergence)
+            trial = replace(self._score(subject, runner, trial), divergence=estimate.divergence)
         else:
-            trial = self._score(subject, session, trial)
+            trial = self._score(subject, runner, trial)
         yield Outcome(trial, artifact, final=True)
+
+    def _fine_tune(self, model: nn.Module, surgery: Surgery, order: Order, deadline: float) -> Iterator[Outcome]:
+        manifest = replace(self._workload.manifest(order.trial.policy.overrides), surgery=surgery)
+        for report in self._tuner.run(model, surgery, order, deadline - monotonic()):
+            trial = replace(
+                order.trial,
+                examples=order.trial.examples + report.examples,
+                throughput=report.examples / report.seconds / self._tuner.cores,
+                losses=report.losses,
+                scores=report.scores,
+            )
+            left = deadline - monotonic()
+            checkpoint = Checkpoint(trial, manifest, report.weights, report.progress, left) if report.weights else None
+            yield Outcome(trial, final=report.progress == 1, can_stop=self._tuner.can_stop, checkpoint=checkpoint)
 
     def _prune(self, subject: Subject, order: Order) -> tuple[nn.Module, Surgery]:
         policy, model, done = order.trial.policy, subject.model, Surgery()
@@ -103,41 +109,48 @@ class Bench:
 
     def _export(self, subject: Subject, model: nn.Module, surgery: Surgery, trial: Trial) -> tuple[Artifact, nn.Module]:
         """Also returns the model without its quantizers."""
-        workload, example = self._workload, subject.inputs(self._config.target.batch_size)
-        shipment = Shipment(model, trial.policy, example, workload.baseline.free_batch)
+        workload, target = self._workload, self._config.target
+        shipment = Shipment(model, trial.policy, subject.timed(target.batch_size), workload.baseline.form)
         sample = subject.inputs(min(_CALIBRATION_EXAMPLES[trial.fidelity], 2 * workload.sample_size))
         ranges = shipment.calibrate(sample, self._threads)
         manifest = replace(workload.manifest(trial.policy.overrides), surgery=surgery, activation_ranges=ranges)
-        artifact = Artifact(shipment.file(ranges), save_weights(model), trial.policy, manifest, workload.tokenizer)
+        file, weights = shipment.file(ranges), save_weights(model)
+        artifact = Artifact(file, weights, trial.policy, manifest, workload.tokenizer, tflite_of(file, target))
         return artifact, shipment.model
 
-    def _time(self, subject: Subject, model: nn.Module, file: bytes, trial: Trial) -> Trial:
-        target = self._config.target
-        timed = Session(file, target.threads), subject.inputs(target.batch_size)
+    def _time(self, subject: Subject, model: nn.Module, artifact: Artifact, trial: Trial) -> Trial:
+        workload, batch_size, seconds = self._workload, self._config.target.batch_size, _TIMING_SECONDS[trial.fidelity]
         # Other trials slow float code more than int8 code, so the int8 part of a file is measured against its like.
         share = len(trial.policy.int8) / max(len(trial.policy.layers), 1)
-        (baseline, int8), seconds = self._references, _TIMING_SECONDS[trial.fidelity]
-        baseline_ms, latency_ms = time_beside(baseline, timed, seconds * (1 - share))
-        if share:
-            int8_ms, own_ms = time_beside(int8, timed, seconds * share)
-            by_int8 = baseline_ms / self._workload.int8_speedup * own_ms / int8_ms
+        references = [((workload.baseline.file, workload.subject.timed(batch_size)), seconds * (1 - share))]
+        references += [((workload.int8, workload.subject.timed(batch_size)), seconds * share)] if share else []
+        (baseline_ms, latency_ms), *others = self._stopwatch.beside(
+            (artifact.onnx, subject.timed(batch_size)), references
+        )
+        for int8_ms, own_ms in others:
+            by_int8 = baseline_ms / workload.int8_speedup * own_ms / int8_ms
             latency_ms = latency_ms ** (1 - share) * by_int8**share
-        metrics = Metrics(0.0, latency_ms, count_macs(model, subject.inputs(2)), count_params(model), len(file))
+        size = len(artifact.tflite or artifact.onnx)
+        metrics = Metrics(0.0, latency_ms, count_macs(model, subject.timed(2)), count_params(model), size)
         return replace(trial, metrics=metrics, baseline_latency_ms=baseline_ms)
 
-    def _score(self, subject: Subject, session: Session, trial: Trial, rows: Tensor | None = None) -> Trial:
+    def _score(self, subject: Subject, runner: Runner, trial: Trial, rows: Tensor | None = None) -> Trial:
         assert trial.metrics
-        task, baseline, targets = self._workload.task, self._workload.baseline, subject.validation.targets
-        outputs, original = subject.validation.answered_by(session.predict, rows), baseline.outputs
-        if not all(output.isfinite().all() for output in outputs):
-            raise AutomcError("The exported file's outputs hold NaN or infinity")
+        task, baseline = self._workload.task, self._workload.baseline
+
+        def predict(inputs: object) -> list[Tensor]:
+            outputs = runner.predict(inputs)
+            if not all(output.isfinite().all() for output in outputs):
+                raise AutomcError("The exported file's outputs hold NaN or infinity")
+            return outputs
+
         if rows is None:
-            score = task.score(outputs, targets)
+            (score, outputs), original = task.assess(predict, subject.validation), baseline.outputs
         else:
             # The same examples are hard for both models, so the difference is steadier than the score.
-            original = [output[rows] for output in original]
-            lost = task.score(original, targets[rows]) - task.score(outputs, targets[rows])
-            score = task.score(baseline.outputs, targets) - lost
+            outputs, original = subject.validation.answered_by(predict, rows), take(baseline.outputs, rows)
+            targets = take(subject.validation.targets, rows)
+            score = baseline.score - task.score(original, targets) + task.score(outputs, targets)
         divergence = max(float(task.divergence(outputs, original)), 0.0) if baseline.pretrained else None
         metrics = replace(trial.metrics, score=score)
         return replace(trial, status="completed", metrics=metrics, divergence=divergence, estimate=rows is not None)

@@ -4,43 +4,47 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from automc.core import Trial, to_json
-from automc.data import Split
+from automc.data import Split, take
 from automc.engine._ledger import Ledger
 from automc.engine._standings import BASELINE
 from automc.engine._workload import Workload, shaping, sized
-from automc.runtimes import Session, hardware, time_in_turn
+from automc.runtimes import Runner, Stopwatch, open_file
 
 _REPORTING_SECONDS = 3.0
+_MOST_RUNNERS = 8
 
 
-def time_again(workload: Workload, ledger: Ledger, seconds: float) -> None:
-    trials, target = _with_the_baseline(ledger, ledger.front), workload.config.target
+def time_again(workload: Workload, ledger: Ledger, stopwatch: Stopwatch, seconds: float) -> None:
+    trials, batch_size = _with_the_baseline(ledger, ledger.front), workload.config.target.batch_size
     files = [
-        (
-            Session(ledger.file(trial), target.threads),
-            sized(workload.subject.train, trial.policy.overrides).sample(target.batch_size)[0],
-        )
-        for trial in trials
+        (ledger.file(trial), workload.subject.resized(trial.policy.overrides).timed(batch_size)) for trial in trials
     ]
-    times = time_in_turn(files, seconds)
+    timings = stopwatch.in_turn(files, seconds)
     # Files that differ only in their weights take the same time, and noise must not choose between them.
     shapes = [
         (to_json(replace(trial.policy, overrides={})), json.dumps(shaping(trial.policy.overrides))) for trial in trials
     ]
-    alike = [min(time for time, other in zip(times, shapes, strict=True) if other == shape) for shape in shapes]
+    alike = [
+        min((timing for timing, other in zip(timings, shapes, strict=True) if other == shape), key=lambda each: each.ms)
+        for shape in shapes
+    ]
     ledger.amend(
         *(
             replace(
                 trial,
-                metrics=replace(trial.metrics, latency_ms=time),
-                baseline_latency_ms=alike[0],
-                hardware=hardware(),
+                metrics=replace(trial.metrics, latency_ms=timing.ms),
+                baseline_latency_ms=alike[0].ms,
+                speedup_range=None if timing is alike[0] else timing.speedup_range,
+                hardware=workload.hardware,
             )
-            for trial, time in zip(trials, alike, strict=True)
+            for trial, timing in zip(trials, alike, strict=True)
             if trial.metrics
         )
     )
@@ -57,11 +61,17 @@ def score_on_test(workload: Workload, ledger: Ledger, test: Split, cores: int) -
                 trial.number in needed
                 or seconds < ledger.clock.left() + 0.05 * ledger.clock.budget - _REPORTING_SECONDS
             ):
-                # One thread for each share of the rows scales better than several for each small batch.
-                answer = partial(sized(test, trial.policy.overrides).answered_by, Session(ledger.file(trial)).predict)
-                parts = pool.map(answer, torch.arange(len(test)).chunk(cores))
-                outputs = [torch.cat(output) for output in zip(*parts, strict=True)]
-                ledger.test_scores[trial.number] = workload.task.score(outputs, test.targets)
+                # A runner for each share of the rows scales better than several threads for each small batch.
+                file, count = ledger.file(trial), min(cores, _MOST_RUNNERS)
+                runners = [open_file(file, workload.config.target, cores // count) for _ in range(count)]
+                split = sized(test, trial.policy.overrides)
+                ledger.test_scores[trial.number] = workload.task.assess(partial(_shared_out, pool, runners), split)[0]
+
+
+def _shared_out(pool: ThreadPoolExecutor, runners: list[Runner], inputs: Any) -> list[Tensor]:
+    shares = torch.arange(len(tree_leaves(inputs)[0])).chunk(len(runners))
+    parts = pool.map(lambda runner, rows: runner.predict(take(inputs, rows)), runners, shares)
+    return [torch.cat(output) for output in zip(*parts, strict=True)]
 
 
 def _with_the_baseline(ledger: Ledger, trials: list[Trial]) -> list[Trial]:

@@ -6,22 +6,24 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray._common.network_utils import parse_address
-from ray._private import services
+from ray._private import services, state
 from ray.exceptions import AuthenticationError
 
 from automc.core import QUIET_ENVIRONMENT, InputError
 from automc.engine._cluster_private import private_ray
 from automc.engine._cluster_scope import environment, temporary_folder
+from automc.engine._placement import Node
 
 _ANSWER_SECONDS = 5
+_RELEASE_SECONDS = 5
 
 _TUNE_ENVIRONMENT = {
     # The trial log is the record, so Tune's own logs and snapshots would only cost time.
@@ -36,16 +38,12 @@ _TUNE_ENVIRONMENT = {
 }
 
 
-@dataclass(frozen=True)
-class Cluster:
-    node_cpus: tuple[int, ...]
-    scratch: Path
-    """A folder on this machine for Tune's `storage_path`. It is removed on exit."""
-
-
 @contextmanager
-def connect(address: str | None) -> Iterator[Cluster]:
-    """Join the cluster at `address`, or start a private Ray. If Ray is already connected, use that and leave it."""
+def connect(address: str | None) -> Iterator[Path]:
+    """Join the cluster at `address`, or start a private Ray. If Ray is already connected, use that and leave it.
+
+    Yields a folder on this machine for Tune's `storage_path`, which is removed on exit.
+    """
     with ExitStack() as stack:
         scratch = stack.enter_context(temporary_folder())
         stack.enter_context(environment(_TUNE_ENVIRONMENT))
@@ -59,11 +57,28 @@ def connect(address: str | None) -> Iterator[Cluster]:
             else:
                 stack.enter_context(_join(address))
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        cpus = tuple(int(node.get("CPU", 0)) for node in nodes)
         # A custom searcher otherwise gets one pending trial, and its actors start one after another.
-        stack.enter_context(environment({"TUNE_MAX_PENDING_TRIALS_PG": str(max(1, sum(cpus)))}))
-        yield Cluster(cpus, scratch)
+        cpus = sum(node.cpus for node in live_nodes())
+        stack.enter_context(environment({"TUNE_MAX_PENDING_TRIALS_PG": str(max(1, cpus))}))
+        yield scratch
+
+
+def live_nodes() -> list[Node]:
+    return [_node(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+
+
+def free_nodes() -> list[Node]:
+    """What other jobs leave free. The workers of this search's last phase take a moment to go."""
+    whole, end = sum(node.cpus for node in live_nodes()), time.monotonic() + _RELEASE_SECONDS
+    while True:
+        free = [_node(resources) for resources in state.available_resources_per_node().values()]
+        if sum(node.cpus for node in free) >= whole or time.monotonic() > end:
+            return free
+        time.sleep(0.1)
+
+
+def _node(resources: dict[str, float]) -> Node:
+    return Node(*(int(resources.get(name, 0)) for name in ("CPU", "GPU", "memory")))
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from automc.core import (
     Verdict,
     to_json,
 )
-from automc.engine._aim import Aim
+from automc.engine._aim import FIRST_PROPOSALS, Aim
 from automc.engine._hyperparameters import acts_before_training, defaults
 from automc.engine._orders import Order, Outcome, Placement
 from automc.engine._schedule import ACTOR_START_SECONDS, Schedule
@@ -57,23 +57,26 @@ class Explorer:
         self._slack = _SLACK
         self._exhausted = False
         self._aim = self._take_aim()
-        self._first = [("earlier run", self._point_of(policy)) for policy in earlier]
-        self._first += [("solver", point | defaults(self._joint)) for point in self._aim.first_proposals()]
+        self._earlier = [self._point_of(policy) for policy in earlier]
+        # Each is placed only when its turn comes, by an aim that those before it have corrected.
+        self._multiples = list(FIRST_PROPOSALS)
         self._study: Study | None = None
         space = Space(self._training, defaults(self._training), lambda _: 0.0)
         self._tuning = self._training and self._new_study(space, self._judge_training, self._history("short"))
 
     def finished(self) -> bool:
         seconds = [trial.seconds for trial in self._history(self._fidelity)[-9:]]
-        out_of_time = not self._schedule.may_explore_for(median(seconds or [0.0]))
+        out_of_time = not self._schedule.may_explore_for(median(seconds or [0.1]), self._placement.parallel)
         trials = self._schedule.trials_left() - len(self._running.keys() - {BASELINE})
         return self._exhausted or out_of_time or trials <= self._schedule.trials_for_the_finish
 
     def next_order(self) -> Order | None:
         if BASELINE not in self._standings.trials:
             return None if self._running else self._order("baseline", self._fidelity, defaults(self._joint))
-        while self._first:
-            origin, point = self._first.pop(0)
+        while self._earlier or self._multiples:
+            origin = "earlier run" if self._earlier else "solver"
+            point = self._earlier.pop(0) if self._earlier else self._aim.proposal(self._multiples.pop(0))
+            point = defaults(self._joint) | point
             if to_json(self._policy(point)) not in self._known:
                 return self._order(origin, self._fidelity, point)
         return self._short_fine_tune() or self._proposal()
@@ -83,17 +86,18 @@ class Explorer:
             best = self._ledger.best
             return (
                 trial.origin == "earlier run"
-                or (trial.origin == "solver" and self._standings.drop(trial) < _FRONT_DROP)
+                or (trial.origin == "solver" and self._standings.drop(trial) < _FRONT_DROP * self._standings.goal.point)
                 or not best
                 or self._standings.rank(trial) > self._standings.rank(best)
             )
-        at = len(trial.losses) - 1
+        if (at := len(trial.losses) - 1) < 6:
+            return True
         others = [
             other.losses[at][1]
             for other in self._history("short")
             if len(other.losses) > at and _methods(other) == _methods(trial)
         ]
-        return at < 6 or len(others) < 3 or trial.losses[at][1] < _HOPELESS * median(others)
+        return len(others) < 3 or trial.losses[at][1] < _HOPELESS * median(others)
 
     def learn(self, outcome: Outcome) -> None:
         del self._running[outcome.trial.number]
@@ -116,8 +120,8 @@ class Explorer:
         aim = self._take_aim()
         if abs(log(aim.cost / self._aim.cost)) > 0.03:
             self._aim, self._study = aim, None
-            if not self._first:
-                self._first.append(("solver", aim.point | defaults(self._joint)))
+            if 1.0 not in self._multiples:
+                self._multiples.append(1.0)
 
     def best_hyperparameters(self) -> Point:
         """Those of the best fine-tune so far, for the long one."""
@@ -129,7 +133,12 @@ class Explorer:
         return max(tuned, key=lambda trial: self._judge_training(trial).reward).policy.overrides
 
     def _history(self, fidelity: Fidelity) -> list[Trial]:
-        return [trial for trial in self._standings.trials.values() if trial.fidelity == fidelity]
+        standings = self._standings
+        return [
+            trial
+            for trial in standings.trials.values()
+            if trial.fidelity == fidelity and not standings.is_foreign(trial)
+        ]
 
     def _take_aim(self) -> Aim:
         schedule = self._schedule
@@ -149,10 +158,14 @@ class Explorer:
 
     def _judge_training(self, trial: Trial) -> Verdict:
         """The share of its loss that a fine-tune won back, so that different policies compare."""
-        repaired = self._known[to_json(self._policy(trial.point, self._joint))]
+        repaired = self._known.get(to_json(self._policy(trial.point, self._joint)))
+        if repaired is None or repaired.metrics is None:
+            return Verdict(0.0, {})
         if self._standings.imitates:
             return Verdict(1 - (trial.divergence or 0.0) / max(repaired.divergence or 0.0, LEAST_DIVERGENCE), {})
-        return Verdict(1 - self._standings.drop(trial) / max(self._standings.drop(repaired), 0.1), {})
+        return Verdict(
+            1 - self._standings.drop(trial) / max(self._standings.drop(repaired), self._standings.goal.point / 10), {}
+        )
 
     def _proposal(self) -> Order | None:
         while not self._exhausted:

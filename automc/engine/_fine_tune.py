@@ -2,93 +2,124 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from automc.core import Surgery
-from automc.data import Split
 from automc.engine._orders import Order, Placement
-from automc.engine._workload import Subject, Workload
+from automc.engine._recipes import device_of, recipe_of, stint_of, validator
+from automc.engine._workload import Workload
+from automc.models import forward, load_weights, save_weights
 from automc.policies import training_hooks
 from automc.runtimes import Session
-from automc.tasks import Task
-from automc.trainers import (
-    Distillation,
-    Recipe,
-    Report,
-    Stint,
-    Teacher,
-    bfloat16_is_faster,
-    default_rate,
-    run_on_ray_train,
-    train,
-)
+from automc.trainers import Distillation, Report, Teacher, Workers, choose_half, reports_from_workers, train
 
 # However late it is, a trial takes a few steps.
 _LEAST_SECONDS = 0.5
+# PyTorch is slower than the runtime that scored the baseline.
+_VALIDATION_TO_SCORING = 2.0
 
 
 class FineTuner:
-    def __init__(self, workload: Workload, placement: Placement) -> None:
-        self._workload, self._placement = workload, placement
+    def __init__(self, workload: Workload, placement: Placement, fetch: Callable[[], Workload] | None = None) -> None:
+        """`fetch` gives the workload on another node."""
+        self._workload, self._placement, self._fetch = workload, placement, fetch
         self.cores = placement.threads * max(placement.train_workers, 1)
+        self.can_stop = not placement.train_workers and not workload.task.own_training
+        """Whether training pauses at each report."""
+        self._device = device_of(workload.config) if placement.gpus else "cpu"
         self._teacher: Teacher | None = None
-        self._bfloat16: bool | None = None
+        self._halves: list[torch.dtype | None] = []
 
-    def run(self, subject: Subject, surgery: Surgery, order: Order, deadline: float) -> Iterator[Report]:
-        """Trains the subject's model in place, until `deadline` on the monotonic clock at the latest."""
-        workload, overrides = self._workload, order.trial.policy.overrides
-        recipe = self._recipe(subject, surgery, overrides)
-        teacher = workload.teacher if workload.config.fixed(overrides).methods.distill else None
-        examples = order.epochs * len(subject.train) if order.epochs else math.inf
-        stint = Stint(max(deadline - time.monotonic(), _LEAST_SECONDS), examples, order.trial.examples)
-        if self._placement.train_workers:
-            taught = (teacher, workload.subject.train) if teacher else None
-            work = partial(
-                _on_a_worker, subject.model, subject.train, workload.task, taught, recipe, stint, time.time()
-            )
-            weights, report = run_on_ray_train(work, self._placement.train_workers, self._placement.threads)
-            subject.model.load_state_dict(weights)
-            yield report
+    def run(self, model: nn.Module, surgery: Surgery, order: Order, seconds: float) -> Iterator[Report]:
+        """Trains the model in place."""
+        placement = self._placement
+        if not placement.train_workers:
+            yield from self._train(model, surgery, order, seconds)
             return
-        if teacher and self._teacher is None:
-            self._teacher = Teacher(Session(teacher, self._placement.threads), workload.subject.train)
-        yield from train(subject.model, subject.train, workload.task, self._teacher if teacher else None, recipe, stint)
-
-    def _recipe(self, subject: Subject, surgery: Surgery, overrides: Mapping[str, Any]) -> Recipe:
-        config = self._workload.config.fixed(overrides)
-        settings = config.train
-        batch_size = max(settings.batch_size, self._placement.train_workers)
-        optimizer = self._workload.optimizer if settings.optimizer == "auto" else settings.optimizer
-        if self._bfloat16 is None:
-            self._bfloat16 = bfloat16_is_faster(subject.model, subject.inputs(batch_size))
-        lr = settings.lr or default_rate(optimizer) * self._workload.gentleness
-        kept = {
-            module: surgery.kept.get(f"{layer}.weight", {}).get(0) for module, layer in self._workload.features.items()
-        }
-        distillation = Distillation(config.methods.temperature, kept)
-        hooks = training_hooks(subject.model)
-        return Recipe(
-            optimizer, lr, settings.weight_decay, batch_size, distillation, config.seed, self._bfloat16, hooks
+        assert self._fetch
+        alone = replace(placement, train_workers=0)
+        work = partial(
+            _on_a_worker, self._fetch, alone, model, surgery, replace(order, parent=None), time.time() + seconds
         )
+        for report in reports_from_workers(
+            work, Workers(placement.train_workers, placement.threads, int(placement.gpus))
+        ):
+            if report.progress == 1:
+                load_weights(model, report.weights)
+            yield report
+
+    def _train(
+        self, model: nn.Module, surgery: Surgery, order: Order, seconds: float, workers: int = 1
+    ) -> Iterator[Report]:
+        workload, overrides, device = self._workload, order.trial.policy.overrides, self._device
+        config, subject, task = workload.config.fixed(overrides), workload.subject.resized(overrides), workload.task
+        end = time.monotonic() + seconds
+        recipe = recipe_of(config, workload.optimizer, workload.gentleness)
+        if not self._halves and not task.own_training:
+            part = recipe.batch_size // workers // recipe.accumulate
+            self._halves.append(
+                choose_half(model, subject.inputs(min(max(part, 2), workload.sample_size // 2 + 2)), device)
+            )
+        kept = {module: surgery.kept.get(f"{layer}.weight", {}).get(0) for module, layer in workload.features.items()}
+        recipe = replace(
+            recipe,
+            batch_size=max(recipe.batch_size, workers),
+            distillation=Distillation(config.methods.temperature, kept),
+            half=next(iter(self._halves), None),
+            hooks=training_hooks(model),
+            device=device,
+            frozen_norms=workload.frozen_norms and config.methods.distill,
+        )
+        teacher = self._the_teacher() if config.methods.distill else None
+        scoring = len(subject.validation) * workload.baseline.seconds_per_example / self._placement.threads
+        examples = order.epochs * len(subject.train) if order.epochs else math.inf
+        stint = replace(
+            stint_of(
+                config, task, max(end - time.monotonic(), _LEAST_SECONDS), examples, _VALIDATION_TO_SCORING * scoring
+            ),
+            start=order.trial.examples,
+            progress=order.progress,
+            checkpoints=order.trial.fidelity == "long",
+        )
+        return train(model, subject.train, task, teacher, recipe, stint, validator(task, subject.validation, device))
+
+    def _the_teacher(self) -> Teacher | None:
+        workload = self._workload
+        if workload.teacher and self._teacher is None:
+            on_a_gpu = self._device != "cpu"
+            model = (
+                _OnDevice(workload, self._device) if on_a_gpu else Session(workload.teacher, self._placement.threads)
+            )
+            self._teacher = Teacher(model, workload.subject.train, workload.memory)
+        return self._teacher
+
+
+class _OnDevice:
+    """The original, as a teacher that keeps up with a student on a GPU."""
+
+    def __init__(self, workload: Workload, device: str) -> None:
+        self._model, self._features = deepcopy(workload.subject.model).to(device), workload.features
+        self._device = device
+
+    @torch.no_grad()
+    def predict(self, inputs: Any) -> list[Tensor]:
+        moved = tree_map(lambda tensor: tensor.to(self._device), inputs)
+        return [output.cpu() for output in forward(self._model, moved, self._features)]
 
 
 def _on_a_worker(
-    model: nn.Module,
-    split: Split,
-    task: Task,
-    taught: tuple[bytes, Split] | None,
-    recipe: Recipe,
-    stint: Stint,
-    sent: float,
-) -> tuple[dict[str, Tensor], Report]:
-    teacher = Teacher(Session(taught[0], torch.get_num_threads()), taught[1]) if taught else None
-    # Starting the workers has used some of the time.
-    seconds = min(max(stint.seconds - (time.time() - sent), _LEAST_SECONDS), stint.seconds)
-    *_, report = train(model, split, task, teacher, recipe, replace(stint, seconds=seconds))
-    return model.state_dict(), report
+    fetch: Callable[[], Workload], placement: Placement, model: nn.Module, surgery: Surgery, order: Order, end: float
+) -> Iterator[Report]:
+    tuner = FineTuner(fetch(), replace(placement, threads=torch.get_num_threads()))
+    # Starting the workers has used some of the time. Nodes' clocks may disagree, so the order bounds it too.
+    seconds = min(end - time.time(), order.seconds)
+    for report in tuner._train(model, surgery, order, seconds, torch.distributed.get_world_size()):
+        yield replace(report, weights=save_weights(model)) if report.progress == 1 else report

@@ -8,6 +8,7 @@ from time import time
 from automc.core import Artifact, Point, Trial
 from automc.engine._forecast import Candidate, Forecast
 from automc.engine._orders import Order, Outcome, Placement
+from automc.engine._resuming import resumed_order
 from automc.engine._schedule import Schedule
 from automc.engine._workload import shaping
 
@@ -25,19 +26,27 @@ class Finisher:
         self._latest: tuple[Trial, Artifact] | None = None
         goal = self._standings.goal
         aims = schedule.survey.menu.knobs and (goal.custom or goal.config.max_drop is not None)
-        affordable = int(self._seconds_left() / (_OVERHEADS_IN_A_ROUND * sum(schedule.overhead(placement))))
+        pending = self._ledger.checkpoint
+        seconds = self._seconds_left() - (pending.seconds_left if pending else 0.0)
+        affordable = int(seconds / (_OVERHEADS_IN_A_ROUND * sum(schedule.overhead(placement))))
         rounds = min(max(affordable, 1) if aims else 1, schedule.trials_for_the_finish, schedule.trials_left())
+        if pending:
+            rounds = max(min(rounds, affordable, len(_SHARES) - 1, schedule.trials_left() - 1), 0)
         self._rounds_left = int(rounds)
 
     def _seconds_left(self) -> float:
         return self._schedule.seconds_left() - self._spare_seconds
 
     def finished(self) -> bool:
-        return self._rounds_left <= 0 or self._schedule.seconds_left() < 1.2 * sum(
-            self._schedule.overhead(self._placement)
-        )
+        schedule = self._schedule
+        if self._ledger.checkpoint and schedule.trials_left() > 0:
+            return False
+        too_late = schedule.seconds_left() < 1.2 * sum(schedule.overhead(self._placement))
+        return self._rounds_left <= 0 or schedule.trials_left() <= 0 or too_late
 
     def next_order(self) -> Order:
+        if self._ledger.checkpoint:
+            return resumed_order(self._schedule, self._placement, not self._rounds_left and not self._spare_seconds > 1)
         before, after = self._schedule.overhead(self._placement)
         left = max(self._seconds_left(), 1.2 * (before + after))
         seconds = left * _SHARES[self._rounds_left] - after

@@ -16,13 +16,9 @@ from automc.search_spaces import Recovery, solve
 _OUTCOMES = [NormalDist().inv_cdf((index + 0.5) / 9) for index in range(9)]
 _DIVERGENCE_DOUBT, _LATENCY_DOUBT, _BYTES_DOUBT = 0.12, 0.02, 0.005
 # A training step takes this many times as long as scoring, and shrinks more slowly than its MACs do.
-_TRAINING_TO_SCORING, _TIME_POWER = 4.5, 0.7
+TRAINING_TO_SCORING, _TIME_POWER = 4.5, 0.7
+_RECENT = 100
 _PASSES_WORTH, _PASSES_WORTH_AUGMENTED = 4, 16
-
-
-def _possible(score: float) -> float:
-    """A user's reward may take a score's root or logarithm."""
-    return min(max(score, 0.1), 100.0)
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,9 @@ class Forecast:
     def __init__(self, survey: Survey, standings: Standings) -> None:
         self._survey, self._standings, self._goal = survey, standings, standings.goal
         self._names = [knob.name for knob in survey.menu.knobs]
-        scored = [trial for trial in standings.attempts if trial.divergence is not None]
+        scored = [
+            trial for trial in standings.attempts if trial.divergence is not None and not standings.is_foreign(trial)
+        ]
         repaired = [trial for trial in scored if trial.fidelity == "repaired"]
         self._repaired = {self._key(trial.point): trial for trial in repaired}
         self._damage = survey.damage.fitted([(trial.point, trial.divergence or 0.0) for trial in repaired])
@@ -49,7 +47,11 @@ class Forecast:
         )
         self._scales: dict[Cost, float] = {
             cost: median(
-                [getattr(standings.metrics(trial), cost) / survey.costs(trial.point, cost) for trial in scored] or [1.0]
+                [
+                    getattr(standings.metrics(trial), cost) / survey.costs(trial.point, cost)
+                    for trial in scored[-_RECENT:]
+                ]
+                or [1.0]
             )
             for cost in ("latency_ms", "size_bytes")
         }
@@ -58,7 +60,7 @@ class Forecast:
             for trial in sorted(trained, key=lambda trial: trial.seconds)[-2:]
             if trial.throughput
         ]
-        self._speed = fmean(speeds or [1 / (_TRAINING_TO_SCORING * survey.workload.baseline.seconds_per_example)])
+        self._speed = fmean(speeds or [1 / (TRAINING_TO_SCORING * survey.workload.baseline.seconds_per_example)])
 
     def damage(self, point: Point) -> float:
         """The divergence after repair: measured if it has been, else predicted."""
@@ -105,7 +107,7 @@ class Forecast:
         examples = core_seconds * self._speed / self._work(point) + self._inherited(candidate)
         drop = standings.toll(self._recovery(self.damage(point) if damage is None else damage, self._fresh(examples)))
         # A child answers much as its parent does, so it keeps its bad luck. Good luck would not count.
-        return _possible(self._goal.baseline.score - drop + (min(standings.luck(parent), 0.0) if parent else 0.0))
+        return self._goal.score_after(drop - (min(standings.luck(parent), 0.0) if parent else 0.0))
 
     def _metrics(self, candidate: Candidate, core_seconds: float) -> Metrics:
         point, score, standings = candidate.point, self.score(candidate, core_seconds), self._standings
@@ -127,17 +129,17 @@ class Forecast:
             verdicts = [self._goal.judge(self._worse(likely, deviations)) for deviations in _OUTCOMES]
             gains = [max(verdict.reward - incumbent.reward, 0.0) * verdict.met * incumbent.met for verdict in verdicts]
             miss, reward = fmean(verdict.miss for verdict in verdicts), fmean(verdict.reward for verdict in verdicts)
-            return fmean(gains), -miss, reward, likely.score
+            return fmean(gains), -miss, reward, -self._goal.drop(likely.score)
 
         return max(candidates, key=worth)
 
     def _worse(self, metrics: Metrics, deviations: float) -> Metrics:
-        drop = self._goal.baseline.score - metrics.score
+        drop = self._goal.drop(metrics.score)
         # The closer a model is to the original, the fewer answers are left to chance.
         chance = min(self._standings.standard_error / 2, sqrt(max(drop, 0.0) * self._standings.standard_error))
         return replace(
             metrics,
-            score=_possible(metrics.score - deviations * hypot(chance, _DIVERGENCE_DOUBT * drop)),
+            score=self._goal.score_after(drop + deviations * hypot(chance, _DIVERGENCE_DOUBT * drop)),
             latency_ms=metrics.latency_ms * (1 + deviations * _LATENCY_DOUBT),
             size_bytes=round(metrics.size_bytes * (1 + deviations * _BYTES_DOUBT)),
         )

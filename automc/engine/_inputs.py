@@ -1,6 +1,6 @@
 """Loads the user's model, data and reward, and refuses what cannot work."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,20 +10,24 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from automc.config import Config, DataConfig, code_digest, function_digest, load_code
-from automc.core import Choice, InputError
+from automc.config import Config, DataConfig, load_code
+from automc.core import Choice, Given, InputError
 from automc.data import Data, Split, load_data
-from automc.engine._targets import choose_task, with_targets
+from automc.engine._identity import identity_of
+from automc.engine._shapes import with_timed_shapes
+from automc.engine._targets import choose_task, load_custom_task, with_targets
 from automc.engine._workload import Subject
 from automc.models import (
     as_built,
     build_model,
+    count_classes,
     forward,
     image_settings,
+    input_side,
+    is_detector,
     load_source,
     load_tokenizer,
     load_weights_file,
-    weights_digest,
 )
 from automc.reward import Reward
 from automc.runtimes import ONNX_SIZE_LIMIT
@@ -46,39 +50,40 @@ class Inputs:
     """Whether `pretrain` has been done."""
 
 
-def load_inputs(
-    config: Config, model: nn.Module | None, data: Mapping[str, Any] | None, reward: Reward | None
-) -> Inputs:
+def load_inputs(config: Config, given: Given = Given()) -> Inputs:
+    reward = given.reward
     if reward is not None:
         config = config.model_copy(update={"goal": config.goal.with_custom_reward()})
     elif config.goal.reward:
         reward = load_code(config.goal.reward, "goal.reward")
     if reward is not None and not callable(reward):
         raise InputError(f"The reward must be a function of (candidate, baseline), not a {type(reward).__name__}")
-    reference = config.model.source if config.model and model is None else None
-    task, model = choose_task(config), _load_model(config, model)
-    image_defaults = {}
+    custom = load_custom_task(config, given.task)
+    reference = config.model.source if config.model and given.model is None else None
+    model = _load_model(config, given.model)
+    task = choose_task(config, model, custom)
+    image_defaults = {"size": input_side(model), "channels": 3} if is_detector(model) else {}
     if reference and config.model:
-        image_defaults = image_settings(config.model, model)
+        image_defaults |= image_settings(config.model, model)
         config = config.model_copy(update={"model": as_built(config.model, model)})
     tokenizer = load_tokenizer(config.model, model, config.data.max_length) if config.data.text else None
-    loaded = _load_data(
-        config,
-        partial(
-            load_data,
-            seed=config.seed,
-            given=data,
-            task=config.task,
-            image_defaults=image_defaults,
-            tokenizer=tokenizer,
-        ),
+    load = partial(
+        load_data,
+        seed=config.seed,
+        given=given.data,
+        task="custom" if custom else config.task,
+        image_defaults=image_defaults,
+        tokenizer=tokenizer,
+        outputs=count_classes(model) if is_detector(model) else None,
+        custom=custom,
     )
-    subject = _in_a_layout_that_works(Subject(model, loaded.train, loaded.validation), loaded.warnings)
-    subject, loaded = with_targets(config, task, subject, loaded)
+    data = _load_data(config, load)
+    subject = _in_a_layout_that_works(Subject(model, data.train, data.validation), data.warnings)
+    subject, data = with_targets(config, task, with_timed_shapes(config, subject, data), data)
     source = load_source(reference) if reference else None
-    identity = _identity(config, reference, model, loaded, reward)
+    identity = identity_of(config, reference, model, data, reward, custom)
     return Inputs(
-        config, task, subject, source, loaded, reward, identity, loaded.warnings, tokenizer.file() if tokenizer else b""
+        config, task, subject, source, data, reward, identity, data.warnings, tokenizer.file() if tokenizer else b""
     )
 
 
@@ -134,22 +139,3 @@ def _in_a_layout_that_works(subject: Subject, hints: tuple[str, ...]) -> Subject
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
     shapes = ", ".join(f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tree_leaves(inputs))
     raise InputError("\n".join([f"The model cannot take a batch of the data, {shapes}: {cause}", *hints[:1]]))
-
-
-def _identity(
-    config: Config, source: str | None, model: nn.Module, data: Data, reward: Reward | None
-) -> dict[str, str]:
-    values = {
-        **{key: getattr(config, key) for key in ("seed", "task", "metric", "pretrain")},
-        **{f"goal.{key}": value for key, value in config.goal.model_dump(exclude={"reward"}).items()},
-        **{f"target.{key}": value for key, value in config.target.model_dump().items()},
-        **{f"methods.{key}": value for key, value in config.methods.model_dump().items()},
-        **{f"train.{key}": value for key, value in config.train.model_dump(exclude={"workers", "backend"}).items()},
-        **{f"space.{key}": value for key, value in (config.space.model_dump() if config.space else {}).items()},
-        **{dimension.name: dimension for dimension in config.hyperparameters()},
-        "model.source": source and code_digest(source),
-        "model.weights": weights_digest(model),
-        "data": data.digest,
-        "goal.reward": code_digest(config.goal.reward) if config.goal.reward else reward and function_digest(reward),
-    }
-    return {key: str(value) for key, value in values.items()}

@@ -4,14 +4,20 @@ from automc.config import Config
 from automc.core import FLOAT_BITS, Inspection, LayerFacts
 from automc.engine._baseline import measure_baseline
 from automc.engine._inputs import load_inputs
+from automc.engine._phases import reaching_the_target
 from automc.engine._survey import find_menu
-from automc.runtimes import Kernel, hardware, time_kernels
+from automc.runtimes import Kernel, Stopwatch
 from automc.search_spaces import DENSE, Menu, excluded_layers
 
 
 def inspect(config: Config) -> Inspection:
-    inputs = load_inputs(config, None, None, None)
-    measured = measure_baseline(inputs)
+    with reaching_the_target(config, uses_cluster=config.target.resource is not None) as stopwatch:
+        return _inspect(config, stopwatch)
+
+
+def _inspect(config: Config, stopwatch: Stopwatch) -> Inspection:
+    inputs = load_inputs(config)
+    measured = measure_baseline(inputs, stopwatch)
     menu = find_menu(inputs, measured)
     structure = menu.structure
     kernels = {
@@ -20,7 +26,7 @@ def inspect(config: Config) -> Inspection:
         for int8 in (False, True)
     }
     distinct = list(dict.fromkeys(kernels.values()))
-    times = dict(zip(distinct, time_kernels(distinct, config.target.batch_size, config.target.threads), strict=True))
+    times = dict(zip(distinct, stopwatch.kernels(distinct), strict=True))
     options = {(knob.layer, knob.kind): knob.options for knob in menu.knobs if knob.kind != "width"}
     widths = {knob.group: knob.options for knob in menu.knobs if knob.group}
     blocks = {layer: knob.block for knob in menu.knobs if knob.block for layer in structure.blocks[knob.block].layers}
@@ -48,7 +54,9 @@ def inspect(config: Config) -> Inspection:
         )
 
     layers = tuple(map(facts, structure.layers))
-    return Inspection(inputs.task.metric, hardware(), measured.goal.baseline, layers, menu.left_out, measured.warnings)
+    return Inspection(
+        inputs.task.metric, measured.hardware, measured.goal.baseline, layers, menu.left_out, measured.warnings
+    )
 
 
 def _why_whole(name: str, config: Config, menu: Menu) -> str:

@@ -1,10 +1,11 @@
 """Records each trial in the log, and keeps all that derives from the log current."""
 
+import re
 from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
-from automc.core import Artifact, AutomcError, Entry, Summary, Trial, TrialCounts
+from automc.core import Artifact, AutomcError, Checkpoint, Entry, Summary, Trial, TrialCounts
 from automc.engine._clock import Clock
 from automc.engine._standings import BASELINE, Standings
 from automc.reward import describe
@@ -34,9 +35,17 @@ class Ledger:
         self.test_scores: dict[int, float] = {}
         self._folder, self._mlflow, self._progress = folder, mlflow, progress
         standings.add(*folder.trials())
-        self._last_number = max(standings.trials, default=BASELINE)
+        self.checkpoint = folder.checkpoint()
+        """That of a long fine-tune which has not ended in a model."""
+        logged = self.checkpoint and standings.trials.get(self.checkpoint.trial.number)
+        if logged and logged.metrics:
+            self.checkpoint = None
+        self._last_number = max(
+            [BASELINE, *standings.trials, *([self.checkpoint.trial.number] if self.checkpoint else [])]
+        )
         self._failures_from_the_start = 0
         self._choose()
+        self._folder.write_table(self.attempts())
 
     def new_number(self) -> int:
         self._last_number += 1
@@ -53,6 +62,11 @@ class Ledger:
             self._progress.warn(warning)
         self.publish(warnings=self.summary.warnings + warnings)
 
+    def save(self, checkpoint: Checkpoint) -> None:
+        self._folder.save_checkpoint(checkpoint)
+        self.checkpoint = checkpoint
+        self.publish()
+
     def record(self, trial: Trial, artifact: Artifact | None = None) -> Trial:
         """Returns the trial as it was logged."""
         # Files come before the record that promises them.
@@ -61,6 +75,9 @@ class Ledger:
             if trial.number == BASELINE:
                 self._folder.save_baseline(artifact.onnx)
         (trial,) = self.amend(trial)
+        if artifact and trial.fidelity == "long":
+            self.checkpoint = None
+            self._folder.drop_checkpoint()
         if trial.number != BASELINE:
             self._progress.trial(self._comparable(trial), self.summary)
         if trial.status == "failed" and not any(other.metrics for other in self.standings.attempts):
@@ -70,8 +87,10 @@ class Ledger:
         return trial
 
     def amend(self, *trials: Trial) -> list[Trial]:
-        """Logs trials, perhaps again, with their verdicts."""
-        self.standings.add(*trials)
+        """Logs a new trial, or some again, with their verdicts. The baseline comes first, if it is among them."""
+        is_new = trials[0].number not in (BASELINE, *self.standings.trials)
+        if trials[0].number == BASELINE:
+            self.standings.add(trials[0])
         judged = [self._judged(trial) for trial in trials]
         self.standings.add(*judged)
         for trial in judged:
@@ -79,6 +98,8 @@ class Ledger:
             if trial.number != BASELINE:
                 self._mlflow.record(self._comparable(trial))
         self._choose()
+        if not (is_new and self._folder.append_row(self._comparable(judged[0]))):
+            self._folder.write_table(self.attempts())
         self.publish()
         return judged
 
@@ -97,12 +118,15 @@ class Ledger:
             mlflow=self._mlflow.run,
             **changes,
         )
-        self._folder.write_table([self._comparable(trial) for trial in attempts])
         self._folder.write_summary(self.summary)
         return self.summary
 
+    def attempts(self) -> list[Trial]:
+        """As they are shown."""
+        return [self._comparable(trial) for trial in self.standings.attempts]
+
     def _comparable(self, trial: Trial) -> Trial:
-        if trial.metrics is None:
+        if trial.metrics is None or self.standings.is_foreign(trial):
             return trial
         baseline_ms = self.standings.goal.baseline.latency_ms
         return replace(trial, metrics=self.standings.metrics(trial), baseline_latency_ms=baseline_ms)
@@ -115,7 +139,7 @@ class Ledger:
 
     def _choose(self) -> None:
         kept = self._folder.kept()
-        numbers = {number for number in self.standings.trials if _folder_name(number) in kept}
+        numbers = self.standings.trials.keys() & {int(name[6:]) for name in kept if re.fullmatch(r"trial-[0-9]+", name)}
         if numbers:
             best, self.front = self.standings.front(numbers)
             if self.best is None or best.number != self.best.number:
@@ -132,9 +156,11 @@ class Ledger:
             trial=trial.number,
             speedup=trial.speedup or 1.0,
             path=f"front/{_folder_name(trial.number)}",
+            speedup_range=trial.speedup_range,
         )
 
     def close(self) -> None:
         """Leaves on disk only the front."""
+        self._folder.drop_checkpoint()
         if all(trial.number != BASELINE for trial in self.front):
             self._folder.drop(_folder_name(BASELINE))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from automc.core import Artifact, Trial
+from automc.core import Artifact, Checkpoint, Trial
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Order:
     epochs: float | None = None
     latest: float = math.inf
     """When its training must end, by `time.time`, however long its worker took to start."""
+    progress: float = 0.0
+    """Where its schedule stood, if `parent` is a checkpoint of this very trial."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Outcome:
     trial: Trial
     artifact: Artifact | None = None
     final: bool = False
+    can_stop: bool = True
+    checkpoint: Checkpoint | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Placement:
     """For each trial, or for each of its Ray Train workers."""
     train_workers: int = 0
     """0 trains inside the trial."""
+    gpus: float = 0.0
+    """For each trial, or for each of its workers."""
+    memory: int = 0
+    """What each trial reserves."""
 
 
 class Planner(Protocol):

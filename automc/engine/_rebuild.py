@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
-from automc.config import ModelConfig
+from automc.config import ModelConfig, TargetConfig
 from automc.core import InputError
 from automc.engine._signature import zeros_like_described
 from automc.models import build_model
 from automc.policies import Shipment, restore
+from automc.runtimes import check_target, tflite_of
 from automc.store import read_artifact, write_file
 
 _ORIGIN = "_automc_origin"
@@ -31,7 +32,7 @@ def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Modul
     elif not isinstance(model, nn.Module):
         raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}")
     try:
-        rebuilt = restore(deepcopy(_unwrapped(model)).cpu(), artifact)
+        rebuilt = restore(_unwrapped(model), artifact).cpu()
     except (KeyError, IndexError, AttributeError, RuntimeError) as error:
         raise InputError(f"The model is not the architecture that {folder} was compressed from: {error}") from None
     setattr(rebuilt, _ORIGIN, (artifact.policy, manifest))
@@ -43,7 +44,8 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
         raise InputError("automc.export takes a model that automc.load returned")
     model = deepcopy(_unwrapped(model)).cpu().eval()
     policy, manifest = getattr(model, _ORIGIN)
-    shipment = Shipment(model, policy, zeros_like_described(manifest.inputs), manifest.free_batch)
+    example = zeros_like_described(manifest.inputs)
+    shipment = Shipment(model, policy, example, manifest.form)
     ranges = manifest.activation_ranges
     if calibration is not None:
         try:
@@ -54,6 +56,10 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
         file = shipment.file(ranges)
     except KeyError:
         raise InputError("The model's layers have changed since it was loaded. Pass a batch as `calibration`") from None
+    if path.suffix == ".tflite":
+        target = TargetConfig(runtime="litert", batch_size=len(tree_leaves(example)[0]))
+        check_target(target)
+        file = tflite_of(file, target)
     try:
         write_file(path, file)
     except OSError as error:

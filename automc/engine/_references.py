@@ -12,7 +12,7 @@ from automc.engine._inputs import Inputs
 from automc.engine._workload import Baseline
 from automc.runtimes import Session, calibrate, export_float, quantize, serialise
 
-_FAITHFUL_DIVERGENCE = 0.01
+_FAITHFUL_DIVERGENCE, _EXAMPLES = 0.015, 64
 
 
 def in_int8(graph: ModelProto, layers: Collection[str], sample: Any) -> bytes:
@@ -27,12 +27,16 @@ def in_int8(graph: ModelProto, layers: Collection[str], sample: Any) -> bytes:
 
 def teacher_file(inputs: Inputs, baseline: Baseline, features: Iterable[str], int8: Collection[str]) -> bytes:
     """With the layers in `int8` quantized, if it then still answers as the original does."""
-    subject = inputs.subject
-    graph = export_float(subject.model, subject.inputs(inputs.config.target.batch_size), baseline.free_batch, features)
+    subject, features = inputs.subject, tuple(features)
+    graph = export_float(subject.model, subject.inputs(inputs.config.target.batch_size), baseline.form, features)
     if int8:
-        file, rows = in_int8(graph, int8, subject.inputs(64)), spread_rows(subject.validation, 128)
-        outputs = subject.validation.answered_by(Session(file, torch.get_num_threads()).predict, rows)
-        original = [output[rows] for output in baseline.outputs]
-        if inputs.task.divergence(outputs[: len(original)], original) < _FAITHFUL_DIVERGENCE:
+        file, rows = in_int8(graph, int8, subject.inputs(32)), spread_rows(subject.validation, _EXAMPLES)
+        outputs, original = (
+            subject.validation.answered_by(Session(each, torch.get_num_threads()).predict, rows)[
+                : -len(features) or None
+            ]
+            for each in (file, serialise(graph))
+        )
+        if inputs.task.divergence(outputs, original) < _FAITHFUL_DIVERGENCE:
             return file
     return serialise(graph)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from automc.config import Config
+from automc.engine._forecast import TRAINING_TO_SCORING
 from automc.engine._ledger import Ledger
 from automc.engine._orders import Placement
 from automc.engine._placement import RAY_TRAIN_START_SECONDS
@@ -16,6 +17,7 @@ _EXPLORING_SHARES = 0.19, 0.4
 _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
 _ENOUGH_TRIALS = 50
 _CLOSING_SECONDS = 6.0
+_LEAST_TIMEOUT, _DEVICE_SECONDS = 45.0, 600.0
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,11 @@ class Schedule:
         share = _EXPLORING_SHARE_WHEN_ALL_TRAIN if self.every_trial_trains else _EXPLORING_SHARES[extended]
         return min(ACTOR_START_SECONDS + share * total - explored, left)
 
-    def may_explore_for(self, seconds: float) -> bool:
-        return seconds <= self.exploring_seconds_left(extended=len(self.ledger.standings.attempts) < _ENOUGH_TRIALS)
+    def may_explore_for(self, seconds: float, parallel: int) -> bool:
+        """Trials so slow that even the larger share would not hold enough of them leave that time to training."""
+        lacking = _ENOUGH_TRIALS - len(self.ledger.standings.attempts)
+        extended = 0 < lacking * seconds / parallel < 1.5 * self.exploring_seconds_left(extended=True)
+        return seconds <= self.exploring_seconds_left(extended)
 
     def finishing_seconds(self) -> float:
         """All that is left; but a search that its number of trials ends early does not then train for hours."""
@@ -84,6 +89,17 @@ class Schedule:
         if self.config.search.trials and self.trials_left() <= self.trials_for_the_finish:
             return min(left, ACTOR_START_SECONDS + 2 * self.ledger.clock.phases().get("search", 0.0))
         return left
+
+    def seconds_to_finish(self, placement: Placement) -> float:
+        needed = 2 * (ACTOR_START_SECONDS + sum(self.overhead(placement))) if self.ledger.checkpoint else 0.0
+        return max(self.seconds_left(), needed)
+
+    def timeout(self, placement: Placement) -> float:
+        """The silence after which a trial has hung."""
+        config = self.config
+        step = TRAINING_TO_SCORING * config.train.batch_size * self.survey.workload.baseline.seconds_per_example
+        waiting = _DEVICE_SECONDS if config.target.command or config.target.resource else _LEAST_TIMEOUT
+        return config.search.timeout or waiting + 10 * (sum(self.overhead(placement)) + step)
 
     def overhead(self, placement: Placement) -> tuple[float, float]:
         """The seconds that a trial which trains spends before its training, and after it."""

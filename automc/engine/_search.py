@@ -1,83 +1,104 @@
 """A search from end to end: prepare, search, finish, report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
 
 from automc.config import Config, SpaceConfig, dump_config
-from automc.core import Artifact, Policy, Request, Summary, Trial, to_json
+from automc.core import Artifact, Given, Policy, Request, Summary, Trial, to_json
 from automc.engine._baseline import Measured, measure_baseline
 from automc.engine._clock import Clock
 from automc.engine._closing import score_on_test, time_again
+from automc.engine._endings import naming_a_full_disk, stopping_on_request
 from automc.engine._inputs import Inputs, load_inputs
 from automc.engine._ledger import Ledger
-from automc.engine._phases import check_plan, run_applied, run_phases
+from automc.engine._phases import check_plan, reaching_the_target, run_applied, run_phases
 from automc.engine._pretraining import pretrain
 from automc.engine._schedule import Schedule
+from automc.engine._shapes import describe_timing
 from automc.engine._standings import BASELINE, Standings
 from automc.engine._survey import Survey, check_menu, find_menu, survey
 from automc.engine._verdict import conclusion, doubts, write_documents
 from automc.models import save_weights
-from automc.reward import Reward
-from automc.runtimes import hardware
+from automc.runtimes import Stopwatch, tflite_of
 from automc.search_spaces import Menu, requested_policy
 from automc.store import RunFolder
-from automc.tracking import MlflowLog, Progress
+from automc.tracking import MlflowLog, Progress, send_unsent
 
 _LEAST_WAIT_FOR_MLFLOW = 30.0
 
 
-def run_search(
-    config: Config,
-    started: float,
-    model: nn.Module | None = None,
-    data: Mapping[str, Any] | None = None,
-    reward: Reward | None = None,
-    request: Request | None = None,
-) -> Summary:
+def run_search(config: Config, started: float, given: Given = Given(), request: Request | None = None) -> Summary:
     """`started` is when the command began, on the monotonic clock. With a `request`, that one policy is applied."""
     if request:
         config = config.fixed(request.policy.overrides).model_copy(update={"space": config.space or SpaceConfig()})
     folder, clock = RunFolder(config.output), Clock(config.search.time, started)
-    folder.check()
-    earlier = check_plan(config)
     progress = Progress(config.search.time, clock.spent, config.output)
-    with progress:
-        progress.phase("Loading the model and the data")
-        inputs = load_inputs(config, model, data, reward)
-        identity = inputs.identity | ({"policy": sha256(to_json(request)).hexdigest()} if request else {})
-        if config.pretrain:
-            progress.phase("Training the baseline")
-            inputs = pretrain(inputs, folder.pretrained(identity), clock.left())
-        progress.phase("Measuring the baseline")
-        measured = measure_baseline(inputs)
-        menu, applied = find_menu(inputs, measured), None
-        if request and config.space:
-            applied = requested_policy(request, menu.structure, config.space, menu.scheme)
-            menu = replace(menu, knobs=())
-        else:
-            check_menu(config, menu)
-        with folder.claim(identity):
-            if inputs.trained_here:
-                folder.save_pretrained(save_weights(inputs.subject.model))
-            for warning in measured.warnings:
-                progress.warn(warning)
-            before = folder.summary() if folder.trials() else None
-            if before and _is_finished(before, config):
-                summary = before
+    with naming_a_full_disk(), folder.hold(), stopping_on_request(folder), progress:
+        before = folder.summary() if folder.is_a_run() and folder.trials() else None
+        finished = before is not None and _is_finished(before, config)
+        earlier = [] if finished else check_plan(config)
+        with reaching_the_target(config, uses_cluster=not finished) as stopwatch:
+            progress.phase("Loading the model and the data")
+            inputs = load_inputs(config, given)
+            identity = inputs.identity | ({"policy": sha256(to_json(request)).hexdigest()} if request else {})
+            if finished:
+                with folder.claim(identity):
+                    summary = send_unsent(folder, config.tracking.uri)
             else:
-                # An interrupted `apply` has kept none of its training, so it has all of its time again.
-                if before and (not applied or before.trials.completed):
-                    clock.resume(before.seconds, before.phases)
-                summary = _run(inputs, measured, menu, earlier, applied, folder, clock, progress, before)
+                prepared = _prepare(
+                    inputs,
+                    request,
+                    folder.pretrained(identity) if config.pretrain else None,
+                    clock,
+                    stopwatch,
+                    progress,
+                )
+                with folder.claim(identity):
+                    # An interrupted `apply` that has kept none of its training has all of its time again.
+                    if before and (not request or before.trials.completed or folder.checkpoint()):
+                        clock.resume(before.seconds, before.phases)
+                    summary = _run(prepared, earlier, folder, clock, progress, before)
+    assert summary
     progress.close(summary)
     return summary
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    inputs: Inputs
+    measured: Measured
+    menu: Menu
+    applied: Policy | None
+    stopwatch: Stopwatch
+    newly_trained: bool
+
+
+def _prepare(
+    inputs: Inputs,
+    request: Request | None,
+    pretrained: bytes | None,
+    clock: Clock,
+    stopwatch: Stopwatch,
+    progress: Progress,
+) -> _Prepared:
+    """All that may still refuse the input. It writes nothing."""
+    config = inputs.config
+    if config.pretrain:
+        progress.phase("Training the baseline")
+        inputs = pretrain(inputs, pretrained, clock.left())
+    progress.phase("Measuring the baseline")
+    measured = measure_baseline(inputs, stopwatch)
+    menu, applied = find_menu(inputs, measured), None
+    if request and config.space:
+        applied = requested_policy(request, menu.structure, config.space, menu.scheme)
+        menu = replace(menu, knobs=())
+    check_menu(config, menu, applied)
+    return _Prepared(inputs, measured, menu, applied, stopwatch, inputs.trained_here and not pretrained)
 
 
 def _is_finished(summary: Summary, config: Config) -> bool:
@@ -87,17 +108,16 @@ def _is_finished(summary: Summary, config: Config) -> bool:
 
 
 def _run(
-    inputs: Inputs,
-    measured: Measured,
-    menu: Menu,
+    prepared: _Prepared,
     earlier: list[Policy],
-    applied: Policy | None,
     folder: RunFolder,
     clock: Clock,
     progress: Progress,
     before: Summary | None,
 ) -> Summary:
-    config = inputs.config
+    inputs, measured, config = prepared.inputs, prepared.measured, prepared.inputs.config
+    if prepared.newly_trained:
+        folder.save_pretrained(save_weights(inputs.subject.model))
     folder.write_text("config.yaml", dump_config(config))
     mlflow = MlflowLog(config.tracking.uri, config.output, config.name, before.mlflow if before else None)
     summary = Summary(
@@ -105,45 +125,60 @@ def _run(
         metric=inputs.task.metric,
         budget_seconds=config.search.time,
         budget_trials=config.search.trials,
-        hardware=hardware(),
-        warnings=measured.warnings,
-        left_whole=menu.structure.left_whole if config.space else {},
+        hardware=measured.hardware,
+        left_whole=prepared.menu.structure.left_whole if config.space else {},
+        timed=describe_timing(config, inputs.subject.timed(config.target.batch_size), inputs.task),
+        standard_error=measured.standard_error if measured.baseline.pretrained and measured.standard_error else None,
+        higher_is_better=inputs.task.higher_is_better,
     )
-    ledger = Ledger(folder, Standings(inputs, measured.goal), clock, mlflow, progress, summary)
-    ledger.publish()
+    ledger = Ledger(folder, Standings(inputs, measured), clock, mlflow, progress, summary)
     try:
-        progress.phase("Measuring each choice's cost and sensitivity" if menu.knobs else "Preparing")
-        surveyed = survey(inputs, measured, menu, clock, applied)
-        ledger.warn(*surveyed.warnings)
-        if measured.baseline.pretrained:
-            _record_baseline(ledger, surveyed, measured)
-        mlflow.start(config.model_dump(mode="json", exclude_none=True), ledger.standings.attempts)
-        cores, test = torch.get_num_threads(), inputs.data.test
-        schedule = Schedule(config, surveyed, ledger, len(test or ()), cores)
-        with _logged_to(folder.log_path):
-            if applied:
-                run_applied(schedule, applied, progress)
-            else:
-                run_phases(schedule, earlier, progress)
-        clock.enter("report")
-        if ledger.best:
-            progress.phase("Timing the front again" + (", and scoring it on the test set" if test else ""))
-            time_again(surveyed.workload, ledger, schedule.final_timing_seconds)
-            if test:
-                score_on_test(surveyed.workload, ledger, test, cores)
-        ledger.close()
-        ledger.warn(*doubts(schedule))
-        ledger.publish(**conclusion(schedule))
+        ledger.warn(*measured.warnings)
+        _search(prepared, earlier, ledger, mlflow, progress, folder.log_path)
     except BaseException as error:
         interrupted = isinstance(error, KeyboardInterrupt)
         ledger.publish(status="interrupted" if interrupted else "failed", reason=None if interrupted else str(error))
         raise
     finally:
-        write_documents(config, ledger, folder)
-        if warning := mlflow.finish(ledger.summary, max(clock.left(), _LEAST_WAIT_FOR_MLFLOW)):
-            ledger.warn(warning)
-        ledger.publish()
+        try:
+            write_documents(config, ledger, folder)
+        finally:
+            warning = mlflow.finish(ledger.summary, max(clock.left(), _LEAST_WAIT_FOR_MLFLOW))
+        ledger.warn(*filter(None, [warning]))
     return ledger.summary
+
+
+def _search(
+    prepared: _Prepared, earlier: list[Policy], ledger: Ledger, mlflow: MlflowLog, progress: Progress, log: Path
+) -> None:
+    inputs, measured, menu, stopwatch = prepared.inputs, prepared.measured, prepared.menu, prepared.stopwatch
+    progress.phase("Measuring each choice's cost and sensitivity" if menu.knobs else "Preparing")
+    surveyed = survey(inputs, measured, menu, ledger.clock, stopwatch, prepared.applied)
+    ledger.warn(*surveyed.warnings)
+    if measured.baseline.pretrained:
+        _record_baseline(ledger, surveyed, measured)
+    config, cores, test = inputs.config, torch.get_num_threads(), inputs.data.test
+    schedule = Schedule(config, surveyed, ledger, len(test or ()), cores)
+    if foreign := next(filter(ledger.standings.is_foreign, ledger.front), None):
+        ledger.warn(
+            f"Earlier trials were timed on {foreign.hardware}. The front is timed again, and the rest set aside."
+        )
+        time_again(surveyed.workload, ledger, stopwatch, schedule.final_timing_seconds)
+    mlflow.start(config.model_dump(mode="json", exclude_none=True), ledger.attempts(), menu.structure.layers)
+    with _logged_to(log):
+        if prepared.applied:
+            run_applied(schedule, prepared.applied, stopwatch, progress)
+        else:
+            run_phases(schedule, earlier, stopwatch, progress)
+    ledger.clock.enter("report")
+    if ledger.best:
+        progress.phase("Timing the front again" + (", and scoring it on the test set" if test else ""))
+        time_again(surveyed.workload, ledger, stopwatch, schedule.final_timing_seconds)
+        if test:
+            score_on_test(surveyed.workload, ledger, test, cores)
+    ledger.close()
+    ledger.warn(*doubts(schedule))
+    ledger.publish(**conclusion(schedule))
 
 
 def _record_baseline(ledger: Ledger, surveyed: Survey, measured: Measured) -> None:
@@ -157,11 +192,12 @@ def _record_baseline(ledger: Ledger, surveyed: Survey, measured: Measured) -> No
         origin="baseline",
         metrics=measured.goal.baseline,
         divergence=0.0,
-        hardware=hardware(),
+        hardware=measured.hardware,
         baseline_latency_ms=measured.goal.baseline.latency_ms,
     )
-    weights = save_weights(workload.subject.model)
-    ledger.record(trial, Artifact(workload.baseline.file, weights, policy, workload.manifest({}), workload.tokenizer))
+    file, weights = workload.baseline.file, save_weights(workload.subject.model)
+    tflite = tflite_of(file, workload.config.target)
+    ledger.record(trial, Artifact(file, weights, policy, workload.manifest({}), workload.tokenizer, tflite))
 
 
 @contextmanager

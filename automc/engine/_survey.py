@@ -1,23 +1,27 @@
 """Finds what can be compressed, and measures each choice's cost and sensitivity. Measurements are cached."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from automc.config import Config
-from automc.core import Choice, InputError, Policy
+from automc.core import FLOAT_BITS, INT8, Choice, InputError, Policy
+from automc.data import spread_rows
 from automc.engine._baseline import Measured
 from automc.engine._clock import Clock
 from automc.engine._inputs import Inputs
+from automc.engine._recipes import optimizer_of
 from automc.engine._references import in_int8, teacher_file
 from automc.engine._workload import Workload, scheme_of
 from automc.graph import analyse
 from automc.models import weights_digest
 from automc.policies import Pruner, Ranking
-from automc.runtimes import Session, hardware, time_in_turn
+from automc.runtimes import Session, Stopwatch, stores_coded
 from automc.search_spaces import (
     CostModel,
     Damage,
@@ -31,15 +35,22 @@ from automc.search_spaces import (
     useless_widths,
 )
 from automc.store import Cache
-from automc.trainers import choose_optimizer
+from automc.trainers import Teacher, batches_mislead
 
 # The larger the model, the fewer examples a repair and an estimate take.
 _SAMPLE_AT_ONE_MAC, _SAMPLE_SIZES = 1.2e6, (32, 1024)
 _ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
 # The most that each may take of the time that is left.
 _TABLE_SHARE, _SENSITIVITY_SHARE = 0.05, 0.12
+_ROWS_TO_TRUST = 2
+"""For each unknown of a layer's refit."""
 # A pretrained transformer is ruined by the learning rates that suit other networks.
 _TRANSFORMER_RATES = 0.1
+_WORKER_BYTES = 1.2e9
+# The original, its file and sessions, the student, its gradients and the optimizer's state.
+_MODEL_COPIES = 16
+# Each layer's output, as it is kept again after its normalisation and its activation.
+_BYTES_FOR_AN_ACTIVATION = 12
 
 
 @dataclass(frozen=True)
@@ -64,16 +75,28 @@ def find_menu(inputs: Inputs, measured: Measured) -> Menu:
     schemes = [scheme_of(config.fixed({"methods.sparsity": each})) for each in _options(config, "sparsity")]
     # Where the pattern is searched, a layer may only take the sparsities that every pattern allows.
     scheme = min(schemes, key=lambda each: each.sparsity != "2:4")
-    return build_menu(structure, config.space, scheme, measured.goal.costs)
+    space = config.space
+    if space and not stores_coded(config.target):
+        plain = {"sparsity": False} | ({"bits": (INT8, FLOAT_BITS)} if "size_bytes" in measured.goal.costs else {})
+        space = space.model_copy(update={key: value for key, value in plain.items() if getattr(space, key) == "auto"})
+    return build_menu(structure, space, scheme, measured.goal.costs)
 
 
-def check_menu(config: Config, menu: Menu) -> None:
-    if config.space and not menu.knobs and not config.hyperparameters():
+def check_menu(config: Config, menu: Menu, applied: Policy | None) -> None:
+    if not applied and config.space and not menu.knobs and not config.hyperparameters():
         reasons = [f" {name} stays whole: {reason}." for name, reason in menu.structure.left_whole.items()]
         raise InputError(f"Nothing that `space` allows can help this goal on this model.{''.join(reasons[:1])}")
+    leanest = applied or menu.policy({knob.name: knob.options[0] for knob in menu.knobs if knob.kind != "width"})
+    schemes = [replace(menu.scheme, granularity=each) for each in _options(config, "granularity")]
+    if not stores_coded(config.target) and any(scheme.coded(leanest) for scheme in schemes):
+        raise InputError(
+            "LiteRT, OpenVINO and opsets under 18 take only float and int8 by channel: no fewer bits, and no sparsity"
+        )
 
 
-def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock, applied: Policy | None = None) -> Survey:
+def survey(
+    inputs: Inputs, measured: Measured, menu: Menu, clock: Clock, stopwatch: Stopwatch, applied: Policy | None = None
+) -> Survey:
     """A policy that is `applied` comes with a menu that has no knobs."""
     config, subject, baseline, goal = inputs.config, inputs.subject, measured.baseline, measured.goal
     macs = max(goal.baseline.macs, 1)
@@ -82,11 +105,15 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock, applied
 
     quantized = (applied or menu.policy(menu.fullest(int8=True))).int8
     int8 = in_int8(measured.graph, quantized, subject.inputs(16))
-    batch = subject.inputs(config.target.batch_size)
-    files = [(Session(file, config.target.threads), batch) for file in (baseline.file, int8)]
-    float_ms, int8_ms = time_in_turn(files, min(max(0.003 * config.search.time, 0.5), 2.0))
-    table = _latency_table(inputs, menu, clock.timer(_TABLE_SHARE)) if "latency_ms" in goal.costs else None
-    costs = CostModel(menu, goal.baseline, LatencyModel(menu, table, float_ms, int8_ms) if table else None)
+    files = [(file, subject.timed(config.target.batch_size)) for file in (baseline.file, int8)]
+    float_ms, int8_ms = (each.ms for each in stopwatch.in_turn(files, min(max(0.003 * config.search.time, 0.5), 2.0)))
+    table = None
+    if menu.knobs and "latency_ms" in goal.costs:
+        table = _latency_table(inputs, menu, stopwatch, clock.timer(_TABLE_SHARE))
+    # The table is always ONNX Runtime's. For another target it is only a guide to where the time goes.
+    own_table = config.target.runtime == "onnxruntime" and not config.target.command
+    latency = LatencyModel(menu, table, float_ms, int8_ms, rescale=not own_table) if table else None
+    costs = CostModel(menu, goal.baseline, latency)
 
     narrowed = applied and any(
         layer.channels < menu.structure.layers[name].outputs for name, layer in applied.layers.items()
@@ -100,8 +127,11 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock, applied
 
     # Without compression the aim is to do better than the original, not to stay close to it.
     features = menu.structure.features if config.space else {}
-    teaches = baseline.pretrained and config.train.epochs != 0
-    optimizer: str = config.train.optimizer
+    teaches = baseline.pretrained and config.train.epochs != 0 and not inputs.task.own_training
+    teacher = (
+        teacher_file(inputs, baseline, features, quantized if int8_ms < 0.9 * float_ms else ()) if teaches else None
+    )
+    part = config.train.batch_size // config.train.accumulate
     workload = Workload(
         config=config,
         task=inputs.task,
@@ -110,22 +140,33 @@ def survey(inputs: Inputs, measured: Measured, menu: Menu, clock: Clock, applied
         baseline=baseline,
         int8=int8,
         int8_speedup=float_ms / int8_ms,
-        teacher=teacher_file(inputs, baseline, features, quantized if int8_ms < 0.9 * float_ms else ())
-        if teaches
-        else None,
+        teacher=teacher,
         features=features,
-        optimizer=choose_optimizer(subject.model, macs, config.train.batch_size) if optimizer == "auto" else optimizer,
+        optimizer=optimizer_of(config, subject.model, macs),
         gentleness=_TRANSFORMER_RATES if baseline.pretrained and _is_like_a_transformer(inputs, menu) else 1.0,
+        frozen_norms=teaches and batches_mislead(subject.model, subject.inputs(max(min(part, sample_size), 2))),
         rankings=rankings,
         sample_size=sample_size,
         estimate_size=max(_FEWEST_FOR_AN_ESTIMATE, int(_ESTIMATE_MACS / macs)),
         preprocessing=inputs.data.preprocessing,
         classes=inputs.data.classes,
         tokenizer=inputs.tokenizer,
+        hardware=measured.hardware,
+        memory=inputs.data.memory,
+        spool=inputs.data.spool,
+        trial_bytes=_trial_bytes(inputs, menu, len(baseline.file), teacher),
     )
-    useless = useless_widths(menu, costs) if table and goal.costs == ("latency_ms",) else set()
+    useless = useless_widths(menu, costs) if table and own_table and goal.costs == ("latency_ms",) else set()
     warning = "There was no time to measure every choice, so some were inferred. A longer search.time would help."
     return Survey(workload, menu, costs, Damage(found.divergences), useless, (warning,) if hurried else ())
+
+
+def _trial_bytes(inputs: Inputs, menu: Menu, model_bytes: int, teacher: bytes | None) -> int:
+    settings = inputs.config.train
+    activations = sum(layer.outputs * prod(layer.positions) * layer.calls for layer in menu.structure.layers.values())
+    remembered = Teacher(Session(teacher), inputs.subject.train, inputs.data.memory).nbytes if teacher else 0
+    training = _BYTES_FOR_AN_ACTIVATION * activations * settings.batch_size / settings.accumulate
+    return int(_WORKER_BYTES + _MODEL_COPIES * model_bytes + training + remembered)
 
 
 def _is_like_a_transformer(inputs: Inputs, menu: Menu) -> bool:
@@ -134,20 +175,17 @@ def _is_like_a_transformer(inputs: Inputs, menu: Menu) -> bool:
     return norms and not inputs.trained_here and any(layer.over_sequence for layer in menu.structure.layers.values())
 
 
-def _latency_table(inputs: Inputs, menu: Menu, out_of_time: Callable[[], bool]) -> LatencyTable | None:
-    target = inputs.config.target
-    if not menu.knobs:
-        return None
+def _latency_table(inputs: Inputs, menu: Menu, stopwatch: Stopwatch, out_of_time: Callable[[], bool]) -> LatencyTable:
     return Cache().fetch(
         LatencyTable,
-        [repr((menu.structure.layers, menu.knobs, menu.activation_bits, target)), hardware()],
-        lambda: measure_latencies(menu, target.batch_size, target.threads, out_of_time),
+        [repr((menu.structure.layers, menu.knobs, menu.activation_bits, inputs.config.target)), stopwatch.hardware()],
+        lambda: measure_latencies(menu, stopwatch, out_of_time),
         keep=lambda table: table.complete,
     )
 
 
 def _content(inputs: Inputs, menu: Menu) -> list[str]:
-    digests = [inputs.identity[key] for key in ("model.source", "task", "data")]
+    digests = [inputs.identity.get(key, "") for key in ("model.source", "model.decode", "task", "data")]
     widths = {name: group.width for name, group in menu.structure.groups.items()}
     shape = repr((inputs.config.data.image.size, menu.structure.layers, widths))
     return [*digests, weights_digest(inputs.subject.model), shape]
@@ -172,7 +210,15 @@ def _sensitivities(
     def measure() -> Sensitivities:
         model = inputs.subject.model
         pruner = Pruner(model, menu.structure, sample, menu.scheme)
-        return measure_sensitivities(menu, model, pruner, rankings, inputs.task, sample, out_of_time)
+        count, train = len(tree_leaves(sample)[0]), inputs.subject.train
+        starved = any(
+            count * prod(layer.positions) < _ROWS_TO_TRUST * layer.weights(layer.inputs, 1)
+            for layer in menu.structure.layers.values()
+            if layer.positions
+        )
+        others = spread_rows(train, 2 * count)[count:]
+        unseen = train.batch(others[: count // 2 + 1])[0] if starved and len(others) else None
+        return measure_sensitivities(menu, model, pruner, rankings, inputs.task, sample, unseen, out_of_time)
 
     key = [*_content(inputs, menu), repr((menu.knobs, menu.scheme, menu.activation_bits)), inputs.config.methods.prune]
     return (

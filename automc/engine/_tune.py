@@ -1,11 +1,9 @@
 """Runs one phase of the search on Ray Tune: a planner's orders go out to reused actors, and outcomes come back."""
 
-import pickle
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from time import monotonic
+from typing import Any
 
-import cloudpickle
 import ray
 import torch
 from ray import tune
@@ -13,63 +11,49 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from automc.engine._bench import Bench
-from automc.engine._orders import Order, Outcome, Placement, Planner
-from automc.engine._workload import Workload
-
-T = TypeVar("T")
-
-
-@dataclass(repr=False)
-class _Parcel(Generic[T]):
-    """Tune keeps every config and result for as long as it runs. A parcel can be emptied once it has arrived."""
-
-    content: T | None
+from automc.engine._dispatcher import Dispatcher, Parcel
+from automc.engine._orders import Placement
+from automc.engine._shared import SharedWorkload
 
 
-class SharedWorkload:
-    """The workload in Ray's object store, from which each node reads its arrays without a copy."""
-
-    def __init__(self, workload: Workload) -> None:
-        # Ray's own pickler does not know which of the user's modules must travel by value.
-        buffers: list[pickle.PickleBuffer] = []
-        self._parts = ray.put((cloudpickle.dumps(workload, protocol=5, buffer_callback=buffers.append), buffers))
-
-    def fetch(self) -> Workload:
-        pickled, buffers = ray.get(self._parts)
-        return pickle.loads(pickled, buffers=buffers)
-
-
-def run_phase(planner: Planner, workload: SharedWorkload, placement: Placement, seconds: float, scratch: Path) -> None:
+def run_phase(
+    dispatcher: Dispatcher, shared: SharedWorkload, placement: Placement, seconds: float, scratch: Path
+) -> None:
     """Trials that are still running after `seconds` are stopped."""
-    # A trial that starts Ray Train workers must leave them the cores.
-    resources = {"memory": 1} if placement.train_workers else {"CPU": placement.threads}
-    trainable = tune.with_parameters(_Trainable, workload=workload, placement=placement)
-    dispatcher = _Dispatcher(planner)
+    trainable = tune.with_parameters(_Trainable, shared=shared, placement=placement)
     tune.Tuner(
-        tune.with_resources(trainable, tune.PlacementGroupFactory([resources])),
+        tune.with_resources(trainable, tune.PlacementGroupFactory([_resources(placement)])),
         tune_config=tune.TuneConfig(
             search_alg=_Searcher(dispatcher, placement.parallel),
             scheduler=_Scheduler(dispatcher),
             num_samples=-1,
             reuse_actors=True,
-            time_budget_s=max(seconds, 0.1),
         ),
         run_config=tune.RunConfig(
             storage_path=str(scratch),
             verbose=0,
+            stop=(watchdog := _Watchdog(dispatcher, seconds)),
+            callbacks=[watchdog],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     ).fit()
     if dispatcher.error:
         raise dispatcher.error
-    # Not after an interruption: what is not logged is tried again on resume.
-    dispatcher.stop_the_rest()
+
+
+def _resources(placement: Placement) -> dict[str, float]:
+    if not placement.train_workers:
+        wanted = {"CPU": placement.threads, "GPU": placement.gpus, "memory": placement.memory}
+        return {name: amount for name, amount in wanted.items() if amount}
+    # A trial that starts Ray Train workers must leave them the cores. Beside the driver, it outlives their nodes.
+    return {f"node:{ray.util.get_node_ip_address()}": 0.001} if placement.parallel == 1 else {"memory": 1}
 
 
 class _Trainable(tune.Trainable):
-    def setup(self, config: dict[str, Any], workload: SharedWorkload, placement: Placement) -> None:
+    def setup(self, config: dict[str, Any], shared: SharedWorkload, placement: Placement) -> None:
         torch.set_num_threads(placement.threads)
-        self._bench = Bench(workload.fetch(), placement)
+        workload = shared.fetch()
+        self._bench = Bench(workload, placement, shared.stopwatch(workload), shared.fetch)
         self.reset_config(config)
 
     def reset_config(self, config: dict[str, Any]) -> bool:
@@ -77,60 +61,21 @@ class _Trainable(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        return {"outcome": _Parcel(next(self._steps))}
-
-
-class _Dispatcher:
-    """Keeps track of the running trials. An error of the planner's waits until Tune has wound down."""
-
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
-        self.running: dict[str, tuple[_Parcel[Order], Outcome]] = {}
-        self.error: Exception | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Tune pickles its arguments for `Tuner.restore`, which is never used: the trial log is the record.
-        return tuple, ()
-
-    def suggest(self, key: str) -> dict[str, Any] | str | None:
-        try:
-            order = None if self.error or self._planner.finished() else self._planner.next_order()
-            if order is None:
-                return Searcher.FINISHED if self.error or self._planner.finished() else None
-        except Exception as error:
-            self.error = error
-            return Searcher.FINISHED
-        self.running[key] = _Parcel(order), Outcome(order.trial)
-        return {"order": self.running[key][0]}
-
-    def goes_on(self, key: str, outcome: Outcome) -> bool:
-        self.running[key] = self.running[key][0], outcome
-        try:
-            if not outcome.final and not self.error and self._planner.promising(outcome.trial):
-                return True
-            self.end(key)
-        except Exception as error:
-            self.error = self.error or error
-        return False
-
-    def end(self, key: str, error: str | None = None) -> None:
-        if key in self.running:
-            parcel, outcome = self.running.pop(key)
-            parcel.content = None
-            self._planner.learn(Outcome(replace(outcome.trial, status="failed", error=error)) if error else outcome)
-
-    def stop_the_rest(self) -> None:
-        for key in list(self.running):
-            self.end(key)
+        return {"outcome": Parcel(next(self._steps))}
 
 
 class _Searcher(Searcher):
-    def __init__(self, dispatcher: _Dispatcher, parallel: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, parallel: int) -> None:
         super().__init__()
         self._dispatcher, self._parallel = dispatcher, parallel
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
-        return self._dispatcher.suggest(trial_id) if len(self._dispatcher.running) < self._parallel else None
+        dispatcher = self._dispatcher
+        if len(dispatcher.running) >= self._parallel:
+            return None
+        if not dispatcher.finished() and (order := dispatcher.start(trial_id)):
+            return {"order": order}
+        return Searcher.FINISHED if dispatcher.finished() else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -140,7 +85,7 @@ class _Searcher(Searcher):
 
 
 class _Scheduler(FIFOScheduler):
-    def __init__(self, dispatcher: _Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self._dispatcher = dispatcher
 
@@ -149,8 +94,49 @@ class _Scheduler(FIFOScheduler):
         return self.CONTINUE if self._dispatcher.goes_on(trial.trial_id, outcome) else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        try:
-            cause = Path(trial.error_file).read_text().strip().rpartition("\n")[2] if trial.error_file else ""
-            self._dispatcher.end(trial.trial_id, f"Its worker died. {cause}")
-        except Exception as error:
-            self._dispatcher.error = error
+        self._dispatcher.end(trial.trial_id, _cause_of_death(trial))
+
+
+def _cause_of_death(trial: Any) -> str:
+    path = Path(trial.error_file or "")
+    text = path.read_text().strip() if path.is_file() else ""
+    if "OutOfMemoryError" in text or "low on memory" in text:
+        return "Its node ran out of memory. Lower search.parallel, or set train.accumulate or train.recompute."
+    if "node has died" in text or "node was terminated" in text:
+        return "Its node was lost."
+    if "SYSTEM_ERROR" in text:
+        return "Its worker died: it crashed, or was killed, as for taking too much memory."
+    return f"Its worker died. {text.rpartition(chr(10))[2]}"
+
+
+class _Watchdog(tune.Callback, tune.Stopper):
+    """Kills the actor of a trial that hangs or is out of time. Asked to stop, it would first finish its step."""
+
+    def __init__(self, dispatcher: Dispatcher, seconds: float) -> None:
+        self._dispatcher, self._end = dispatcher, monotonic() + seconds
+        self._actors: dict[str, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        self._actors = {key: actor for key, actor in self._actors.items() if key in self._dispatcher.running}
+        self._actors[trial.trial_id] = trial.temporary_state.ray_actor
+        self._dispatcher.heard(trial.trial_id)
+
+    def stop_all(self) -> bool:
+        dispatcher = self._dispatcher
+        over = monotonic() > self._end or dispatcher.error is not None
+        for key in dispatcher.running.keys() & self._actors.keys() if over else ():
+            ray.kill(self._actors.pop(key))
+        for key in () if over else dispatcher.hung():
+            seconds = dispatcher.running[key].timeout
+            dispatcher.end(key, f"It hung: it showed no progress for {seconds:.0f} s. See search.timeout.")
+            ray.kill(self._actors.pop(key))
+        if over and not dispatcher.error:
+            for key in list(dispatcher.running):
+                dispatcher.end(key)
+        return over

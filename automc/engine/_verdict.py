@@ -12,7 +12,7 @@ from automc.engine._schedule import Schedule
 from automc.engine._standings import BASELINE
 from automc.reward import explain_miss
 from automc.store import RunFolder
-from automc.tracking import render_report
+from automc.tracking import write_report
 
 _SECONDS_FOR_A_TRIAL = 45
 
@@ -58,7 +58,7 @@ def doubts(schedule: Schedule) -> list[str]:
 
 def write_documents(config: Config, ledger: Ledger, folder: RunFolder) -> None:
     policy = ledger.best.policy if ledger.best else None
-    folder.write_text("report.html", render_report(ledger.summary, list(ledger.standings.trials.values()), policy))
+    write_report(folder, ledger.summary)
     if policy and config.space is None:
         name = f"{config.name}-best"
         winner = config.fixed(policy.overrides).model_copy(

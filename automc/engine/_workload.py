@@ -1,8 +1,8 @@
 """What every trial needs, as one value that is sent to each worker once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from automc.config import Config
-from automc.core import Manifest, Scheme
-from automc.data import Split
+from automc.core import Form, Manifest, Scheme
+from automc.data import Split, Spool
 from automc.engine._signature import describe_inputs
 from automc.graph import Structure
 from automc.models import forward
@@ -41,20 +41,30 @@ class Subject:
     model: nn.Module
     train: Split
     validation: Split
+    timed_shapes: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """Those of `target.shapes`, by each input's place and without the batch."""
 
     def inputs(self, count: int) -> Any:
         """A batch of training examples, repeated if there are too few."""
         return self.train.sample(count)[0]
+
+    def timed(self, batch_size: int) -> Any:
+        """The batch that files are exported with, and timed on."""
+        return self.train.timed(batch_size, self.timed_shapes)
+
+    def resized(self, overrides: Mapping[str, Any]) -> "Subject":
+        return replace(self, train=sized(self.train, overrides), validation=sized(self.validation, overrides))
 
     def rank(self, method: str, structure: Structure, task: Task, count: int) -> dict[str, Ranking]:
         # A wide linear layer has more inputs than a sample of short sequences has positions.
         linear = (layer for layer in structure.layers.values() if layer.over_sequence)
         needed = max((layer.inputs // prod(layer.positions) for layer in linear), default=0)
         inputs, targets = self.train.sample(min(max(count, needed), 4 * count))
-        if not self.train.labelled:
-            with torch.no_grad():
-                targets = task.answers(forward(self.model, inputs))
-        return RANKINGS[method](self.model, structure, inputs, lambda outputs: task.loss(outputs, targets))
+        if task.has_loss and self.train.labelled:
+            return RANKINGS[method](self.model, structure, inputs, lambda outputs: task.loss(outputs, targets))
+        with torch.no_grad():
+            original = forward(self.model, inputs)
+        return RANKINGS[method](self.model, structure, inputs, lambda outputs: task.divergence(outputs, original))
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,8 @@ class Baseline:
     """The untouched model's file, and what it does."""
 
     file: bytes
-    free_batch: bool
+    form: Form
+    score: float
     outputs: list[Tensor]
     """On the validation set."""
     pretrained: bool
@@ -87,6 +98,7 @@ class Workload:
     """What `auto` stands for."""
     gentleness: float
     """What the usual learning rates are multiplied by."""
+    frozen_norms: bool
     rankings: dict[str, dict[str, Ranking]]
     """The subject's, by pruning method."""
     sample_size: int
@@ -94,6 +106,13 @@ class Workload:
     preprocessing: dict[str, Any]
     classes: tuple[int | str, ...]
     tokenizer: bytes
+    hardware: str
+    """What every latency must be measured on."""
+    memory: int
+    """The bound on data in memory, and on the teacher's."""
+    spool: Spool | None
+    trial_bytes: int
+    """About the memory that a trial takes."""
 
     def manifest(self, overrides: Mapping[str, Any]) -> Manifest:
         """That of the subject, or a variant of it, before any surgery."""
@@ -103,18 +122,15 @@ class Workload:
             source=config.model.source if config.model and self.source else None,
             args=config.model.args if config.model and self.source else {},
             scheme=scheme_of(config),
-            inputs=describe_inputs(sized(self.subject.train, overrides).sample(config.target.batch_size)[0]),
-            free_batch=self.baseline.free_batch,
+            inputs=describe_inputs(self.subject.resized(overrides).timed(config.target.batch_size)),
+            **vars(self.baseline.form),
             preprocessing=self.preprocessing | ({"size": [size, size]} if size else {}),
             classes=self.classes,
         )
 
     def variant(self, overrides: Mapping[str, Any]) -> Subject:
         """The subject, with searched model arguments and a searched image size."""
-        config, subject = self.config.fixed(overrides), self.subject
-        subject = replace(
-            subject, train=sized(subject.train, overrides), validation=sized(subject.validation, overrides)
-        )
+        config, subject = self.config.fixed(overrides), self.subject.resized(overrides)
         if self.source and config.model and any(key.startswith("model.args.") for key in overrides):
             torch.manual_seed(config.seed)
             model = self.source(**deepcopy(config.model.args)).eval()

@@ -5,8 +5,6 @@ from automc.runtimes._coding import WEIGHT_LEVELS, Coding, InputGrid
 from automc.runtimes._comparison import Comparison, compare_files
 from automc.runtimes._export import ONNX_SIZE_LIMIT, export_float
 from automc.runtimes._kernels import Kernel, KernelTime, time_kernels
-from automc.runtimes._onnxruntime import hardware
-from automc.runtimes._open_timing import time_beside, time_in_turn
 from automc.runtimes._quantize import ACTIVATION_LEVELS, quantize
 from automc.runtimes._registry import check_target, open_file, stores_coded, tflite_of
 from automc.runtimes._runner import Runner
@@ -34,13 +32,10 @@ __all__ = [
     "check_target",
     "compare_files",
     "export_float",
-    "hardware",
     "open_file",
     "quantize",
     "serialise",
     "stores_coded",
     "tflite_of",
-    "time_beside",
-    "time_in_turn",
     "time_kernels",
 ]

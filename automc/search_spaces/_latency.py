@@ -1,15 +1,16 @@
 """Predicts latency from a table that is measured on the target, for each layer's widths and precisions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from math import prod
 
 import numpy as np
 
-from automc.runtimes import Kernel, KernelTime, time_kernels
+from automc.runtimes import Kernel, KernelTime, Stopwatch
 from automc.search_spaces._menu import Menu, Shape
 
 _TIMED_TOGETHER = 32
+_EXPLAINED_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class LatencyTable:
     """False if time ran out, and only the full widths are sure to have been timed."""
 
 
-def measure_latencies(menu: Menu, batch_size: int, threads: int, out_of_time: Callable[[], bool]) -> LatencyTable:
+def measure_latencies(menu: Menu, stopwatch: Stopwatch, out_of_time: Callable[[], bool]) -> LatencyTable:
     """Times each layer at each width that one knob can give it. Two knobs' effects are taken to multiply."""
     structure = menu.structure
     shapes = [structure.widths({})]
@@ -37,13 +38,13 @@ def measure_latencies(menu: Menu, batch_size: int, threads: int, out_of_time: Ca
     needed = len({Kernel.of(layer, layer.inputs, layer.outputs, False) for layer in structure.layers.values()})
     times: list[KernelTime] = []
     while len(times) < len(kernels) and (len(times) < needed * len(precisions) or not out_of_time()):
-        times += time_kernels(kernels[len(times) : len(times) + _TIMED_TOGETHER], batch_size, threads)
+        times += stopwatch.kernels(kernels[len(times) : len(times) + _TIMED_TOGETHER])
     return LatencyTable(tuple(zip(kernels, times, strict=False)), len(times) == len(kernels))
 
 
 class LatencyModel:
-    def __init__(self, menu: Menu, table: LatencyTable, float_ms: float, int8_ms: float) -> None:
-        """`float_ms` and `int8_ms` are the times of the two unpruned files."""
+    def __init__(self, menu: Menu, table: LatencyTable, float_ms: float, int8_ms: float, rescale: bool = False) -> None:
+        """`float_ms` and `int8_ms` are the two unpruned files' times. `rescale` fits a foreign table to them."""
         self._layers = menu.structure.layers
         self._table = dict(table.kernels)
         self._known: dict[tuple[str, int, int, bool], tuple[float, float, float]] = {}
@@ -51,8 +52,16 @@ class LatencyModel:
         self._volume = sum(layer.outputs * prod(layer.positions) for layer in self._layers.values())
         # What the table does not explain is sums, pooling and the call itself.
         self._rest = [0.0, 0.0]
-        unexplained = [float_ms - self(menu.shape({})), int8_ms - self(menu.shape(menu.fullest(int8=True)))]
-        self._rest = [max(0.0, time) for time in unexplained]
+        whole = [float_ms, int8_ms]
+        explained = [self(menu.shape({})), self(menu.shape(menu.fullest(int8=True)))]
+        if rescale:
+            factors = [_EXPLAINED_SHARE * time / part for time, part in zip(whole, explained, strict=True)]
+            self._table = {
+                kernel: KernelTime(*(factors[kernel.int8] * each for each in astuple(time)))
+                for kernel, time in self._table.items()
+            }
+            explained = [_EXPLAINED_SHARE * time for time in whole]
+        self._rest = [max(0.0, time - part) for time, part in zip(whole, explained, strict=True)]
         self._known.clear()
 
     def __call__(self, shape: Shape) -> float:

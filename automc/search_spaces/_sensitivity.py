@@ -6,6 +6,7 @@ from statistics import NormalDist, median
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
@@ -34,6 +35,7 @@ class Sensitivities:
     """False if time ran out, and some were inferred from the others."""
 
 
+@torch.no_grad()
 def measure_sensitivities(
     menu: Menu,
     model: nn.Module,
@@ -41,15 +43,20 @@ def measure_sensitivities(
     rankings: Mapping[str, Ranking],
     task: Task,
     sample: Any,
+    unseen: Any,
     out_of_time: Callable[[], bool],
 ) -> Sensitivities:
     """Tries each block's removal, two widths of each group, and each layer in int8, in few bits and sparse.
 
     The other widths follow the ranking's own measure of loss, through the measured ones. The other bits and densities
     follow the error that they leave in normally distributed numbers.
+
+    A refit can learn a small sample by heart. Then `unseen` is another batch to measure on; otherwise it is None.
     """
     few = tree_map(lambda tensor: tensor[:_EXAMPLES_FOR_BITS], sample)
-    few_outputs = [output.detach() for output in forward(model, few)]
+    few_outputs = forward(model, few)
+
+    wanted = pruner.outputs if unseen is None else forward(model, unseen)
 
     def divergence(knob: Knob, option: int) -> float:
         outputs: tuple[list[Tensor], list[Tensor]]
@@ -57,10 +64,8 @@ def measure_sensitivities(
             outputs = outputs_with_int8(model, knob.layer, few), few_outputs
         else:
             point = {f"{knob.layer}.bits": INT8} if knob.kind == "activation_bits" else {}
-            outputs = (
-                pruner.apply(menu.policy(point | {knob.name: option}), rankings, local=True).outputs,
-                pruner.outputs,
-            )
+            pruned = pruner.apply(menu.policy(point | {knob.name: option}), rankings, local=True)
+            outputs = pruned.outputs if unseen is None else forward(pruned.model, unseen), wanted
         return max(float(task.divergence(*outputs, _TEMPERATURE).nan_to_num(100.0)) / _TEMPERATURE, LEAST_DIVERGENCE)
 
     narrower = {knob: [width for width in knob.options[:-1] if width] for knob in menu.knobs if knob.group}

@@ -4,11 +4,21 @@ import csv
 import json
 import subprocess
 import sys
+import time
 
 import onnxruntime
 from typer.testing import CliRunner
 
 from automc.cli._app import app
+from automc.core import Policy, Request, Trial
+from automc.engine._bench import Bench
+from automc.engine._clock import Clock
+from automc.engine._inputs import load_inputs
+from automc.engine._orders import Order, Placement
+from automc.engine._search import _prepare
+from automc.engine._survey import survey
+from automc.runtimes import Stopwatch
+from automc.tracking import Progress
 
 AUTOMC = [sys.executable, "-m", "automc"]
 
@@ -24,6 +34,18 @@ def call(*arguments, expect=0):
     done = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert done.exit_code == expect, done.output
     return done
+
+
+def tried_here(config, given, prune, epochs):
+    """The baseline's metrics and one trial, without the time that Ray takes to start."""
+    clock, stopwatch = Clock(600, time.monotonic()), Stopwatch(config.target)
+    progress = Progress(600, clock.spent, config.output)
+    ready = _prepare(load_inputs(config, given), Request(Policy(), prune), None, clock, stopwatch, progress)
+    workload = survey(ready.inputs, ready.measured, ready.menu, clock, stopwatch, ready.applied).workload
+    order = Order(Trial(1, "stopped", "long" if epochs else "repaired", ready.applied), seconds=600, epochs=epochs)
+    *_, outcome = Bench(workload, Placement(1, 1), stopwatch).attempt(order)
+    assert outcome.trial.error is None
+    return ready.measured.goal.baseline, outcome.trial
 
 
 def summary_of(run):

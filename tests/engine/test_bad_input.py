@@ -59,6 +59,9 @@ class Unexportable(toy.Net):
         (["search.start_from=nowhere"], "start_from"),
         (["train.workers=999"], "train.workers"),
         (["space.channels=false", "space.blocks=false", "goal.minimize=macs"], "Nothing"),
+        (["target.resource=phone"], "cluster.address is not set"),
+        (["target.opset=13", "space.bits=[4]"], "no fewer bits"),
+        (["target.runtime=NoSuchExecutionProvider"], "NoSuchExecutionProvider"),
         (["output=."], "other files"),
     ],
 )

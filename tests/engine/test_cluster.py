@@ -15,7 +15,7 @@ import pytest
 import ray
 
 from automc.core import QUIET_ENVIRONMENT, InputError
-from automc.engine._cluster import connect
+from automc.engine._cluster import connect, live_nodes
 from tests.namespaces import add_interface, attempts_to_leave, isolated, listeners
 
 
@@ -58,8 +58,8 @@ def start_twice():
     before = dict(os.environ)
 
     try:
-        with connect(None) as cluster:
-            seen["nodes"] = cluster.node_cpus
+        with connect(None):
+            seen["nodes"] = [node.cpus for node in live_nodes()]
             seen["worker_environment"] = ray.get(worker_environment.remote())
             seen["listeners"] = listeners()
             processes = psutil.Process().children(recursive=True)

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 import automc
 from automc.config import load_config
+from automc.core import Given
 from automc.engine._inputs import load_inputs
 from automc.graph import analyse
 from tests.engine.runs import call, summary_of
@@ -137,5 +138,5 @@ def test_an_image_model_brings_its_own_preprocessing(project):
         (210, 150), 3
     )
     given = {"train": [(picture, 0)], "validation": [(picture, 0)]}
-    found = load_inputs(load_config({"model": {"source": "hf:tiny"}}), None, given, None).subject.inputs(1)
+    found = load_inputs(load_config({"model": {"source": "hf:tiny"}}), Given(data=given)).subject.inputs(1)
     assert (found - processor(picture, return_tensors="pt")["pixel_values"]).abs().mean() < 0.05

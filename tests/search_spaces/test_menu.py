@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from automc.config import SpaceConfig
+from automc.config import SpaceConfig, TargetConfig
 from automc.core import Form, InputError, Metrics, Scheme
 from automc.graph import analyse, count_macs, count_params
 from automc.policies import RANKINGS, Pruner, Shipment
-from automc.runtimes import export_float, serialise
+from automc.runtimes import Stopwatch, export_float, serialise
 from automc.search_spaces import CostModel, LatencyModel, build_menu, measure_latencies, measure_sensitivities
 from automc.tasks import TASKS
 from tests import nets
@@ -90,11 +90,13 @@ def test_predicted_costs_are_those_of_the_built_model(model, structure, space, s
 
 def test_the_latency_model_charges_for_conversions_and_not_for_removed_blocks(structure):
     menu = build_menu(structure, SpaceConfig(channels=False), Scheme(), ["latency_ms"])
-    latency = LatencyModel(menu, measure_latencies(menu, 1, 1, lambda: False), float_ms=50.0, int8_ms=30.0)
+    latency = LatencyModel(
+        menu, measure_latencies(menu, Stopwatch(TargetConfig()), lambda: False), float_ms=50.0, int8_ms=30.0
+    )
     whole = menu.fullest(int8=True)
     assert (latency(menu.shape({})), latency(menu.shape(whole))) == pytest.approx((50, 30))
     assert latency(menu.shape(whole | {"late.1.kept": 0})) < 30
-    bare = LatencyModel(menu, measure_latencies(menu, 1, 1, lambda: False), 0, 0)
+    bare = LatencyModel(menu, measure_latencies(menu, Stopwatch(TargetConfig()), lambda: False), 0, 0)
     mixed = [whole | {name: 32 for name in list(whole)[start::2] if name.endswith("bits")} for start in (0, 1)]
     assert sum(bare(menu.shape(point)) for point in mixed) > bare(menu.shape({})) + bare(menu.shape(whole))
 
@@ -107,7 +109,9 @@ def test_every_choice_gets_a_sensitivity_that_grows_with_the_cut(model, structur
         Pruner(model, structure, sample, Scheme()),
         RANKINGS["reconstruct"](model, structure, sample, None),
     )
-    found = measure_sensitivities(menu, model, pruner, rankings, TASKS["classification"](), sample, lambda: out_of_time)
+    found = measure_sensitivities(
+        menu, model, pruner, rankings, TASKS["classification"](), sample, None, lambda: out_of_time
+    )
     assert found.complete != out_of_time
     for knob in menu.knobs:
         shares = [found.divergences[knob.name][option] for option in knob.options]

@@ -1,0 +1,47 @@
+"""Two ways in which a search ends early, and can be resumed."""
+
+import errno
+import signal
+import threading
+from _thread import interrupt_main
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from automc.core import AutomcError
+from automc.store import RunFolder
+
+_POLL_SECONDS = 0.5
+
+
+@contextmanager
+def stopping_on_request(folder: RunFolder) -> Iterator[None]:
+    """`automc stop` acts as Ctrl-C does, and so reaches only a search in the main thread."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_POLL_SECONDS):
+            if folder.stop_requested():
+                interrupt_main(signal.SIGUSR1)
+                return
+
+    # A job in the background ignores SIGINT.
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    threading.Thread(target=watch, name="automc-stop", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@contextmanager
+def naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise AutomcError("The disk is full. Make room, and the same command resumes the search") from error

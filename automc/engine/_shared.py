@@ -1,0 +1,92 @@
+"""Brings the workload, and any data on disk, to the nodes. They need no disk in common."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import ray
+from ray.exceptions import RayActorError
+
+from automc.data import Spool
+from automc.engine._pinned import PinnedStopwatch, on_node
+from automc.engine._storage import Ticket
+from automc.engine._workload import Workload
+from automc.runtimes import Stopwatch
+
+_PIECE_BYTES = 64_000_000
+
+
+class SharedWorkload:
+    def __init__(self, workload: Workload, stopwatch: Stopwatch, store: Callable[[bytes], Ticket] | None) -> None:
+        """Without a `store` it goes into Ray's object store, from which each node reads its arrays without a copy."""
+        # Ray's own pickler does not know which of the user's modules must travel by value.
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = cloudpickle.dumps(workload, protocol=5, buffer_callback=None if store else buffers.append)
+        self._parts: Any = store(pickled) if store else ray.put((pickled, buffers))
+        self._pinned = (
+            stopwatch if isinstance(stopwatch, PinnedStopwatch) else PinnedStopwatch.of(workload.config.target)
+        )
+        self._home = ray.get_runtime_context().get_node_id()
+        others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        self._pieces: list[Ticket] = []
+        self._shelves: dict[str, Any] = {}
+        if spool := workload.spool:
+            self._pieces = [_ticket(spool, at, self._home, store) for at in range(0, spool.size, _PIECE_BYTES)]
+            shelf = ray.remote(_Shelf)
+            self._shelves = {
+                node: shelf.options(**on_node(node)).remote(self._pieces) for node in others if node != self._home
+            }
+
+    def fetch(self) -> Workload:
+        pickled, buffers = (self._parts(), []) if callable(self._parts) else ray.get(self._parts)
+        workload = pickle.loads(pickled, buffers=buffers)
+        if workload.spool and (node := ray.get_runtime_context().get_node_id()) != self._home:
+            workload.spool.path = self._copy_on(node)
+        return workload
+
+    def stopwatch(self, workload: Workload) -> Stopwatch:
+        """A trial times its own file, unless it runs on other hardware than the target."""
+        target = workload.config.target
+        if target.resource or target.command or Stopwatch(target).hardware() != workload.hardware:
+            return self._pinned
+        return Stopwatch(target)
+
+    def _copy_on(self, node: str) -> Path:
+        try:
+            return ray.get(self._shelves[node].path.remote())
+        except (KeyError, RayActorError):  # The node has joined since.
+            self._own_shelf = _Shelf(self._pieces)
+            return self._own_shelf.path()
+
+
+class _Shelf:
+    """A copy of the spool. The file has no name, so it goes with this process however that ends."""
+
+    def __init__(self, pieces: list[Ticket]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        for piece in pieces:
+            self._file.write(piece())
+        self._file.flush()
+
+    def path(self) -> Path:
+        return Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
+
+
+def _ticket(spool: Spool, offset: int, home: str, store: Callable[[bytes], Ticket] | None) -> Ticket:
+    path, size = str(spool.path), _PIECE_BYTES
+
+    # A closure, so that the worker which runs it need not import automc.
+    def read() -> bytes:
+        with Path(path).open("rb") as file:
+            return os.pread(file.fileno(), size, offset)
+
+    return store(read()) if store else partial(_run_on, home, read)
+
+
+def _run_on(node: str, function: Callable[[], bytes]) -> bytes:
+    return ray.get(ray.remote(function).options(**on_node(node)).remote())

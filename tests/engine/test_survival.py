@@ -1,0 +1,99 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+import automc
+from tests.engine.runs import AUTOMC, call, rows_of, summary_of
+from tests.namespaces import isolated
+
+TROUBLE = """
+import os, time
+import toy
+
+class Net(toy.Net):
+    def __init__(self, trouble):
+        super().__init__(8)
+        self.trouble = trouble
+
+    def forward(self, x):
+        if self.training and os.getpid() != DRIVER:
+            {"hang": lambda: time.sleep(9999), "die": lambda: os.kill(os.getpid(), 9)}.get(self.trouble, int)()
+            x = x * float("nan") if self.trouble == "nan" else x
+        return super().forward(x)
+
+DRIVER = os.getpid()
+"""
+
+
+def test_trials_that_hang_die_or_diverge_are_named_and_the_search_goes_on(project):
+    (project / "trouble.py").write_text(TROUBLE)
+    model = {"source": "trouble.py:Net", "args": {"trouble": {"choices": ["none", "hang", "die", "nan"]}}}
+    settings = {"model": model, "data": {"source": "toy.py:load"}, "space": "none", "goal": {"maximize": "score"}}
+    search = {"timeout": "10s", "trials": 3, "parallel": 1, "controller": "random"}
+    result = automc.search(settings | {"train": {"epochs": 1, "lr": 0.01}, "search": search})
+    errors = {row["model.args.trouble"]: row["error"] for row in rows_of(project / "runs/search")}
+    assert ["hung" in errors["hang"], "worker died" in errors["die"], "nan" in errors["nan"]] == [True] * 3
+    assert (result.status, result.trials.failed) == ("met", 3)
+
+
+def test_a_fine_tune_that_is_killed_goes_on_from_its_checkpoint(project):
+    run, arguments = project / "run", ["apply", "toy.yaml", "--prune", "0.5", "--sparsity", "0.5", "output=run"]
+    with subprocess.Popen([*AUTOMC, *arguments], stderr=subprocess.DEVNULL) as first:
+        while first.poll() is None and not (run / "checkpoint").exists():
+            time.sleep(0.1)
+        assert "running in" in call(*arguments, expect=2).output
+        first.kill()
+    (saved,) = (json.loads(file.read_text()) for file in (run / "checkpoint").glob("*.json"))
+    seen, stopped = int(json.dumps(saved).partition('"examples": ')[2].partition(",")[0]), summary_of(run)
+
+    # With no time left, whatever the result has learnt comes from the checkpoint.
+    call(*arguments, "search.time=1s")
+    summary, trial = summary_of(run), json.loads((run / "trials.jsonl").read_text().splitlines()[-1])["trial"]
+    assert (len(rows_of(run)), trial["number"], trial["examples"] > seen > 1000) == (1, 1, True)
+    assert (summary["best"]["score"] > 90, (run / "checkpoint").exists()) == (True, False)
+    assert stopped["mlflow"] in (None, summary["mlflow"])
+    client = MlflowClient(summary["mlflow"]["uri"])
+    assert len(client.search_runs([client.get_run(summary["mlflow"]["run_id"]).info.experiment_id])) == 2
+
+
+FULL_DISK = """
+import os, subprocess
+from tests.engine.runs import call
+
+subprocess.run("mkdir disk && mount -t tmpfs -o size=400k tmpfs disk", shell=True, check=True)
+arguments = ["apply", "toy.yaml", "--bits", "8", "train.epochs=0", "output=disk/run", "tracking.uri=sqlite:///m.db"]
+assert "The disk is full" in call(*arguments, "search.time=30s", expect=1).output
+subprocess.run("mount -o remount,size=9m disk", shell=True, check=True)
+call(*arguments, "search.time=30s")
+assert os.path.exists("disk/run/best/model.onnx")
+"""
+
+
+def test_a_full_disk_leaves_a_run_that_resumes(project, pytestconfig, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    done = subprocess.run(isolated(["unshare", "--mount", sys.executable, "-c", FULL_DISK]), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_run_of_the_first_release_opens_and_resumes_on_other_hardware(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "releases/first", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    run, log = tmp_path / "run", tmp_path / "run/trials.jsonl"
+    assert "The goal was met" in call("search", "table.yaml", "output=run").output
+    automc.export(automc.load(run / "best", trust_code=True), "again.onnx")
+    assert (tmp_path / "again.onnx").stat().st_size == (run / "best/model.onnx").stat().st_size
+
+    log.write_text(log.read_text().replace(summary_of(run)["hardware"], "another CPU"))
+    call("search", "table.yaml", "output=run", "search.trials=4")
+    summary, rows = summary_of(run), {row["trial"]: row for row in rows_of(run)}
+    assert (len(rows), "timed on another CPU" in summary["warnings"][-1]) == (4, True)
+    assert (rows["2"]["hardware"], float(rows["2"]["speedup"])) == ("another CPU", pytest.approx(1.0129, abs=1e-3))
+    assert {rows[str(entry["trial"])]["hardware"] for entry in summary["front"] if entry["trial"]} == {
+        summary["hardware"]
+    }
