@@ -38,9 +38,9 @@ def split_faces(folder: Path, out: Path) -> None:
 def search(name: str, folder: Path, out: Path, settings: list[str]) -> Path:
     if prepare := {"fastestdet_coco": split_coco, "embedding_orl": split_faces}.get(name):
         prepare(folder, out)
-    shutil.copytree(CONFIGS, out / "configs", dirs_exist_ok=True)
-    config = out / f"configs/{name}.yaml"
-    config.write_text(config.read_text().replace("FOLDER/", f"{folder}/").replace("OUT/", f"{out}/"))
+    shutil.copytree(CONFIGS, out / "configs", ignore=shutil.ignore_patterns("*.yaml"), dirs_exist_ok=True)
+    config, text = out / f"configs/{name}.yaml", (CONFIGS / f"{name}.yaml").read_text()
+    config.write_text(text.replace("FOLDER/", f"{folder}/").replace("OUT/", f"{out}/"))
     if subprocess.run([*AUTOMC, "search", config, f"output={out / name}", *settings]).returncode not in (0, 3):
         raise SystemExit(f"automc failed, in {out / name}")
     return out / name

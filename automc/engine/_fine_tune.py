@@ -68,6 +68,7 @@ class FineTuner:
             self._halves.append(
                 choose_half(model, subject.inputs(min(max(part, 2), workload.sample_size // 2 + 2)), device)
             )
+        frozen = workload.frozen_norms and config.methods.distill
         kept = {module: surgery.kept.get(f"{layer}.weight", {}).get(0) for module, layer in workload.features.items()}
         recipe = replace(
             recipe,
@@ -76,7 +77,8 @@ class FineTuner:
             half=next(iter(self._halves), None),
             hooks=training_hooks(model),
             device=device,
-            frozen_norms=workload.frozen_norms and config.methods.distill,
+            frozen_norms=frozen,
+            probes_rate=frozen and workload.config.train.lr is None,
         )
         teacher = self._the_teacher() if config.methods.distill else None
         scoring = len(subject.validation) * workload.baseline.seconds_per_example / self._placement.threads

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,7 @@ from automc.trainers._own_loop import train_their_way
 from automc.trainers._recompute import recomputing
 
 _WARM_UP = 0.04
+_PROBE_SIZE, _PROBED_SHARES = 16, (1, 0.4, 0.15, 0.06, 0.02)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Recipe:
     accumulate: int = 1
     recompute: bool = False
     frozen_norms: bool = False
+    probes_rate: bool = False
+    """Whether `lr` is lowered to what the model can take."""
 
 
 def train(
@@ -66,15 +71,16 @@ def _steps(
     model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, course: Course
 ) -> Iterator[Report]:
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    optimizers = make_optimizers(recipe.optimizer, model, recipe.lr, recipe.weight_decay)
-    rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    scaler = torch.amp.GradScaler(recipe.device, enabled=recipe.half == torch.float16)
     for norm in batch_norms(model) if recipe.frozen_norms else ():
         norm.eval()
     torch.manual_seed(recipe.seed + start + rank)
-    for lesson in lessons(
-        split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: course.progress
-    ):
+    stream = lessons(split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: course.progress)
+    first = next(stream)
+    lr = _stable_rate(model, first, task, recipe) if recipe.probes_rate else recipe.lr
+    optimizers = make_optimizers(recipe.optimizer, model, lr, recipe.weight_decay)
+    rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
+    scaler = torch.amp.GradScaler(recipe.device, enabled=recipe.half == torch.float16)
+    for lesson in chain([first], stream):
         model.zero_grad()
         own = 0.0
         for part in lesson.parts(recipe.accumulate, recipe.device):
@@ -95,6 +101,26 @@ def _steps(
             yield report
         if course.progress == 1:
             return
+
+
+def _stable_rate(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -> float:
+    """The highest at which one step lowers its own batch's loss. Frozen norms no longer absorb one that is too long."""
+    part = next(lesson.parts(max(recipe.accumulate, lesson.size // _PROBE_SIZE), recipe.device))
+    recipe = replace(recipe, half=None)
+    (before := _loss(model, part, task, recipe)).backward()
+    for share in _PROBED_SHARES:
+        stepped = deepcopy(model)
+        for copy, parameter in zip(stepped.parameters(), model.parameters(), strict=True):
+            copy.grad = None if parameter.grad is None else parameter.grad.clone()
+        for optimizer in make_optimizers(recipe.optimizer, stepped, share * recipe.lr, recipe.weight_decay):
+            optimizer.step()
+        with torch.no_grad():
+            if _loss(stepped, part, task, recipe) < before:
+                break
+    rate = torch.tensor(share * recipe.lr)
+    if dist.is_initialized():
+        dist.all_reduce(rate, dist.ReduceOp.MIN)
+    return float(rate)
 
 
 def _loss(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -> Tensor:

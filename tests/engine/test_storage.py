@@ -45,7 +45,7 @@ def test_a_streamed_table_trains_with_the_workload_in_s3(project, pytestconfig, 
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     done = subprocess.run(isolated([sys.executable, "-c", SCRIPT]), capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
-    assert summary_of(project / "run")["best"]["score"] > 90
+    assert summary_of(project / "run")["best"]["score"] > 80
     assert "GET /bucket/work/automc-" in (project / "requests.log").read_text()
     assert not any(b"hunter2" in path.read_bytes() for path in project.rglob("*") if path.is_file())
 

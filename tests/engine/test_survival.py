@@ -33,13 +33,13 @@ DRIVER = os.getpid()
 
 def test_trials_that_hang_die_or_diverge_are_named_and_the_search_goes_on(project):
     (project / "trouble.py").write_text(TROUBLE)
-    model = {"source": "trouble.py:Net", "args": {"trouble": {"choices": ["none", "hang", "die", "nan"]}}}
+    model = {"source": "trouble.py:Net", "args": {"trouble": {"choices": ["none", "hang", "die", "nan", "calm"]}}}
     settings = {"model": model, "data": {"source": "toy.py:load"}, "space": "none", "goal": {"maximize": "score"}}
-    search = {"timeout": "10s", "trials": 3, "parallel": 1, "controller": "random"}
+    search = {"timeout": "10s", "trials": 4, "parallel": 1, "controller": "random"}
     result = automc.search(settings | {"train": {"epochs": 1, "lr": 0.01}, "search": search})
     errors = {row["model.args.trouble"]: row["error"] for row in rows_of(project / "runs/search")}
     assert ["hung" in errors["hang"], "worker died" in errors["die"], "nan" in errors["nan"]] == [True] * 3
-    assert (result.status, result.trials.failed) == ("met", 3)
+    assert (result.status, result.trials.failed, errors["calm"]) == ("met", 3, "")
 
 
 def test_a_fine_tune_that_is_killed_goes_on_from_its_checkpoint(project):
