@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/automc search demo/config.yaml
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .

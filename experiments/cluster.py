@@ -46,7 +46,7 @@ def outcome(run: Path) -> dict[str, Any]:
 
 
 def lost_node(folder: Path, out: Path) -> dict[str, Any]:
-    command = letters(folder, out, "train.workers=2", "data.memory=100kB", "search.time=4m")
+    command = letters(folder, out, "train.workers=2", "data.memory=100kB", "search.time=200s")
     with two_nodes(out) as head, ThreadPoolExecutor() as pool:
         search = pool.submit(head.run, [*command, f"cluster.address={head.address}"], cwd=out, check=True)
         while not (search.done() or (out / "run/checkpoint").exists()):

@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# Two test processes share the cores, and threads that spin while they wait would starve each other.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 

@@ -68,6 +68,8 @@ def two_nodes(tmp_path, cores=(None, None)):
         }
         head, worker = (Node(f"{HEAD}:{_PORT}", stack.enter_context(_machine()), environment, core) for core in cores)
 
+        # Otherwise the link, and the head's address with it, would go when the worker is killed.
+        stack.enter_context(Path(f"/proc/{worker.pid}/ns/net").open("rb"))
         link = f"ip link add name wire netns {head.pid} type veth peer name wire netns {worker.pid}"
         subprocess.run(isolated(link.split()), check=True)
         for node, ip in ((head, HEAD), (worker, WORKER)):

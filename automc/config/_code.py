@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from automc.core import InputError
+from automc.core import InputError, first_line
 
 _siblings: dict[str, Path] = {}
 """The folder of each top-level module that was imported from beside a loaded file."""
@@ -47,8 +47,7 @@ def load_code(reference: str, key: str) -> Any:
         module = _import_file(Path(where).absolute()) if where.endswith(".py") else importlib.import_module(where)
     # A training script may parse its own arguments on import, and exit.
     except (Exception, SystemExit) as error:
-        detail = str(error).partition("\n")[0]
-        raise InputError(f"{key}: importing {where} raised {type(error).__name__}: {detail}") from error
+        raise InputError(f"{key}: importing {where} raised {first_line(error)}") from error
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:

@@ -3,7 +3,7 @@
 from automc.core._artifact import OPSET, Artifact, Checkpoint, Form, Manifest, Surgery
 from automc.core._custom_task import CustomTask
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
-from automc.core._errors import AutomcError, InputError
+from automc.core._errors import AutomcError, InputError, first_line
 from automc.core._given import Given
 from automc.core._inspection import Inspection, LayerFacts
 from automc.core._json import from_json, to_json
@@ -48,6 +48,7 @@ __all__ = [
     "Trial",
     "TrialCounts",
     "Verdict",
+    "first_line",
     "from_json",
     "silence_telemetry",
     "to_json",

@@ -4,3 +4,8 @@ class AutomcError(Exception):
 
 class InputError(AutomcError, ValueError):
     """Something that the user supplied is wrong. The message names the cause in a line or two."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, or of the user's own code's, with its kind."""
+    return f"{type(error).__name__}: {error}".partition("\n")[0]

@@ -11,7 +11,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from automc.core import InputError
+from automc.core import InputError, first_line
 from automc.data._boxes import mirror, shift
 from automc.data._seeding import seeded
 
@@ -58,7 +58,7 @@ class Transform:
         try:
             result = self.function(image)
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            cause = first_line(error)
             raise InputError(f"data.augment: {self.name} failed on {given}: {cause}") from error
         if _kind(result) != given:
             raise InputError(f"data.augment: {self.name} must return what it is given, {given}, not {_kind(result)}")

@@ -47,6 +47,14 @@ def at_once(loader: DataLoader, split: Callable[[Any], Any]) -> tuple[Any, Any]:
     return unpack(split(loader.collate_fn(list(items(loader)))))
 
 
+def as_first_drawn(loader: DataLoader) -> DataLoader:
+    """With one epoch's examples, where a sampler draws others each time. That will do if the loader itself trains."""
+    sampler = loader.batch_sampler
+    if sampler is None or not is_indexed(loader.dataset) or isinstance(getattr(sampler, "sampler", None), _WHOLE):
+        return loader
+    return DataLoader(loader.dataset, batch_sampler=list(sampler), collate_fn=loader.collate_fn)
+
+
 def unpack(item: Any) -> tuple[Any, Any]:
     """The target is None for an item that is only a tensor or an image."""
     if isinstance(item, tuple | list) and len(item) == 1 and isinstance(item[0], _BARE):

@@ -24,8 +24,7 @@ _BYTES_FOR_A_TOKEN = 48
 def image_settings(written: ImageConfig, defaults: Mapping[str, Any], task: str) -> ImageConfig:
     if task != "detection":
         return written.with_defaults(defaults)
-    resize = "letterbox" if defaults.get("resize") == "letterbox" else "stretch"
-    image = written.with_defaults({**defaults, "resize": resize, "crop": 1.0})
+    image = written.with_defaults({**defaults, "resize": "stretch", "crop": 1.0})
     if image.resize == "crop" or image.crop != 1:
         raise InputError("data.image: cropping would cut objects off. For detection, resize is stretch or letterbox")
     return image

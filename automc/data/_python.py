@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset
 
 from automc.core import CustomTask, InputError
-from automc.data._batches import at_once, batches, is_indexed
+from automc.data._batches import as_first_drawn, at_once, batches, is_indexed
 from automc.data._examples import Examples
 from automc.data._memory import require_memory
 from automc.data._raw_targets import from_batches, from_examples, is_uneven
@@ -48,8 +48,10 @@ def read_python(source: Any, name: str, unlabelled: bool, custom: CustomTask | N
     """Materialise a Dataset, a DataLoader or an iterable of (inputs, target)."""
     where, collated = f"The {name} data", isinstance(source, DataLoader)
     unpack = (custom or CustomTask()).unpack
-    found = _Gathered()
+    found, theirs = _Gathered(), source
     try:
+        if custom and custom.uses_loaders and name == "train" and collated:
+            source = as_first_drawn(source)
         found.read(*batches(source, unpack))
         shapes = found.shapes
         if len(shapes) > 1 or (custom and collated and is_uneven(found.targets, found.counts)):
@@ -63,7 +65,7 @@ def read_python(source: Any, name: str, unlabelled: bool, custom: CustomTask | N
         # No DataLoader can batch a Dataset's PIL images, nor read a generator again.
         reusable = collated or (found.inputs and (is_indexed(source) or isinstance(source, Dataset)))
         if custom and custom.uses_loaders and reusable:
-            examples = replace(examples, source=source)
+            examples = replace(examples, source=theirs)
         if unlabelled or all(leaf is None for leaf in tree_leaves(found.targets)):
             return examples
         if custom and collated:

@@ -88,11 +88,6 @@ class Split:
         """A sample's inputs, with some cut or tiled to a shape. `shapes` is by leaf, and omits the batch axis."""
         leaves, structure = tree_flatten(self.sample(count)[0])
         for at, shape in shapes.items():
-            if at >= len(leaves) or len(shape) != leaves[at].ndim - 1:
-                found = ", ".join(str(list(leaf.shape[1:])) for leaf in leaves)
-                raise InputError(
-                    f"target.shapes: {list(shape)} does not fit; without the batch, the inputs are {found}"
-                )
             for axis, length in enumerate(shape, 1):
                 leaves[at] = leaves[at].index_select(axis, torch.arange(length) % leaves[at].shape[axis])
             leaves[at] = self._laid_out(leaves[at]) if leaves[at].ndim == 4 else leaves[at]

@@ -7,7 +7,7 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
-from automc.core import AutomcError, Form, InputError, Metrics
+from automc.core import AutomcError, Form, InputError, Metrics, first_line
 from automc.engine._inputs import Inputs
 from automc.engine._targets import why_only_imitation
 from automc.engine._workload import Baseline
@@ -95,7 +95,7 @@ def _export(inputs: Inputs) -> tuple[ModelProto, Form]:
                 raise ValueError("the file's outputs differ from the model's")
             return graph, form
         except Exception as error:  # The exporter and the runtime have many kinds of their own.
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            cause = first_line(error)
     raise InputError(f"The model cannot be exported to ONNX: {cause}")
 
 

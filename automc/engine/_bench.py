@@ -18,6 +18,8 @@ from automc.policies import Pruner, Ranking, Shipment, bake, restore
 from automc.runtimes import Runner, Stopwatch, open_file, tflite_of
 
 _CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
+# A large model is repaired on few examples while many policies are tried, and on more once one is chosen.
+_SMALL_SAMPLE, _LONG_SAMPLE = 100, 160
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
 
 
@@ -98,9 +100,12 @@ class Bench:
 
     def _pruner(self, subject: Subject, trial: Trial, scheme: Scheme) -> tuple[Pruner, dict[str, Ranking]]:
         workload, method = self._workload, self._config.fixed(trial.policy.overrides).methods.prune
-        key = json.dumps([trial.parent, method, repr(scheme), shaping(trial.policy.overrides)])
+        size = workload.sample_size
+        if trial.fidelity == "long" and size < _SMALL_SAMPLE:
+            size = min(_LONG_SAMPLE, len(subject.train))
+        key = json.dumps([trial.parent, size, method, repr(scheme), shaping(trial.policy.overrides)])
         if self._last_pruner is None or self._last_pruner[0] != key:
-            structure, sample = analyse(subject.model, subject.inputs(2)), subject.inputs(workload.sample_size)
+            structure, sample = analyse(subject.model, subject.inputs(2)), subject.inputs(size)
             rankings = workload.rankings[method]
             if trial.parent is not None and rankings:
                 rankings = subject.rank(method, structure, workload.task, workload.sample_size)

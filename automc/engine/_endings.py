@@ -24,17 +24,17 @@ def stopping_on_request(folder: RunFolder) -> Iterator[None]:
     def watch() -> None:
         while not over.wait(_POLL_SECONDS):
             if folder.stop_requested():
-                interrupt_main(signal.SIGUSR1)
+                interrupt_main(signal.SIGUSR2)
                 return
 
-    # A job in the background ignores SIGINT.
-    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    # A job in the background ignores SIGINT, and Tune takes SIGUSR1 for itself.
+    previous = signal.signal(signal.SIGUSR2, signal.default_int_handler)
     threading.Thread(target=watch, name="automc-stop", daemon=True).start()
     try:
         yield
     finally:
         over.set()
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGUSR2, previous)
 
 
 @contextmanager

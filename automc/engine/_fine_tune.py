@@ -83,14 +83,9 @@ class FineTuner:
         teacher = self._the_teacher() if config.methods.distill else None
         scoring = len(subject.validation) * workload.baseline.seconds_per_example / self._placement.threads
         examples = order.epochs * len(subject.train) if order.epochs else math.inf
-        stint = replace(
-            stint_of(
-                config, task, max(end - time.monotonic(), _LEAST_SECONDS), examples, _VALIDATION_TO_SCORING * scoring
-            ),
-            start=order.trial.examples,
-            progress=order.progress,
-            checkpoints=order.trial.fidelity == "long",
-        )
+        left = max(end - time.monotonic(), _LEAST_SECONDS)
+        stint = stint_of(config, task, left, examples, _VALIDATION_TO_SCORING * scoring, order.progress)
+        stint = replace(stint, start=order.trial.examples, checkpoints=order.trial.fidelity == "long")
         return train(model, subject.train, task, teacher, recipe, stint, validator(task, subject.validation, device))
 
     def _the_teacher(self) -> Teacher | None:
@@ -100,7 +95,7 @@ class FineTuner:
             model = (
                 _OnDevice(workload, self._device) if on_a_gpu else Session(workload.teacher, self._placement.threads)
             )
-            self._teacher = Teacher(model, workload.subject.train, workload.memory)
+            self._teacher = Teacher(model, workload.subject.train, workload.memory, len(workload.features))
         return self._teacher
 
 

@@ -39,7 +39,7 @@ class Finisher:
 
     def finished(self) -> bool:
         schedule = self._schedule
-        if self._ledger.checkpoint and schedule.trials_left() > 0:
+        if self._ledger.checkpoint:
             return False
         too_late = schedule.seconds_left() < 1.2 * sum(schedule.overhead(self._placement))
         return self._rounds_left <= 0 or schedule.trials_left() <= 0 or too_late

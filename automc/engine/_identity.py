@@ -1,5 +1,6 @@
 """What a resumed search must share with the one before, by config key."""
 
+import json
 from typing import Any
 
 from torch import nn
@@ -27,12 +28,13 @@ def identity_of(
     values |= {
         **{dimension.name: dimension for dimension in config.hyperparameters()},
         "model.source": source and code_digest(source),
+        "model.args": source and config.model and json.dumps(config.model.args, sort_keys=True, default=repr),
         "model.weights": weights_digest(model),
         "data": data.digest,
         "goal.reward": code_digest(config.goal.reward) if config.goal.reward else reward and function_digest(reward),
     }
     if task:
-        methods = tuple(getattr(type(task), name) for name in _TASK_METHODS if task._has(name))
+        methods = tuple(getattr(task, name) for name in _TASK_METHODS if task._has(name))
         code = code_digest(config.task) if ":" in config.task else function_digest(methods)
         values["task"] = code, task.metric, task.higher_is_better
     if config.model and config.model.decode:

@@ -11,11 +11,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from automc.config import Config, DataConfig, load_code
-from automc.core import Choice, Given, InputError
+from automc.core import Choice, Given, InputError, first_line
 from automc.data import Data, Split, load_data
 from automc.engine._identity import identity_of
 from automc.engine._shapes import with_timed_shapes
-from automc.engine._targets import choose_task, load_custom_task, with_targets
+from automc.engine._targets import with_targets
+from automc.engine._task_choice import choose_task, load_custom_task
 from automc.engine._workload import Subject
 from automc.models import (
     as_built,
@@ -28,6 +29,7 @@ from automc.models import (
     load_source,
     load_tokenizer,
     load_weights_file,
+    unwrapped,
 )
 from automc.reward import Reward
 from automc.runtimes import ONNX_SIZE_LIMIT
@@ -100,7 +102,7 @@ def _load_model(config: Config, given: nn.Module | None) -> nn.Module:
     elif config.model and any(each.name.startswith("model.args.") for each in config.hyperparameters()):
         raise InputError("model.args can only be searched for a model that is built from model.source")
     else:
-        model = given.module if isinstance(given, nn.DataParallel) else given
+        model = unwrapped(given)
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     if size > ONNX_SIZE_LIMIT:
         raise InputError(f"The model's weights take {size / 1e9:.2f} GB, and one ONNX file holds at most 2 GB")
@@ -136,6 +138,6 @@ def _in_a_layout_that_works(subject: Subject, hints: tuple[str, ...]) -> Subject
                 forward(candidate.model, inputs)
             return candidate
         except Exception as error:  # The user's forward may raise anything.
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            cause = first_line(error)
     shapes = ", ".join(f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tree_leaves(inputs))
     raise InputError("\n".join([f"The model cannot take a batch of the data, {shapes}: {cause}", *hints[:1]]))

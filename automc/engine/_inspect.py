@@ -4,8 +4,8 @@ from automc.config import Config
 from automc.core import FLOAT_BITS, Inspection, LayerFacts
 from automc.engine._baseline import measure_baseline
 from automc.engine._inputs import load_inputs
+from automc.engine._menu import find_menu
 from automc.engine._phases import reaching_the_target
-from automc.engine._survey import find_menu
 from automc.runtimes import Kernel, Stopwatch
 from automc.search_spaces import DENSE, Menu, excluded_layers
 
@@ -42,8 +42,8 @@ def _inspect(config: Config, stopwatch: Stopwatch) -> Inspection:
             outputs=layer.outputs,
             macs=layer.macs(layer.inputs, layer.outputs),
             params=layer.weights(layer.inputs, layer.outputs),
-            latency_ms=times[kernels[name, False]].work * layer.calls,
-            int8_latency_ms=times[kernels[name, True]].work * layer.calls,
+            latency_ms=times[kernels[name, False]].work * layer.repeats,
+            int8_latency_ms=times[kernels[name, True]].work * layer.repeats,
             group=group.name if group else None,
             widths=tuple(width * group.unit for width in widths[group.name] if width) if group else (),
             block=blocks.get(name),

@@ -40,6 +40,7 @@ class Ledger:
         logged = self.checkpoint and standings.trials.get(self.checkpoint.trial.number)
         if logged and logged.metrics:
             self.checkpoint = None
+            folder.drop_checkpoint()
         self._last_number = max(
             [BASELINE, *standings.trials, *([self.checkpoint.trial.number] if self.checkpoint else [])]
         )
@@ -66,6 +67,9 @@ class Ledger:
         self._folder.save_checkpoint(checkpoint)
         self.checkpoint = checkpoint
         self.publish()
+
+    def offer_checkpoint_again(self) -> None:
+        self.checkpoint = self._folder.checkpoint()
 
     def record(self, trial: Trial, artifact: Artifact | None = None) -> Trial:
         """Returns the trial as it was logged."""
@@ -160,7 +164,6 @@ class Ledger:
         )
 
     def close(self) -> None:
-        """Leaves on disk only the front."""
-        self._folder.drop_checkpoint()
+        """Leaves on disk only the front, and any checkpoint that a larger budget could go on from."""
         if all(trial.number != BASELINE for trial in self.front):
             self._folder.drop(_folder_name(BASELINE))

@@ -57,7 +57,7 @@ def reaching_the_target(config: Config, uses_cluster: bool) -> Iterator[Stopwatc
 
 def check_plan(config: Config) -> list[Policy]:
     """Refuses what cannot be run. Returns the policies of `search.start_from`, the best first."""
-    with open_storage(config.cluster.storage):
+    with open_storage(config.cluster.storage, config.output / "probe"):
         pass
     check_controller(config.search.controller)
     if config.search.start_from is None:
@@ -71,7 +71,7 @@ def check_plan(config: Config) -> list[Policy]:
 
 def run_phases(schedule: Schedule, earlier: list[Policy], stopwatch: Stopwatch, progress: Progress) -> None:
     workload, ledger = schedule.survey.workload, schedule.ledger
-    if schedule.trials_left() <= 0 or not _has_time(schedule, RAY_START_SECONDS):
+    if (schedule.trials_left() <= 0 and not ledger.checkpoint) or not _has_time(schedule, RAY_START_SECONDS):
         return
     progress.phase("Starting Ray")
     with _on_ray(schedule, stopwatch) as run:
@@ -86,11 +86,13 @@ def run_phases(schedule: Schedule, earlier: list[Policy], stopwatch: Stopwatch, 
             run(explorer, searching, (schedule.exploring_seconds_left(extended=True) + schedule.seconds_left()) / 2)
 
         ledger.clock.enter("finish")
-        if schedule.has_finish and ledger.best and _has_time(schedule):
+        while schedule.has_finish and ledger.best and _has_time(schedule):
             finishing = _place(place_finish, schedule, workload.task.own_training is not None)
-            if not (finisher := Finisher(schedule, finishing, explorer.best_hyperparameters())).finished():
-                progress.phase("Fine-tuning the most promising policy")
-                run(finisher, finishing, schedule.seconds_to_finish(finishing))
+            if (finisher := Finisher(schedule, finishing, explorer.best_hyperparameters())).finished():
+                break
+            progress.phase("Fine-tuning the most promising policy")
+            if run(finisher, finishing, schedule.seconds_to_finish(finishing)):
+                break
 
 
 def run_applied(schedule: Schedule, policy: Policy, stopwatch: Stopwatch, progress: Progress) -> None:
@@ -105,8 +107,10 @@ def run_applied(schedule: Schedule, policy: Policy, stopwatch: Stopwatch, progre
             applier.learn(outcome)
     elif _has_time(schedule, RAY_START_SECONDS):
         with _on_ray(schedule, stopwatch) as run:
-            placement = _place(place_finish, schedule, workload.task.own_training is not None)
-            run(Applier(schedule, placement, policy), placement, schedule.seconds_to_finish(placement))
+            while _has_time(schedule):
+                placement = _place(place_finish, schedule, workload.task.own_training is not None)
+                if run(Applier(schedule, placement, policy), placement, schedule.seconds_to_finish(placement)):
+                    break
 
 
 def _has_time(schedule: Schedule, first: float = 0.0) -> bool:
@@ -115,18 +119,24 @@ def _has_time(schedule: Schedule, first: float = 0.0) -> bool:
 
 
 @contextmanager
-def _on_ray(schedule: Schedule, stopwatch: Stopwatch) -> Iterator[Callable[[Planner, Placement, float], None]]:
+def _on_ray(schedule: Schedule, stopwatch: Stopwatch) -> Iterator[Callable[[Planner, Placement, float], bool]]:
+    """Yields a function that runs a phase. It returns False if the nodes that the phase needs were lost."""
     from automc.engine._cluster import connect
     from automc.engine._shared import SharedWorkload
     from automc.engine._tune import run_phase
 
     cluster = schedule.config.cluster
-    with connect(cluster.address) as scratch, open_storage(cluster.storage) as store:
+    with connect(cluster.address) as scratch, open_storage(cluster.storage, schedule.config.output) as store:
         shared = SharedWorkload(schedule.survey.workload, stopwatch, store)
 
-        def run(planner: Planner, placement: Placement, seconds: float) -> None:
+        def run(planner: Planner, placement: Placement, seconds: float) -> bool:
             dispatcher = Dispatcher(planner, schedule.ledger.save, partial(schedule.timeout, placement))
-            run_phase(dispatcher, shared, placement, seconds + schedule.grace_seconds, scratch)
+            spared = schedule.config.target.resource is not None
+            if not (
+                whole := run_phase(dispatcher, shared, placement, seconds + schedule.grace_seconds, scratch, spared)
+            ):
+                schedule.ledger.offer_checkpoint_again()
+            return whole
 
         yield run
 

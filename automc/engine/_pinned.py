@@ -5,12 +5,14 @@ from typing import Any, Self
 from uuid import uuid4
 
 import ray
-from ray.exceptions import ActorUnschedulableError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from automc.config import TargetConfig
 from automc.core import AutomcError, InputError
 from automc.runtimes import Kernel, KernelTime, Stopwatch, Timed, Timing
+
+_LONGEST_SECONDS = 600
 
 
 def on_node(node: str) -> dict[str, Any]:
@@ -56,7 +58,10 @@ class PinnedStopwatch(Stopwatch):
         for _ in range(2):
             self._actor = ray.remote(Stopwatch).options(name=name, get_if_exists=True, **on_node(node)).remote(target)
             try:
-                return ray.get(getattr(self._actor, method).remote(*arguments))
+                return ray.get(getattr(self._actor, method).remote(*arguments), timeout=_LONGEST_SECONDS)
+            except GetTimeoutError:
+                ray.kill(self._actor)
+                raise AutomcError(f"Timing a file took more than {_LONGEST_SECONDS} s") from None
             except RayTaskError as error:
                 raise error.cause from None
             except (RayActorError, ActorUnschedulableError) as error:

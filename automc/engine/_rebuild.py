@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from automc.config import ModelConfig, TargetConfig
 from automc.core import InputError
 from automc.engine._signature import zeros_like_described
-from automc.models import build_model
+from automc.models import build_model, unwrapped
 from automc.policies import Shipment, restore
 from automc.runtimes import check_target, tflite_of
 from automc.store import read_artifact, write_file
@@ -32,7 +32,7 @@ def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Modul
     elif not isinstance(model, nn.Module):
         raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}")
     try:
-        rebuilt = restore(_unwrapped(model), artifact).cpu()
+        rebuilt = restore(unwrapped(model), artifact).cpu()
     except (KeyError, IndexError, AttributeError, RuntimeError) as error:
         raise InputError(f"The model is not the architecture that {folder} was compressed from: {error}") from None
     setattr(rebuilt, _ORIGIN, (artifact.policy, manifest))
@@ -40,9 +40,9 @@ def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Modul
 
 
 def export(model: nn.Module, path: Path, calibration: Any) -> None:
-    if not hasattr(_unwrapped(model), _ORIGIN):
+    if not hasattr(unwrapped(model), _ORIGIN):
         raise InputError("automc.export takes a model that automc.load returned")
-    model = deepcopy(_unwrapped(model)).cpu().eval()
+    model = deepcopy(unwrapped(model)).cpu().eval()
     policy, manifest = getattr(model, _ORIGIN)
     example = zeros_like_described(manifest.inputs)
     shipment = Shipment(model, policy, example, manifest.form)
@@ -64,7 +64,3 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
         write_file(path, file)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}") from None
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model

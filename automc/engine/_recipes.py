@@ -35,13 +35,16 @@ def recipe_of(config: Config, auto_optimizer: str, gentleness: float = 1.0) -> R
     )
 
 
-def stint_of(config: Config, task: Task, seconds: float, examples: float, validation_seconds: float) -> Stint:
-    """With `train.stop`."""
-    stop = config.train.stop
+def stint_of(
+    config: Config, task: Task, seconds: float, examples: float, validation_seconds: float, progress: float
+) -> Stint:
+    """With what is left of `train.stop`, for a fine-tune that has made such `progress`."""
+    stop, left = config.train.stop, 1 - progress
     every_epoch = stop.score is not None or stop.patience or config.train.epochs != "auto"
     return Stint(
-        min(seconds, stop.time or math.inf),
-        min(examples, (stop.steps or math.inf) * config.train.batch_size),
+        min(seconds, left * (stop.time or math.inf)),
+        min(examples, left * (stop.steps or math.inf) * config.train.batch_size),
+        progress=progress,
         score=stop.score,
         patience=stop.patience,
         direction=1 if task.higher_is_better else -1,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from onnx import ModelProto
 
-from automc.core import InputError
+from automc.core import InputError, first_line
 from automc.data import spread_rows
 from automc.engine._inputs import Inputs
 from automc.engine._workload import Baseline
@@ -20,7 +20,7 @@ def in_int8(graph: ModelProto, layers: Collection[str], sample: Any) -> bytes:
         file = serialise(quantize(graph, layers, calibrate(graph, layers, sample, torch.get_num_threads())))
         Session(file).predict(sample)
     except Exception as error:  # The runtime has many kinds of its own.
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"The model cannot run in int8; set space.bits=[32], or space.exclude. {cause}") from error
     return file
 

@@ -16,12 +16,13 @@ from automc.engine._closing import score_on_test, time_again
 from automc.engine._endings import naming_a_full_disk, stopping_on_request
 from automc.engine._inputs import Inputs, load_inputs
 from automc.engine._ledger import Ledger
+from automc.engine._menu import check_menu, find_menu
 from automc.engine._phases import check_plan, reaching_the_target, run_applied, run_phases
 from automc.engine._pretraining import pretrain
 from automc.engine._schedule import Schedule
 from automc.engine._shapes import describe_timing
 from automc.engine._standings import BASELINE, Standings
-from automc.engine._survey import Survey, check_menu, find_menu, survey
+from automc.engine._survey import Survey, survey
 from automc.engine._verdict import conclusion, doubts, write_documents
 from automc.models import save_weights
 from automc.runtimes import Stopwatch, tflite_of
@@ -38,7 +39,7 @@ def run_search(config: Config, started: float, given: Given = Given(), request: 
         config = config.fixed(request.policy.overrides).model_copy(update={"space": config.space or SpaceConfig()})
     folder, clock = RunFolder(config.output), Clock(config.search.time, started)
     progress = Progress(config.search.time, clock.spent, config.output)
-    with naming_a_full_disk(), folder.hold(), stopping_on_request(folder), progress:
+    with naming_a_full_disk(), folder.hold(create=config.pretrain is not None), stopping_on_request(folder), progress:
         before = folder.summary() if folder.is_a_run() and folder.trials() else None
         finished = before is not None and _is_finished(before, config)
         earlier = [] if finished else check_plan(config)

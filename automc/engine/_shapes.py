@@ -1,6 +1,5 @@
 """`target.shapes`: the shapes at which files are timed."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +9,8 @@ from automc.config import Config
 from automc.core import InputError
 from automc.data import Data
 from automc.engine._workload import Subject
+from automc.models import input_names
 from automc.tasks import Task
-
-
-def input_names(batch: Any) -> list[str]:
-    """As in the exported file."""
-    count = len(tree_leaves(batch))
-    if isinstance(batch, Mapping) and len(batch) == count:
-        return list(batch)
-    return ["input"] if count == 1 else [f"input_{at}" for at in range(count)]
 
 
 def with_timed_shapes(config: Config, subject: Subject, data: Data) -> Subject:

@@ -19,6 +19,8 @@ from automc.engine._workload import Workload
 from automc.runtimes import Stopwatch
 
 _PIECE_BYTES = 64_000_000
+_own_shelves: list["_Shelf"] = []
+"""Those that must last as long as this process."""
 
 
 class SharedWorkload:
@@ -60,8 +62,8 @@ class SharedWorkload:
         try:
             return ray.get(self._shelves[node].path.remote())
         except (KeyError, RayActorError):  # The node has joined since.
-            self._own_shelf = _Shelf(self._pieces)
-            return self._own_shelf.path()
+            _own_shelves.append(_Shelf(self._pieces))
+            return _own_shelves[-1].path()
 
 
 class _Shelf:

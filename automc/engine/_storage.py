@@ -1,9 +1,11 @@
 """`cluster.storage`: a bucket or a folder that every node can read."""
 
 import hashlib
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from uuid import uuid4
 
 from pyarrow import ArrowException
@@ -17,8 +19,8 @@ Ticket = Callable[[], bytes]
 
 
 @contextmanager
-def open_storage(uri: str | None) -> Iterator[Callable[[bytes], Ticket] | None]:
-    """Yields a function that stores bytes until the block ends."""
+def open_storage(uri: str | None, run: Path) -> Iterator[Callable[[bytes], Ticket] | None]:
+    """Yields a function that stores bytes until the block ends. What a killed `run` left there goes too."""
     if uri is None:
         yield None
         return
@@ -31,7 +33,8 @@ def open_storage(uri: str | None) -> Iterator[Callable[[bytes], Ticket] | None]:
 
     with _explained(uri):
         files, root = FileSystem.from_uri(uri)
-        folder = f"{root.rstrip('/')}/automc-{uuid4().hex}"
+        name = hashlib.sha256(f"{socket.gethostname()} {run.resolve()}".encode()).hexdigest()[:32]
+        folder = f"{root.rstrip('/')}/automc-{name}"
         files.create_dir(folder)
     try:
         yield put

@@ -1,7 +1,7 @@
-"""Finds what can be compressed, and measures each choice's cost and sensitivity. Measurements are cached."""
+"""Measures each choice's cost and sensitivity. Measurements are cached."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -9,19 +9,18 @@ import numpy as np
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from automc.config import Config
-from automc.core import FLOAT_BITS, INT8, Choice, InputError, Policy
+from automc.core import Policy
 from automc.data import spread_rows
 from automc.engine._baseline import Measured
 from automc.engine._clock import Clock
 from automc.engine._inputs import Inputs
+from automc.engine._menu import method_options
 from automc.engine._recipes import optimizer_of
 from automc.engine._references import in_int8, teacher_file
-from automc.engine._workload import Workload, scheme_of
-from automc.graph import analyse
+from automc.engine._workload import Workload
 from automc.models import weights_digest
 from automc.policies import Pruner, Ranking
-from automc.runtimes import Session, Stopwatch, stores_coded
+from automc.runtimes import Session, Stopwatch
 from automc.search_spaces import (
     CostModel,
     Damage,
@@ -29,7 +28,6 @@ from automc.search_spaces import (
     LatencyTable,
     Menu,
     Sensitivities,
-    build_menu,
     measure_latencies,
     measure_sensitivities,
     useless_widths,
@@ -69,31 +67,6 @@ class _Rankings:
     groups: dict[str, Ranking]
 
 
-def find_menu(inputs: Inputs, measured: Measured) -> Menu:
-    config = inputs.config
-    structure = analyse(inputs.subject.model, inputs.subject.inputs(2))
-    schemes = [scheme_of(config.fixed({"methods.sparsity": each})) for each in _options(config, "sparsity")]
-    # Where the pattern is searched, a layer may only take the sparsities that every pattern allows.
-    scheme = min(schemes, key=lambda each: each.sparsity != "2:4")
-    space = config.space
-    if space and not stores_coded(config.target):
-        plain = {"sparsity": False} | ({"bits": (INT8, FLOAT_BITS)} if "size_bytes" in measured.goal.costs else {})
-        space = space.model_copy(update={key: value for key, value in plain.items() if getattr(space, key) == "auto"})
-    return build_menu(structure, space, scheme, measured.goal.costs)
-
-
-def check_menu(config: Config, menu: Menu, applied: Policy | None) -> None:
-    if not applied and config.space and not menu.knobs and not config.hyperparameters():
-        reasons = [f" {name} stays whole: {reason}." for name, reason in menu.structure.left_whole.items()]
-        raise InputError(f"Nothing that `space` allows can help this goal on this model.{''.join(reasons[:1])}")
-    leanest = applied or menu.policy({knob.name: knob.options[0] for knob in menu.knobs if knob.kind != "width"})
-    schemes = [replace(menu.scheme, granularity=each) for each in _options(config, "granularity")]
-    if not stores_coded(config.target) and any(scheme.coded(leanest) for scheme in schemes):
-        raise InputError(
-            "LiteRT, OpenVINO and opsets under 18 take only float and int8 by channel: no fewer bits, and no sparsity"
-        )
-
-
 def survey(
     inputs: Inputs, measured: Measured, menu: Menu, clock: Clock, stopwatch: Stopwatch, applied: Policy | None = None
 ) -> Survey:
@@ -120,7 +93,8 @@ def survey(
     )
     prunes = narrowed or any(knob.group for knob in menu.knobs)
     rankings = {
-        method: _ranking(inputs, menu, method, sample_size) if prunes else {} for method in _options(config, "prune")
+        method: _ranking(inputs, menu, method, sample_size) if prunes else {}
+        for method in method_options(config, "prune")
     }
     found = _sensitivities(inputs, menu, rankings[config.methods.prune], sample, clock.timer(_SENSITIVITY_SHARE))
     hurried = not found.complete or (table and not table.complete)
@@ -163,10 +137,14 @@ def survey(
 
 def _trial_bytes(inputs: Inputs, menu: Menu, model_bytes: int, teacher: bytes | None) -> int:
     settings = inputs.config.train
-    activations = sum(layer.outputs * prod(layer.positions) * layer.calls for layer in menu.structure.layers.values())
-    remembered = Teacher(Session(teacher), inputs.subject.train, inputs.data.memory).nbytes if teacher else 0
+    activations = sum(layer.outputs * prod(layer.positions) * layer.repeats for layer in menu.structure.layers.values())
+    train, maps = inputs.subject.train, len(menu.structure.features) if inputs.config.space else 0
+    remembered = Teacher(Session(teacher), train, inputs.data.memory, maps).nbytes if teacher else 0
+    # What comes from cluster.storage is each trial's own, and is there twice while it loads.
+    arrays = tree_leaves([train.arrays, inputs.subject.validation.arrays]) if inputs.config.cluster.storage else []
+    own = 2 * sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
     training = _BYTES_FOR_AN_ACTIVATION * activations * settings.batch_size / settings.accumulate
-    return int(_WORKER_BYTES + _MODEL_COPIES * model_bytes + training + remembered)
+    return int(_WORKER_BYTES + _MODEL_COPIES * model_bytes + training + remembered + own)
 
 
 def _is_like_a_transformer(inputs: Inputs, menu: Menu) -> bool:
@@ -189,12 +167,6 @@ def _content(inputs: Inputs, menu: Menu) -> list[str]:
     widths = {name: group.width for name, group in menu.structure.groups.items()}
     shape = repr((inputs.config.data.image.size, menu.structure.layers, widths))
     return [*digests, weights_digest(inputs.subject.model), shape]
-
-
-def _options(config: Config, method: str) -> tuple[Any, ...]:
-    """The values that a key under `methods` may take."""
-    searched = [each for each in config.hyperparameters() if each.name == f"methods.{method}"]
-    return searched[0].options if searched and isinstance(searched[0], Choice) else (getattr(config.methods, method),)
 
 
 def _ranking(inputs: Inputs, menu: Menu, method: str, examples: int) -> dict[str, Ranking]:

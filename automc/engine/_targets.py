@@ -4,46 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
 
-from automc.config import Config, ModelConfig, load_code
-from automc.core import CustomTask, InputError
-from automc.data import Data, Split
+from automc.config import Config
+from automc.core import InputError
+from automc.data import Data, Split, require_memory
 from automc.engine._workload import Subject
-from automc.models import answer, is_detector
-from automc.tasks import AGREEMENT, TASKS, Custom, DecodedDetection, Task, TorchvisionDetection
-
-
-def load_custom_task(config: Config, given: object) -> CustomTask | None:
-    found = load_code(config.task, "task") if given is None and ":" in config.task else given
-    if found is None:
-        return None
-    if not issubclass(found if isinstance(found, type) else type(found), CustomTask):
-        raise InputError(f"task: {getattr(found, '__name__', found)!r:.60} does not extend automc.Task")
-    if config.metric or config.data.unlabelled:
-        raise InputError("task: a task of your own has its own metric, so leave out `metric` and data.label=none")
-    try:
-        return found() if isinstance(found, type) else found
-    except Exception as error:
-        raise InputError(f"task: making a {found.__name__} raised {type(error).__name__}: {error}") from error
-
-
-def choose_task(config: Config, model: nn.Module, custom: CustomTask | None) -> Task:
-    metric = AGREEMENT if config.data.unlabelled else config.metric
-    if is_detector(model):
-        if custom or config.task != "detection":
-            raise InputError("The model is one of torchvision's detectors, so set `task: detection`")
-        if any(each.name == "data.image.size" for each in config.hyperparameters()):
-            raise InputError("data.image.size cannot be searched for a detector that resizes its own input")
-        return TorchvisionDetection(metric)
-    if custom:
-        return Custom(custom, config.train.batch_size)
-    if config.task != "detection":
-        return TASKS[config.task](metric)
-    settings = config.model or ModelConfig()
-    return DecodedDetection(
-        metric, load_code(settings.decode, "model.decode") if settings.decode else None, settings.nms_iou
-    )
+from automc.models import answer
+from automc.tasks import Task
 
 
 def with_targets(config: Config, task: Task, subject: Subject, data: Data) -> tuple[Subject, Data]:
@@ -51,8 +18,14 @@ def with_targets(config: Config, task: Task, subject: Subject, data: Data) -> tu
     task.meet(subject.model, subject.inputs(2))
     with torch.enable_grad():
         outputs = answer(subject.model, subject.inputs(2))
-    if not outputs or outputs[0].ndim == 0:
-        raise InputError("The model's output holds no tensor with a row for each example")
+    if not outputs or any(output.shape[:1] != (2,) for output in outputs):
+        raise InputError(
+            f"Each of the model's outputs needs a row for each example, but for two they are "
+            f"{[list(output.shape) for output in outputs]}. Wrap it in a module that puts the batch axis first"
+        )
+    # The baseline's are kept, beside each trial's own.
+    kept = len(subject.validation) * sum(output[0].nbytes for output in outputs)
+    require_memory(2 * kept, "That is for the model's outputs on the validation set; use a smaller one.")
     if config.data.unlabelled:
         task.check(outputs, task.answers(outputs).detach(), 0)
         # This is what tells logits from probabilities, and so what the answers are.

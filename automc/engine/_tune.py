@@ -15,14 +15,27 @@ from automc.engine._dispatcher import Dispatcher, Parcel
 from automc.engine._orders import Placement
 from automc.engine._shared import SharedWorkload
 
+_LOOK_SECONDS = 5.0
+
 
 def run_phase(
-    dispatcher: Dispatcher, shared: SharedWorkload, placement: Placement, seconds: float, scratch: Path
-) -> None:
-    """Trials that are still running after `seconds` are stopped."""
-    trainable = tune.with_parameters(_Trainable, shared=shared, placement=placement)
+    dispatcher: Dispatcher,
+    shared: SharedWorkload,
+    placement: Placement,
+    seconds: float,
+    scratch: Path,
+    spare_others: bool,
+) -> bool:
+    """Trials that are still running after `seconds` are stopped. Returns False if no node could hold a trial any more.
+
+    With `spare_others`, a node without CPUs gets no work at all.
+    """
+    trainable, resources = (
+        tune.with_parameters(_Trainable, shared=shared, placement=placement),
+        _resources(placement, spare_others),
+    )
     tune.Tuner(
-        tune.with_resources(trainable, tune.PlacementGroupFactory([_resources(placement)])),
+        tune.with_resources(trainable, tune.PlacementGroupFactory([resources])),
         tune_config=tune.TuneConfig(
             search_alg=_Searcher(dispatcher, placement.parallel),
             scheduler=_Scheduler(dispatcher),
@@ -32,21 +45,23 @@ def run_phase(
         run_config=tune.RunConfig(
             storage_path=str(scratch),
             verbose=0,
-            stop=(watchdog := _Watchdog(dispatcher, seconds)),
+            stop=(watchdog := _Watchdog(dispatcher, seconds, resources)),
             callbacks=[watchdog],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     ).fit()
     if dispatcher.error:
         raise dispatcher.error
+    return watchdog.has_room
 
 
-def _resources(placement: Placement) -> dict[str, float]:
+def _resources(placement: Placement, spare_others: bool) -> dict[str, float]:
     if not placement.train_workers:
         wanted = {"CPU": placement.threads, "GPU": placement.gpus, "memory": placement.memory}
         return {name: amount for name, amount in wanted.items() if amount}
     # A trial that starts Ray Train workers must leave them the cores. Beside the driver, it outlives their nodes.
-    return {f"node:{ray.util.get_node_ip_address()}": 0.001} if placement.parallel == 1 else {"memory": 1}
+    here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    return here if placement.parallel == 1 or spare_others else {"memory": 1}
 
 
 class _Trainable(tune.Trainable):
@@ -112,9 +127,10 @@ def _cause_of_death(trial: Any) -> str:
 class _Watchdog(tune.Callback, tune.Stopper):
     """Kills the actor of a trial that hangs or is out of time. Asked to stop, it would first finish its step."""
 
-    def __init__(self, dispatcher: Dispatcher, seconds: float) -> None:
+    def __init__(self, dispatcher: Dispatcher, seconds: float, resources: dict[str, float]) -> None:
         self._dispatcher, self._end = dispatcher, monotonic() + seconds
         self._actors: dict[str, Any] = {}
+        self._resources, self._looked, self.has_room = resources, monotonic(), True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
@@ -129,7 +145,12 @@ class _Watchdog(tune.Callback, tune.Stopper):
 
     def stop_all(self) -> bool:
         dispatcher = self._dispatcher
-        over = monotonic() > self._end or dispatcher.error is not None
+        if monotonic() > self._looked + _LOOK_SECONDS:
+            nodes, self._looked = [node["Resources"] for node in ray.nodes() if node["Alive"]], monotonic()
+            self.has_room = any(
+                all(node.get(key, 0) >= each for key, each in self._resources.items()) for node in nodes
+            )
+        over = monotonic() > self._end or dispatcher.error is not None or not self.has_room
         for key in dispatcher.running.keys() & self._actors.keys() if over else ():
             ray.kill(self._actors.pop(key))
         for key in () if over else dispatcher.hung():

@@ -23,6 +23,8 @@ class Layer:
     positions: tuple[int, ...]
     """The shape of one example's output, without its channels."""
     calls: int
+    repeats: float
+    """Its work for an example, as a multiple of that on `positions`: it may run on several levels, or regions."""
     norm: str | None
     """The batch normalisation that alone reads its output."""
     feeds: tuple[str, ...]
@@ -40,7 +42,7 @@ class Layer:
         return outputs * (1 if self.depthwise else inputs // self.groups) * prod(self.kernel)
 
     def macs(self, inputs: int, outputs: int) -> int:
-        return self.weights(inputs, outputs) * prod(self.positions) * self.calls
+        return round(self.weights(inputs, outputs) * prod(self.positions) * self.repeats)
 
 
 def layer_of(call: Call) -> str | None:
@@ -78,6 +80,7 @@ def _describe(model: nn.Module, name: str, calls: list[Call], feeds: set[str], b
     foldable = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine and module.track_running_stats
     # A detector's head takes each region as a row of the batch.
     regions = (output.shape[0] // batch_size,) if len(output.shape) == 2 and output.shape[0] > batch_size else ()
+    positions = output.shape[2:] if kernel else regions or output.shape[1:-1]
     return Layer(
         name=name,
         inputs=inputs * groups,
@@ -85,8 +88,9 @@ def _describe(model: nn.Module, name: str, calls: list[Call], feeds: set[str], b
         groups=groups,
         kernel=tuple(kernel),
         stride=(stride,) * len(kernel) if isinstance(stride, int) else tuple(stride),
-        positions=output.shape[2:] if kernel else regions or output.shape[1:-1],
+        positions=positions,
         calls=len(calls),
+        repeats=sum(prod(each.outputs[0].shape) for each in calls) / (batch_size * outputs * prod(positions)),
         norm=norm.scope[-1] if norm and foldable and len(norm.argument(1, "running_mean").users) == 1 else None,
         feeds=tuple(sorted(feeds)),
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from automc.core import Surgery
+from automc.core import Surgery, first_line
 from automc.graph._blocks import Branch, find_branches
 from automc.graph._features import find_features
 from automc.graph._groups import Group, find_groups, narrowing
@@ -72,7 +72,7 @@ def analyse(model: nn.Module, example: Any) -> Structure:
         try:
             groups[group.name] = _proved(group, model, shapes, lanes, experiment)
         except Exception as error:  # The user's forward may raise anything.
-            left_whole[group.name] = f"the model fails once it is narrowed: {str(error).partition(chr(10))[0]}"
+            left_whole[group.name] = f"the model fails once it is narrowed: {first_line(error)}"
             del groups[group.name]
     blocks = [block for branch in branches if branch.modules and (block := _removable(branch, paired, experiment))]
     return Structure(

@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from automc.config import ModelConfig, load_code, split_hub
-from automc.core import InputError
+from automc.core import InputError, first_line
+from automc.models._detectors import is_detector
 from automc.models._hubs import HUBS
 from automc.models._huggingface import Tokenizer
 from automc.models._weights import load_weights_file
@@ -37,6 +38,9 @@ def as_built(config: ModelConfig, model: nn.Module) -> ModelConfig:
     if not split_hub(config.source or ""):
         return config
     chosen = {name: getattr(model, name) for name in ("transform_input", "aux_logits") if hasattr(model, name)}
+    if config.weights is None and not has_weights(config) and is_detector(model):
+        # SSDlite's very shape depends on whether its backbone came pretrained.
+        chosen |= {"weights_backbone": config.args.get("weights_backbone", "DEFAULT")}
     return config.model_copy(update={"args": config.args | chosen})
 
 
@@ -44,6 +48,10 @@ def has_weights(config: ModelConfig) -> bool:
     """Of code that builds a model, there is no telling."""
     declined = not config.args.get("weights", True) or not config.args.get("pretrained", True)
     return config.weights is not None or (split_hub(config.source or "") is not None and not declined)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
 
 
 def build_model(config: ModelConfig, download: bool = True) -> nn.Module:
@@ -62,15 +70,10 @@ def build_model(config: ModelConfig, download: bool = True) -> nn.Module:
     except InputError:
         raise
     except Exception as error:
-        detail = str(error).partition("\n")[0]
-        raise InputError(
-            f"model.source: calling {config.source} with model.args raised {type(error).__name__}: {detail}"
-        ) from error
+        raise InputError(f"model.source: calling {config.source} with model.args raised {first_line(error)}") from error
     if not isinstance(model, nn.Module):
         raise InputError(f"model.source: {config.source} returned a {type(model).__name__}, not a torch.nn.Module")
-    if isinstance(model, nn.DataParallel):
-        model = model.module
-    model.cpu().eval()
+    model = unwrapped(model).cpu().eval()
     if config.weights is not None:
         load_weights_file(model, config.weights)
     return model

@@ -28,8 +28,19 @@ def answer(model: nn.Module, inputs: Any) -> list[Tensor]:
     return detections(model, inputs) if is_detector(model) else forward(model, inputs)
 
 
-def output_names(model: nn.Module) -> list[str] | None:
-    return ["boxes", "scores", "labels"] if is_detector(model) else None
+def input_names(batch: Any) -> list[str]:
+    """Those in an exported file."""
+    if isinstance(batch, Mapping) and all(isinstance(each, Tensor) for each in batch.values()):
+        return list(batch)
+    return _numbered("input", len(tree_leaves(batch)))
+
+
+def output_names(model: nn.Module, count: int, shipped: bool) -> list[str]:
+    return ["boxes", "scores", "labels"] if shipped and is_detector(model) else _numbered("output", count)
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
 
 
 @contextmanager

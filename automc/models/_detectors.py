@@ -51,6 +51,7 @@ def dense_outputs(model: Any, images: Tensor) -> list[Tensor]:
 def dense_outputs_and_loss(model: Any, images: Tensor, targets: list[dict[str, Tensor]]) -> tuple[list[Tensor], Tensor]:
     """With the detector's own training loss, from one pass through its backbone."""
     seen: dict[str, Any] = {}
+    model.transform.eval()  # In training it may choose another size than the teacher's.
     with (
         model.transform.register_forward_hook(lambda _, __, output: seen.update(size=output[0].image_sizes[0])),
         model.backbone.register_forward_pre_hook(lambda _, args: args[0].contiguous(memory_format=torch.channels_last)),

@@ -52,8 +52,10 @@ def _torchvision_images(name: str, model: nn.Module, args: dict[str, Any]) -> di
     if is_detector(model):
         return {}
     found = get_model_weights(name).verify(args.get("weights") or "DEFAULT").transforms()
+    if not hasattr(found, "mean"):
+        raise InputError(f"model.source: of torchvision's detectors, Faster R-CNN and SSD are supported, not {name}")
     if not hasattr(found, "crop_size"):
-        raise InputError(f"model.source: torchvision's classifiers, Faster R-CNN and SSD are supported, not {name}")
+        return {"channels": 3, "mean": found.mean, "std": found.std}
     return {
         "size": found.crop_size[0],
         "channels": 3,

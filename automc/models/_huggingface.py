@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from torch import nn
 
-from automc.core import InputError
+from automc.core import InputError, first_line
 
 _LONGEST_BY_DEFAULT = 512
 _HUB_KEYS = ("revision", "subfolder", "cache_dir", "local_files_only")
@@ -73,7 +73,7 @@ class Tokenizer:
         try:
             self._tokenizer = _library().AutoTokenizer.from_pretrained(name, padding_side="right", **_where(args))
         except (OSError, ValueError) as error:
-            raise InputError(f"model.source: {name} has no tokenizer: {str(error).partition(chr(10))[0]}") from None
+            raise InputError(f"model.source: {name} has no tokenizer: {first_line(error)}") from None
         if self._tokenizer.pad_token is None:
             raise InputError(f"model.source: the tokenizer of {name} has no token to pad with")
         positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)

@@ -14,6 +14,7 @@ from automc.models._checkpoint import read_state_dict
 
 # What DataParallel, torch.compile and a Lightning module put before each name.
 _WRAPPER = re.compile(r"^(?:module|model)\.|\b_orig_mod\.")
+_COUNTER = "num_batches_tracked"
 
 
 def save_weights(model: nn.Module) -> bytes:
@@ -39,9 +40,7 @@ def load_weights_file(model: nn.Module, path: Path) -> None:
     """Load a user's `model.weights`: safetensors, or a state dict that is bare or inside a checkpoint."""
     own = model.state_dict()
     state = {_unwrapped(name, own): value for name, value in read_state_dict(path).items()}
-    # Checkpoints from before PyTorch 0.4.1 lack this counter, which no output depends on.
-    counters = {name: value for name, value in own.items() if name.endswith("num_batches_tracked")}
-    _load(model, counters | state, f"model.weights: {path} does not fit the model")
+    _load(model, state, f"model.weights: {path} does not fit the model")
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -66,6 +65,9 @@ def _unwrapped(name: str, own: Container[str]) -> str:
 
 def _load(model: nn.Module, state: Mapping[str, Any], complaint: str) -> None:
     own = model.state_dict(keep_vars=True)
+    # Frozen norms, and checkpoints from before PyTorch 0.4.1, lack this counter, which no output depends on.
+    counters = {name: state.get(name, value) for name, value in own.items() if name.endswith(_COUNTER)}
+    state = {name: value for name, value in state.items() if not name.endswith(_COUNTER)} | counters
     wanted, given = _tensors(own), _tensors(state)
     # A file may hold a tied tensor under only one of its names.
     covered = {id(wanted[name]) for name in given if name in wanted}

@@ -92,7 +92,7 @@ class LatencyModel:
                 work *= self._nearest(name, layer.inputs, outputs, int8)
             rest = self._rest[int8] / 2 * outputs * prod(layer.positions) / self._volume
             entering, leaving = full.entering * inputs / layer.inputs, full.leaving * outputs / layer.outputs
-            self._known[key] = work * layer.calls + rest, entering, leaving
+            self._known[key] = work * layer.repeats + rest, entering, leaving
         return self._known[key]
 
     def _nearest(self, name: str, inputs: int, outputs: int, int8: bool) -> float:

@@ -11,6 +11,9 @@ from pydantic import Field
 from automc.core import InputError, from_json, to_json
 from automc.store._atomic import write_file
 
+_NEWER_KEYS = {"model.args"}
+"""The first release did not record these."""
+
 
 @dataclass(frozen=True)
 class _Record:
@@ -36,7 +39,7 @@ def require_identity(path: Path, identity: dict[str, str]) -> None:
     if not path.is_file():
         raise InputError(f"{path} is missing, so this search cannot resume. Choose another `output`.")
     stored = from_json(_Record, path.read_bytes(), path).identity
-    if changed := sorted({key for key, _ in stored.items() ^ identity.items()}):
+    if changed := sorted({key for key, _ in stored.items() ^ identity.items()} - (_NEWER_KEYS - stored.keys())):
         keys = ", ".join(f"`{key}`" for key in changed)
         raise InputError(
             f"{path.parent} holds a search with a different {keys}. Undo the change, or choose another `output`."

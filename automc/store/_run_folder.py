@@ -50,10 +50,10 @@ class RunFolder:
             raise self._refusal(f"{self.path} holds other files, such as {min(names)}")
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
-        """Keep other commands out from the start, if this is already a run's folder. Otherwise creates nothing."""
+    def hold(self, create: bool = False) -> Iterator[None]:
+        """Keep other commands out from the start, if this is already a run's folder, or is to be created now."""
         self.check()
-        with self._locked() if self.is_a_run() else nullcontext():
+        with self._locked() if create or self.is_a_run() else nullcontext():
             yield
 
     @contextmanager

@@ -9,7 +9,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 
-CROWD, DIFFICULT = 1, 2
+from automc.data import CROWD, DIFFICULT
+
 MOST_DETECTIONS = 100
 
 

@@ -25,7 +25,7 @@ class Detection(Task):
 
     def answers(self, outputs: list[Tensor]) -> Tensor:
         """The boxes that the model is sure of; or, if it is sure of none, those that it is half as sure of as any."""
-        boxes, scores, labels = self.found(outputs)
+        boxes, scores, labels = self.found([output.detach() for output in outputs])
         sure = scores > min(_CONFIDENT, float(scores.max()) / 2)
         return torch.cat([boxes, labels.where(sure, -1)[..., None], torch.zeros_like(scores)[..., None]], 2)
 

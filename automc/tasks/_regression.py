@@ -26,7 +26,7 @@ class Regression(Task):
         return as_columns(outputs)
 
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
-        return ((as_columns(outputs) - targets).square() / self._variances).mean()
+        return ((as_columns(outputs) - targets).square() / self._variances.to(targets.device)).mean()
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
         return _DIVERGENCE_SCALE * self.loss(outputs, as_columns(original))

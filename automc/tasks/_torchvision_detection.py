@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from automc.core import InputError
-from automc.data import has_targets
+from automc.data import CROWD, has_targets
 from automc.models import count_classes, dense_outputs_and_loss, watching
-from automc.tasks._coco import CROWD
 from automc.tasks._detection import Detection, Found, box_errors
 from automc.tasks._task import relative_error
 

@@ -4,7 +4,7 @@ from automc.trainers._course import Hook, Report, Stint, Validate
 from automc.trainers._distillation import Distillation
 from automc.trainers._lessons import Teacher
 from automc.trainers._loop import Recipe, train
-from automc.trainers._norms import batches_mislead
+from automc.trainers._modes import batches_mislead
 from automc.trainers._optimizers import LEARNING_RATES, choose_optimizer, default_rate
 from automc.trainers._precision import choose_half
 from automc.trainers._workers import Workers, reports_from_workers

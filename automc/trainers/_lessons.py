@@ -44,14 +44,18 @@ class Lesson:
 class Teacher:
     """The original model. It answers with its outputs, followed by its feature maps."""
 
-    def __init__(self, model: Predictor, split: Split, memory: int = _MEMORY_BYTES) -> None:
+    def __init__(self, model: Predictor, split: Split, memory: int = _MEMORY_BYTES, maps: int = 0) -> None:
         self.model, self.split = model, split
         answers = model.predict(split.batch(torch.arange(1))[0])
-        needed = len(split) * sum(_kept_as(answer).itemsize * answer.numel() for answer in answers)
+        # Feature maps are large. Outputs such as coordinates need their digits.
+        kinds = [answer.dtype for answer in answers[: len(answers) - maps]] + [torch.bfloat16] * maps
+        needed = len(split) * sum(kind.itemsize * answer.numel() for kind, answer in zip(kinds, answers, strict=True))
         self.remembers = needed <= min(memory, _MEMORY_BYTES)
         self.nbytes = needed * self.remembers
         rows = len(split) * self.remembers
-        self._answers = [torch.empty(rows, *answer.shape[1:], dtype=_kept_as(answer)) for answer in answers]
+        self._answers = [
+            torch.empty(rows, *answer.shape[1:], dtype=kind) for kind, answer in zip(kinds, answers, strict=True)
+        ]
         self._known = torch.zeros(rows, dtype=torch.bool)
 
     def recall(self, rows: Tensor) -> list[Tensor]:
@@ -60,11 +64,6 @@ class Teacher:
                 answers[new] = output.to(answers.dtype)
             self._known[new] = True
         return [answers[rows] for answers in self._answers]
-
-
-def _kept_as(answer: Tensor) -> torch.dtype:
-    """Feature maps are large. Outputs are not, and a regression's need their digits."""
-    return torch.bfloat16 if answer.ndim > 2 and answer.is_floating_point() else answer.dtype
 
 
 def lessons(

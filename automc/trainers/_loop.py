@@ -17,7 +17,7 @@ from automc.tasks import Task
 from automc.trainers._course import Course, Hook, Report, Stint, Validate
 from automc.trainers._distillation import Distillation
 from automc.trainers._lessons import Lesson, Teacher, lessons
-from automc.trainers._norms import batch_norms
+from automc.trainers._modes import set_training_mode
 from automc.trainers._optimizers import make_optimizers
 from automc.trainers._own_loop import train_their_way
 from automc.trainers._recompute import recomputing
@@ -71,12 +71,13 @@ def _steps(
     model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, course: Course
 ) -> Iterator[Report]:
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    for norm in batch_norms(model) if recipe.frozen_norms else ():
-        norm.eval()
-    torch.manual_seed(recipe.seed + start + rank)
+    set_training_mode(
+        model, next(Lesson(*split.sample(2), None, 2).parts(1, recipe.device)).inputs, recipe.frozen_norms
+    )
     stream = lessons(split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: course.progress)
     first = next(stream)
     lr = _stable_rate(model, first, task, recipe) if recipe.probes_rate else recipe.lr
+    torch.manual_seed(recipe.seed + start + rank)
     optimizers = make_optimizers(recipe.optimizer, model, lr, recipe.weight_decay)
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
     scaler = torch.amp.GradScaler(recipe.device, enabled=recipe.half == torch.float16)
@@ -107,7 +108,12 @@ def _stable_rate(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -
     """The highest at which one step lowers its own batch's loss. Frozen norms no longer absorb one that is too long."""
     part = next(lesson.parts(max(recipe.accumulate, lesson.size // _PROBE_SIZE), recipe.device))
     recipe = replace(recipe, half=None)
-    (before := _loss(model, part, task, recipe)).backward()
+
+    def loss_of(model: nn.Module) -> Tensor:
+        torch.manual_seed(recipe.seed)  # The same dropout each time.
+        return _loss(model, part, task, recipe)
+
+    (before := loss_of(model)).backward()
     for share in _PROBED_SHARES:
         stepped = deepcopy(model)
         for copy, parameter in zip(stepped.parameters(), model.parameters(), strict=True):
@@ -115,11 +121,11 @@ def _stable_rate(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -
         for optimizer in make_optimizers(recipe.optimizer, stepped, share * recipe.lr, recipe.weight_decay):
             optimizer.step()
         with torch.no_grad():
-            if _loss(stepped, part, task, recipe) < before:
+            if loss_of(stepped) < before:
                 break
     rate = torch.tensor(share * recipe.lr)
     if dist.is_initialized():
-        dist.all_reduce(rate, dist.ReduceOp.MIN)
+        dist.broadcast(rate, 0)
     return float(rate)
 
 

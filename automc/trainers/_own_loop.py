@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from automc.core import AutomcError
 from automc.trainers._course import Course, Report
@@ -20,7 +21,7 @@ def train_their_way(
     function: Callable[[nn.Module, Any], object], model: nn.Module, loader: Any, course: Course
 ) -> Iterator[Report]:
     reports: SimpleQueue[Report] = SimpleQueue()
-    watched = _Watched(loader, course, reports)
+    watched = _Watched(loader, course, reports, next(model.parameters()).device)
 
     def repeat() -> Report:
         try:
@@ -36,8 +37,8 @@ def train_their_way(
 
 
 class _Watched:
-    def __init__(self, loader: Any, course: Course, reports: SimpleQueue[Report]) -> None:
-        self._loader, self._course, self._reports = loader, course, reports
+    def __init__(self, loader: Any, course: Course, reports: SimpleQueue[Report], device: torch.device) -> None:
+        self._loader, self._course, self._reports, self._device = loader, course, reports, device
         self.batches = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -48,7 +49,11 @@ class _Watched:
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self._loader:
-            yield batch
+            yield (
+                batch
+                if self._device.type == "cpu"
+                else tree_map_only(Tensor, lambda each: each.to(self._device), batch)
+            )
             self.batches += 1
             size = next((len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), 1)
             report = self._course.after_step(size, self._course.reached(size), None)

@@ -29,6 +29,7 @@ from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks import AcceleratorSetupCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from automc.core import AutomcError, InputError
 from automc.trainers._workers import Workers
@@ -36,6 +37,7 @@ from automc.trainers._workers import Workers
 T = TypeVar("T")
 
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
+_NOTICING_SECONDS = 60
 
 _TRAIN_ENVIRONMENT = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
@@ -96,6 +98,19 @@ def room_for(workers: Workers) -> int:
     """How many such workers the cluster's live nodes could hold."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return sum(min(int(node.get(name, 0) // amount) for name, amount in workers.resources.items()) for node in nodes)
+
+
+def await_the_dead() -> None:
+    """A node that has just died counts as alive for some seconds more. A task for it ends once Ray has noticed."""
+    here = ray.get_runtime_context().get_node_id()
+    others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    ask = ray.remote(num_cpus=0)(lambda: None)
+    asked = [
+        ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
+        for node in others
+        if node != here
+    ]
+    ray.wait(asked, num_returns=len(asked), timeout=_NOTICING_SECONDS)
 
 
 def _release_abandoned_cores() -> None:

@@ -29,10 +29,11 @@ def reports_from_workers(work: Callable[[], Iterator[Any]], workers: Workers) ->
     from ray.util.queue import Queue
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from automc.trainers._ray_train import room_for, run_on_ray_train
+    from automc.trainers._ray_train import await_the_dead, room_for, run_on_ray_train
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+    await_the_dead()
     workers = workers if room_for(workers) else replace(workers, cpus=1)
     workers = replace(workers, count=max(min(workers.count, room_for(workers)), 1))
 

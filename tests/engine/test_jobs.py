@@ -64,7 +64,7 @@ def test_a_detached_search_is_followed_and_stopped(project, head):
     wait_for(lambda found: found["trials"]["completed"])
     assert "address: auto" in (run / "config.yaml").read_text()
 
-    assert automc("stop", run, "--wait=10").startswith("Stopped")
+    assert automc("stop", run, "--wait=200").startswith("Stopped")
     stopped = status()
     assert stopped["status"] == "interrupted" and not stopped["warnings"][len(summary_of(run)["warnings"]) :]
     assert stopped["trials"] == summary_of(run)["trials"]

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from automc.cli.starter.data import load
 from tests.engine.runs import AUTOMC, accuracy_of, rows_of, summary_of
+from tests.manual import examples
 
 CHECKOUT = Path(__file__).parents[2]
 SEARCH = [*AUTOMC, "search", "starter/config.yaml", "search.time=150s", "search.trials=14"]
@@ -107,6 +108,17 @@ def test_a_fresh_process_rebuilds_the_trainable_model(run, call):
     assert rebuilt["accuracy"] == pytest.approx(best["score"], abs=2)
     assert rebuilt["params"] == best["params"]
     assert sorted(load_file(run / "best/model.safetensors")) == rebuilt["keys"]
+
+
+def test_the_manuals_ways_to_deploy_it_agree(run, call):
+    to_tflite = 'import automc; automc.export(automc.load("runs/digits/best", trust_code=True), "model.tflite")'
+    found = "import numpy; print(numpy.array([*outputs.values()] if isinstance(outputs, dict) else outputs).argmax())"
+    ways = [*examples("docs/deployment.md", "python"), *examples("docs/outputs.md", "python")]
+    script = "\n".join(
+        [to_tflite, *(way.replace("runs/digits/best/model.tflite", "model.tflite") + found for way in ways)]
+    )
+    answers = call(sys.executable, "-c", script).stdout.split()
+    assert (len(answers), len(set(answers))) == (4, 1)
 
 
 def test_a_finished_search_only_prints_its_result_again(run, call, searched):

@@ -51,7 +51,7 @@ def test_a_streamed_table_trains_with_the_workload_in_s3(project, pytestconfig, 
 
 
 def test_what_was_changed_in_storage_is_not_unpickled(tmp_path):
-    with open_storage(str(tmp_path)) as put:
+    with open_storage(str(tmp_path), tmp_path) as put:
         fetch = put(b"mine")
         assert fetch() == b"mine"
         next(tmp_path.glob("*/*")).write_bytes(b"theirs")
