@@ -26,7 +26,7 @@ from tests.namespaces import two_nodes
 
 SEARCH = [sys.executable, "-m", "automc", "search"]
 LETTERS = """
-model: {source: "torchvision.ops:MLP", args: {in_channels: 16, hidden_channels: [64, 64, 64, 64, 26]}}
+model: {source: "torchvision.ops:MLP", args: {in_channels: 16, hidden_channels: [96, 96, 96, 96, 96, 96, 26]}}
 data: {train: train.csv, label: Letter}
 pretrain: {epochs: 8}
 goal: {minimize: params, max_drop: 3}
@@ -73,7 +73,7 @@ def device(folder: Path, out: Path) -> dict[str, Any]:
 
 
 def kills(folder: Path, out: Path) -> dict[str, Any]:
-    """Each kill comes up to 25 seconds after the start, which may be in any phase."""
+    """Each kill comes 3 to 28 seconds after the start, which may be in any phase."""
     command, log = letters(folder, out, "search.time=4m"), out / "run/trials.jsonl"
     draw, finished, moments = random.Random(0), {}, []
     for _ in range(10):

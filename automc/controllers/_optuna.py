@@ -1,6 +1,7 @@
 """Optuna's samplers, behind ask and tell."""
 
 from abc import abstractmethod
+from heapq import nlargest
 
 import numpy as np
 import optuna
@@ -13,6 +14,7 @@ from automc.controllers._study import create_study, distributions
 from automc.core import Choice, Space, Verdict
 
 _STARTUP = 4
+_LARGEST_STUDY, _BEST, _LATEST = 300, 40, 100
 _CANDIDATES = 48
 _CHANGES = (1, 2, 2, 2, 3)
 
@@ -28,9 +30,10 @@ class _Sampled(BuiltIn):
     def sampler(self, seed: int) -> BaseSampler: ...
 
     def propose(self, rng: np.random.Generator) -> Coordinates:
-        if self._study is None:
-            self._study = create_study(self.sampler(int(rng.integers(2**32))))
-        for coordinates, verdict in self.history[self._learnt :]:
+        news = self.history[self._learnt :]
+        if self._study is None or len(self._study.get_trials(deepcopy=False)) > _LARGEST_STUDY:
+            self._study, news = create_study(self.sampler(int(rng.integers(2**32)))), self._worth_remembering()
+        for coordinates, verdict in news:
             self._learn(self._study, coordinates, verdict)
         self._learnt = len(self.history)
         trial = self._study.ask(self._distributions)
@@ -38,6 +41,11 @@ class _Sampled(BuiltIn):
         # Samplers ignore a failed trial. The point that really runs is added when its result comes.
         self._study.tell(trial, state=TrialState.FAIL)
         return tuple(params[name] for name in self._distributions)
+
+    def _worth_remembering(self) -> list[tuple[Coordinates, Verdict | None]]:
+        """The best and the latest, since a sampler's time grows with its study."""
+        older = [each for each in self.history[:-_LATEST] if each[1] is not None]
+        return nlargest(_BEST, older, key=lambda each: each[1].rank if each[1] else ()) + self.history[-_LATEST:]
 
     def _learn(self, study: optuna.Study, coordinates: Coordinates, verdict: Verdict | None) -> None:
         if verdict is None:

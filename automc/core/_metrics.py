@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 Cost = Literal["latency_ms", "macs", "params", "size_bytes"]
@@ -28,7 +29,7 @@ class Verdict:
     def met(self) -> bool:
         return self.miss == 0
 
-    @property
+    @cached_property
     def miss(self) -> float:
         return sum(max(0.0, excess) for excess in self.excess.values())
 

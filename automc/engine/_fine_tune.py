@@ -68,6 +68,7 @@ class FineTuner:
             self._halves.append(
                 choose_half(model, subject.inputs(min(max(part, 2), workload.sample_size // 2 + 2)), device)
             )
+        teacher = self._the_teacher() if config.methods.distill else None
         frozen = workload.frozen_norms and config.methods.distill
         kept = {module: surgery.kept.get(f"{layer}.weight", {}).get(0) for module, layer in workload.features.items()}
         recipe = replace(
@@ -78,9 +79,10 @@ class FineTuner:
             hooks=training_hooks(model),
             device=device,
             frozen_norms=frozen,
+            # In a transformer it takes a third of the time, and blurs what the teacher shows.
+            dropout=not (teacher and workload.gentleness < 1),
             probes_rate=frozen and workload.config.train.lr is None,
         )
-        teacher = self._the_teacher() if config.methods.distill else None
         scoring = len(subject.validation) * workload.baseline.seconds_per_example / self._placement.threads
         examples = order.epochs * len(subject.train) if order.epochs else math.inf
         left = max(end - time.monotonic(), _LEAST_SECONDS)

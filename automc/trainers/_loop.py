@@ -10,6 +10,7 @@ from itertools import chain
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from automc.core import AutomcError
 from automc.data import Split
@@ -42,6 +43,7 @@ class Recipe:
     accumulate: int = 1
     recompute: bool = False
     frozen_norms: bool = False
+    dropout: bool = True
     probes_rate: bool = False
     """Whether `lr` is lowered to what the model can take."""
 
@@ -71,9 +73,8 @@ def _steps(
     model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, course: Course
 ) -> Iterator[Report]:
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    set_training_mode(
-        model, next(Lesson(*split.sample(2), None, 2).parts(1, recipe.device)).inputs, recipe.frozen_norms
-    )
+    example = tree_map(lambda tensor: tensor.to(recipe.device), split.sample(2)[0])
+    set_training_mode(model, example, recipe.frozen_norms, recipe.dropout)
     stream = lessons(split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: course.progress)
     first = next(stream)
     lr = _stable_rate(model, first, task, recipe) if recipe.probes_rate else recipe.lr

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from automc.models import forward
+from automc.models import forward, is_detector
 from automc.tasks import relative_error
 
 _TOLERATED_SHIFT = 0.08
@@ -28,10 +28,14 @@ def batches_mislead(model: nn.Module, inputs: Any) -> bool:
 
 
 @torch.no_grad()
-def set_training_mode(model: nn.Module, inputs: Any, frozen_norms: bool) -> None:
+def set_training_mode(model: nn.Module, inputs: Any, frozen_norms: bool, dropout: bool) -> None:
     """A model that gives other outputs in training mode, as a YOLO does, stays out of it but for its norms."""
     wanted = [output.shape for output in forward(model.eval(), inputs)]
     found = [output.shape for output in forward(deepcopy(model).train(), inputs)]
-    model.train(found[: len(wanted)] == wanted)
+    # A detector gives its loss only in training mode.
+    model.train(is_detector(model) or (dropout and found[: len(wanted)] == wanted))
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass otherwise.
+            module.train()
     for norm in _batch_norms(model):
         norm.train(not frozen_norms)
