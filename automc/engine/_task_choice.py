@@ -1,5 +1,7 @@
 """The task that a config, or a caller, asks for."""
 
+from typing import Any
+
 from torch import nn
 
 from automc.config import Config, ModelConfig, load_code
@@ -8,7 +10,7 @@ from automc.models import is_detector
 from automc.tasks import AGREEMENT, TASKS, Custom, DecodedDetection, Task, TorchvisionDetection
 
 
-def load_custom_task(config: Config, given: object) -> CustomTask | None:
+def load_custom_task(config: Config, given: Any) -> CustomTask | None:
     found = load_code(config.task, "task") if given is None and ":" in config.task else given
     if found is None:
         return None
