@@ -77,7 +77,7 @@ class Ledger:
         if artifact:
             self._folder.keep(_folder_name(trial.number), artifact)
             if trial.number == BASELINE:
-                self._folder.save_baseline(artifact.onnx)
+                self._folder.save_baseline(artifact.onnx, artifact.tflite)
         (trial,) = self.amend(trial)
         if artifact and trial.fidelity == "long":
             self.checkpoint = None

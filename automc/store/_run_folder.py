@@ -170,7 +170,9 @@ class RunFolder:
     def log_path(self) -> Path:
         return self._inside("automc.log")
 
-    def save_baseline(self, onnx: bytes) -> None:
+    def save_baseline(self, onnx: bytes, tflite: bytes = b"") -> None:
+        if tflite:
+            write_file(self._inside(f"baseline/{TFLITE}"), tflite)
         write_file(self._inside("baseline/model.onnx"), onnx)
 
     def baseline(self) -> bytes:

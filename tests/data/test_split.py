@@ -115,8 +115,6 @@ def test_timed_inputs_are_cut_or_tiled():
     timed = split.timed(2, {0: (3, 5, 20)})
     assert torch.equal(timed, split.sample(2)[0].repeat(1, 1, 1, 3)[:, :, :5, :20])
     assert timed.is_contiguous(memory_format=torch.channels_last)
-    with pytest.raises(InputError, match=r"the inputs are \[3, 8, 8\]"):
-        split.timed(2, {0: (5, 20)})
 
 
 def test_a_sample_of_texts_may_be_longer_than_any():

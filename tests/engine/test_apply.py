@@ -108,3 +108,22 @@ def test_inspect_gives_each_layers_cost_and_the_reason_for_what_is_left_out(proj
     assert {"sparsity", "weights under 8 bits"} <= found["left_out"].keys()
     assert "Weight bits: 2, 3, 4, 5, 6, 8, 32" in call("inspect", "toy.yaml", "goal.minimize=size").stdout
     assert not (project / "runs").exists()
+
+
+@pytest.mark.parametrize(("runtime", "file"), [("litert", "model.tflite"), ("openvino", "model.onnx")])
+def test_another_runtime_scores_times_and_sizes_its_own_file(project, runtime, file):
+    apply("--bits", "8", f"target.runtime={runtime}", "output=run")
+    summary = summary_of(project / "run")
+    assert runtime in summary["hardware"].lower()
+    assert summary["best"]["score"] == pytest.approx(summary["baseline"]["score"], abs=2)
+    for name in ("baseline", "best"):
+        assert summary[name]["size_bytes"] == (project / "run" / name / file).stat().st_size
+
+
+def test_a_command_supplies_every_latency_and_an_older_opset_is_written(project):
+    (project / "time it.sh").write_text('#!/bin/sh\nwc -c < "$1"\n')
+    apply("--bits", "8", "target.command=sh 'time it.sh'", "target.opset=13", "output=run")
+    summary = summary_of(project / "run")
+    for name in ("baseline", "best"):
+        assert summary[name]["latency_ms"] == pytest.approx(summary[name]["size_bytes"])
+    assert onnx.load("run/best/model.onnx").opset_import[0].version == 13

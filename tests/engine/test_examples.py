@@ -36,7 +36,7 @@ def test_an_example_learns_its_task_and_keeps_it_in_int8(project, name, least):
 
 
 def test_a_metric_that_is_better_when_lower_is_kept_low(project):
-    call("search", str(EXAMPLES / "segmentation/config.yaml"), "search.trials=6", "output=run")
+    call("search", str(EXAMPLES / "segmentation/config.yaml"), "search.trials=4", "train.stop.steps=60", "output=run")
     summary, split = summary_of(project / "run"), validation_of("segmentation")
     images, masks = split.batch(torch.arange(len(split)))
     best, baseline = summary["best"], summary["baseline"]

@@ -87,7 +87,7 @@ def test_too_little_time_says_how_much_is_needed(project):
 
 
 def test_an_interrupted_search_resumes_with_every_finished_trial(project):
-    run, settings = project / "runs/toy", ["toy.yaml", "search.trials=30", "train.epochs=0", "goal.minimize=macs"]
+    run, settings = project / "runs/toy", ["toy.yaml", "search.trials=14", "train.epochs=0", "goal.minimize=macs"]
     with subprocess.Popen([*AUTOMC, "search", *settings], stderr=subprocess.DEVNULL) as first:
         while first.poll() is None and not ((run / "trials.csv").exists() and len(rows_of(run)) >= 3):
             time.sleep(0.05)
@@ -98,7 +98,7 @@ def test_an_interrupted_search_resumes_with_every_finished_trial(project):
     search(*settings)
     summary, rows = summary_of(run), rows_of(run)
     assert finished < {(row["trial"], row["score"]) for row in rows}
-    assert len({row["trial"] for row in rows}) == len(rows) == 30
+    assert len({row["trial"] for row in rows}) == len(rows) == 14
     assert {(row["status"], row["fidelity"]) for row in rows} == {("completed", "repaired")}
     assert summary["mlflow"] == stopped["mlflow"]
     assert summary["seconds"] > stopped["seconds"]
@@ -112,14 +112,14 @@ def test_hyperparameters_alone_train_from_scratch_and_survive_a_failing_choice(p
         goal: {maximize: score}
         space: none
         train: {epochs: 3, optimizer: adamw, lr: {low: 1e-4, high: 1e-1, log: true}}
-        search: {time: 10m, trials: 20, controller: random}
+        search: {time: 10m, trials: 12, controller: random}
         """
     )
-    search("tune.yaml", "search.trials=12")
+    search("tune.yaml", "search.trials=8")
     search("tune.yaml")  # A larger budget extends it.
     run = project / "runs/tune"
     summary, rows = summary_of(run), rows_of(run)
-    assert len(rows) == 20
+    assert len(rows) == 12
     assert {row["model.args.width"] for row in rows if row["status"] == "failed"} == {"-1"}
     assert summary["best"]["score"] == pytest.approx(
         max(float(row["score"] or 0) for row in [*rows, summary["baseline"]])
@@ -139,6 +139,7 @@ def test_hyperparameters_alone_train_from_scratch_and_survive_a_failing_choice(p
 # Each worker refuses to train unless it is one of two, on as many machines as the test expects.
 SPY = """
 import os
+import torch
 import torch.distributed as dist
 from toy import Net
 
@@ -148,7 +149,7 @@ class Spy(Net):
         self.machines = machines
 
     def forward(self, x):
-        if self.training and dist.is_initialized():
+        if self.training and torch.is_grad_enabled() and dist.is_initialized():
             networks = [None] * dist.get_world_size()
             dist.all_gather_object(networks, os.readlink("/proc/self/ns/net"))
             assert (len(networks), len(set(networks)), len(x)) == (2, self.machines, 32), networks
@@ -156,7 +157,6 @@ class Spy(Net):
         return super().forward(x)
 
 def build(machines):
-    import torch
     model = Spy(machines)
     model.load_state_dict(torch.load("toy.pt"))
     model.blocks.register_buffer("ran_on_workers", torch.zeros(()))

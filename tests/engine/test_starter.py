@@ -16,7 +16,7 @@ from tests.engine.runs import AUTOMC, accuracy_of, rows_of, summary_of
 from tests.manual import examples
 
 CHECKOUT = Path(__file__).parents[2]
-SEARCH = [*AUTOMC, "search", "starter/config.yaml", "search.time=150s", "search.trials=14"]
+SEARCH = [*AUTOMC, "search", "starter/config.yaml", "search.time=150s", "search.trials=14", "train.stop.steps=100"]
 
 
 @pytest.fixture(scope="module")

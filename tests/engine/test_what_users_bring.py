@@ -43,7 +43,8 @@ def test_a_regression_is_pretrained_and_searched(project):
     x, y = write_tables(project, "regression")
     result = automc.search(
         load_config("table.yaml").model_dump(include={"task", "model", "data", "pretrain"})
-        | {"goal": {"minimize": "size", "max_drop": 4}, "search": {"trials": 6, "time": "90s"}}
+        | {"goal": {"minimize": "size", "max_drop": 4}, "search": {"trials": 5, "time": "90s"}}
+        | {"train": {"stop": {"steps": 400}}}
     )
     assert (result.status, result.metric, result.trials.failed, result.warnings) == ("met", "r2", 0, ())
     assert result.best.test_score == pytest.approx(

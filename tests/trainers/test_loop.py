@@ -105,9 +105,9 @@ def test_a_batch_in_parts_and_recomputed_activations_change_nothing():
 
     torch.testing.assert_close(trained(plain_net(), accumulate=5), trained(plain_net()))
     calls, model = [], built(nets.ResNet)
-    model.late[0].b[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    model.late[0].b[0].register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     found, wanted = trained(model, recompute=True), trained(built(nets.ResNet))
-    assert len(calls) == 2 * 4
+    assert sum(calls) == 2 * 4
     torch.testing.assert_close(found, wanted)
 
 
