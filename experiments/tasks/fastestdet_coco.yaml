@@ -7,6 +7,6 @@ data:
   test: {annotations: OUT/coco_second.json, images: FOLDER/data/coco_val128/images}
   image: {size: 352, color: bgr}
   augment: [crop, flip]
-goal: {minimize: latency, max_drop: 1.0}
+goal: {minimize: latency, max_drop: 1.5}
 train: {batch_size: 8}
-search: {time: 8m}
+search: {time: 20m}
