@@ -103,6 +103,9 @@ class Menu:
         return point | {knob.name: usual[knob.name] for knob in gone}
 
     def policy(self, point: Point, overrides: Mapping[str, Any] | None = None) -> Policy:
+        if overrides and not self.knobs and any(key.startswith("model.args.") for key in overrides):
+            # Other arguments may build other layers than those that are known here.
+            return Policy(overrides=dict(overrides))
         shape = self.shape(point)
         layers = {
             name: LayerPolicy(outputs, *shape.formats.get(name, ())) for name, (_, outputs) in shape.widths.items()

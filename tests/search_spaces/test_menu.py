@@ -3,7 +3,7 @@ import random
 import pytest
 
 from automc.config import SpaceConfig, TargetConfig
-from automc.core import Form, InputError, Metrics, Scheme
+from automc.core import Form, InputError, Metrics, Policy, Scheme
 from automc.graph import analyse, count_macs, count_params
 from automc.policies import RANKINGS, Pruner, Shipment
 from automc.runtimes import Stopwatch, export_float, serialise
@@ -27,6 +27,12 @@ def test_widths_for_latency_suit_the_kernels(structure):
     menu = build_menu(structure, SpaceConfig(), Scheme(), ["latency_ms"])
     assert {option % 8 for knob in menu.knobs if knob.group for option in knob.options} == {0}
     assert {knob.block for knob in menu.knobs if 0 in knob.options} == {"early.0", "late.1"}
+
+
+def test_a_model_with_other_arguments_is_not_said_to_have_the_baselines_layers(structure):
+    menu = build_menu(structure, None, Scheme(), [])
+    assert menu.policy({}, {"train.lr": 0.1}).layers.keys() == structure.layers.keys()
+    assert menu.policy({}, {"model.args.width": 8}) == Policy(overrides={"model.args.width": 8})
 
 
 def test_int8_is_offered_only_where_it_can_help_or_is_asked_for(structure):
