@@ -35,9 +35,12 @@ class Aim:
         ]
         in_hand = max((trial for trial in untrained if not trial.examples), key=standings.rank, default=None)
         self.point = self._forecast.choose(map(Candidate, self._points), core_seconds, in_hand).point
-        self.cost = survey.costs(self.point, self._goal.costs[0])
+        self.cost = self.cost_of(self.point)
         self._exchange_rate = self._measure_exchange_rate()
         self._settled = self._settled_bits()
+
+    def cost_of(self, point: Point) -> float:
+        return self._forecast.cost(point, self._goal.costs[0])
 
     @property
     def allows_everything(self) -> bool:
@@ -68,7 +71,6 @@ class Aim:
         knobs = [knob for knob in knobs if len(knob.options) > 1]
         layers = self._survey.menu.structure.layers
         whole = self._survey.menu.fullest(int8=True)
-        cost = self._goal.costs[0]
         described = np.array(
             [
                 [
@@ -76,8 +78,8 @@ class Aim:
                     ("width", "density", "activation_bits", "bits").index(knob.kind),
                     knob.block is not None,
                     log(layers[knob.layer].outputs),
-                    self._survey.costs(whole | {knob.name: knob.options[-1]}, cost)
-                    - self._survey.costs(whole | {knob.name: knob.options[0]}, cost),
+                    self.cost_of(whole | {knob.name: knob.options[-1]})
+                    - self.cost_of(whole | {knob.name: knob.options[0]}),
                     log(self._survey.damage.shares[knob.name][knob.options[0]] + 1e-4),
                 ]
                 for knob in knobs
@@ -108,13 +110,13 @@ class Aim:
 
     def _load(self, point: Point) -> float:
         beyond = (
-            self._survey.costs(point, self._goal.minimized) / self.cost / self._slack if self._goal.minimized else 0
+            self._forecast.cost(point, self._goal.minimized) / self.cost / self._slack if self._goal.minimized else 0
         )
         return max(beyond, self._forecast.load(point))
 
     def _settled_bits(self) -> Point:
         """The layers whose precision is not worth a trial: the other one costs far more than it gains."""
-        menu, cost = self._survey.menu, self._goal.costs[0]
+        menu = self._survey.menu
         knobs = [knob for knob in menu.knobs if _is_switch(knob)]
         if len(self._goal.costs) > 1:
             return {}
@@ -125,7 +127,7 @@ class Aim:
                 return inf
             other = self.point | {knob.name: next(bits for bits in knob.options if bits != self.point[knob.name])}
             damage = self._survey.damage
-            costlier = log(self._survey.costs(other, cost) / self.cost)
+            costlier = log(self.cost_of(other) / self.cost)
             return log(damage(other) / damage(self.point)) + self._exchange_rate * costlier
 
         closed = sorted(knobs, key=regret)[_FEWEST_OPEN_BITS:]
@@ -133,7 +135,7 @@ class Aim:
 
     def _measure_exchange_rate(self) -> float:
         """By how many percent damage grows, near the aim, for each percent of cost that is saved."""
-        costs = np.log([self._survey.costs(point, self._goal.costs[0]) / self.cost for point in self._points])
+        costs = np.log([self.cost_of(point) / self.cost for point in self._points])
         damages = np.log([self._forecast.damage(point) for point in self._points])
         near = np.abs(costs) < 0.2
         if np.ptp(costs[near]) < 0.02:

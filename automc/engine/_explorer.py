@@ -118,7 +118,7 @@ class Explorer:
 
     def _correct_the_aim(self) -> None:
         aim = self._take_aim()
-        if abs(log(aim.cost / self._aim.cost)) > 0.03:
+        if abs(log(aim.cost / aim.cost_of(self._aim.point))) > 0.03:
             self._aim, self._study = aim, None
             if 1.0 not in self._multiples:
                 self._multiples.append(1.0)

@@ -45,14 +45,10 @@ class Forecast:
                 for trial in trained
             ]
         )
+        recent = [(trial.point, standings.metrics(trial)) for trial in scored[-_RECENT:]]
+        self._costs = survey.costs.fitted([(point, metrics.latency_ms) for point, metrics in recent])
         self._scales: dict[Cost, float] = {
-            cost: median(
-                [
-                    getattr(standings.metrics(trial), cost) / survey.costs(trial.point, cost)
-                    for trial in scored[-_RECENT:]
-                ]
-                or [1.0]
-            )
+            cost: median([getattr(metrics, cost) / self._costs(point, cost) for point, metrics in recent] or [1.0])
             for cost in ("latency_ms", "size_bytes")
         }
         speeds = [
@@ -87,7 +83,7 @@ class Forecast:
         }
         widest = {name: max(options) for name, options in shares.items()}
         in_int8 = widest | {knob.name: max(shares[knob.name], key=knob.richness) for knob in menu.knobs}
-        costs: list[Callable[[Point], float]] = [partial(self._survey.costs, cost=cost) for cost in self._goal.costs]
+        costs: list[Callable[[Point], float]] = [partial(self._costs, cost=cost) for cost in self._goal.costs]
         if len(self._goal.limits) > 1:
             costs.append(lambda point: sum(self._loads(point)))
         references = [widest, in_int8] if in_int8 != widest else [widest]
@@ -100,7 +96,7 @@ class Forecast:
         return max(self._loads(point), default=0.0)
 
     def cost(self, point: Point, cost: Cost) -> float:
-        return self._survey.costs(point, cost) * self._scales.get(cost, 1)
+        return self._costs(point, cost) * self._scales.get(cost, 1)
 
     def score(self, candidate: Candidate, core_seconds: float, damage: float | None = None) -> float:
         point, parent, standings = candidate.point, candidate.parent, self._standings
@@ -111,7 +107,7 @@ class Forecast:
 
     def _metrics(self, candidate: Candidate, core_seconds: float) -> Metrics:
         point, score, standings = candidate.point, self.score(candidate, core_seconds), self._standings
-        predicted = self._survey.costs.metrics(point, score)
+        predicted = self._costs.metrics(point, score)
         latency = predicted.latency_ms * self._scales["latency_ms"]
         if tried := self._repaired.get(self._key(point)):
             measured = standings.metrics(tried)

@@ -1,6 +1,10 @@
 """Predicts what a point costs, without building its model."""
 
+from collections.abc import Callable, Sequence
+from copy import copy
+
 from automc.core import FLOAT_BITS, Cost, Metrics, Point
+from automc.search_spaces._correction import Correction
 from automc.search_spaces._latency import LatencyModel
 from automc.search_spaces._menu import Menu, Shape
 
@@ -14,16 +18,26 @@ class CostModel:
         self._menu, self._baseline, self._latency = menu, baseline, latency
         self._layers = menu.structure.layers
         self._whole = {cost: self._count(cost, menu.shape({})) for cost in ("macs", "params", "size_bytes")}
+        self._correction = Correction(menu, latency) if latency else None
+        self._corrected: Callable[[Point, Shape], float] | None = None
+
+    def fitted(self, timed: Sequence[tuple[Point, float]]) -> "CostModel":
+        """With the latencies corrected by those that were measured."""
+        fitted = copy(self)
+        fitted._corrected = self._correction.fit(timed) if self._correction and timed else None
+        return fitted
 
     def __call__(self, point: Point, cost: Cost) -> float:
-        return self._of(self._menu.shape(point), cost)
+        return self._of(point, self._menu.shape(point), cost)
 
     def metrics(self, point: Point, score: float) -> Metrics:
         shape = self._menu.shape(point)
-        macs, params, size = (round(self._of(shape, cost)) for cost in ("macs", "params", "size_bytes"))
-        return Metrics(score, self._of(shape, "latency_ms"), macs, params, size)
+        macs, params, size = (round(self._of(point, shape, cost)) for cost in ("macs", "params", "size_bytes"))
+        return Metrics(score, self._of(point, shape, "latency_ms"), macs, params, size)
 
-    def _of(self, shape: Shape, cost: Cost) -> float:
+    def _of(self, point: Point, shape: Shape, cost: Cost) -> float:
+        if cost == "latency_ms" and self._corrected:
+            return self._corrected(point, shape)
         if cost == "latency_ms":
             return self._latency(shape) if self._latency else self._baseline.latency_ms
         return max(1, getattr(self._baseline, cost) - self._whole[cost] + self._count(cost, shape))
