@@ -73,16 +73,17 @@ def device(folder: Path, out: Path) -> dict[str, Any]:
 
 
 def kills(folder: Path, out: Path) -> dict[str, Any]:
-    """Each kill comes 3 to 28 seconds after the start, which may be in any phase."""
-    command, log = letters(folder, out, "search.time=4m"), out / "run/trials.jsonl"
+    """Each kill comes 5 to 55 seconds after the start, which may be in any phase."""
+    command, log = letters(folder, out, "search.time=7m"), out / "run/trials.jsonl"
     draw, finished, moments = random.Random(0), {}, []
     for _ in range(10):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as search:
-            time.sleep(draw.uniform(3, 28))
+            time.sleep(draw.uniform(5, 55))
             search.kill()
             moments.append(search.stderr.read().strip().rpartition("\n")[2].partition("] ")[2][:24])
         for trial in trials_of(log.parent) if log.exists() else ():
             assert finished.setdefault(trial["number"], _essence(trial)) == _essence(trial), "a trial was run again"
+    assert finished, "every kill came before the first trial had finished, so nothing could be lost"
     subprocess.run(command, check=True)
     trials = {trial["number"]: _essence(trial) for trial in trials_of(log.parent)}
     repaired = [json.dumps(each["policy"]) for each in trials_of(log.parent) if each["fidelity"] == "repaired"]
