@@ -100,12 +100,14 @@ def _essence(trial: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def scaling(folder: Path, out: Path) -> dict[str, Any]:
+    """Both searches start from a cold cache, so that their search phases are equally long."""
     rates = {}
     with two_nodes(out, cores=(0, 1)) as head:
         for nodes in (2, 1):
             run, settings = out / f"run{nodes}", data_settings(folder, "resnet20_macs")
-            settings += ["data.test=null", "train.epochs=0", "search.time=130s", f"cluster.address={head.address}"]
-            head.run([*SEARCH, HERE / "resnet20_macs.yaml", *settings, f"output={run}"], cwd=out, check=True)
+            settings += ["data.test=null", "train.epochs=0", "search.time=5m", f"cluster.address={head.address}"]
+            command = [*SEARCH, HERE / "resnet20_macs.yaml", *settings, f"output={run}"]
+            head.run(["env", f"AUTOMC_CACHE={run}.cache", *command], cwd=out, check=True)
             seconds = json.loads((run / "summary.json").read_text())["phases"]["search"]
             rates[nodes] = {"trials": len(trials_of(run)), "seconds": seconds, "rate": len(trials_of(run)) / seconds}
             if nodes == 2:
