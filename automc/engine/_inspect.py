@@ -9,6 +9,8 @@ from automc.engine._phases import reaching_the_target
 from automc.runtimes import Kernel, Stopwatch
 from automc.search_spaces import DENSE, Menu, excluded_layers
 
+_NOT_PRETRAINED = "The score is from before `pretrain`, which inspect does not run, so it may be near chance."
+
 
 def inspect(config: Config) -> Inspection:
     with reaching_the_target(config, uses_cluster=config.target.resource is not None) as stopwatch:
@@ -54,9 +56,8 @@ def _inspect(config: Config, stopwatch: Stopwatch) -> Inspection:
         )
 
     layers = tuple(map(facts, structure.layers))
-    return Inspection(
-        inputs.task.metric, measured.hardware, measured.goal.baseline, layers, menu.left_out, measured.warnings
-    )
+    warnings = measured.warnings + ((_NOT_PRETRAINED,) if config.pretrain else ())
+    return Inspection(inputs.task.metric, measured.hardware, measured.goal.baseline, layers, menu.left_out, warnings)
 
 
 def _why_whole(name: str, config: Config, menu: Menu) -> str:

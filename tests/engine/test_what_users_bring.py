@@ -55,6 +55,11 @@ def test_a_regression_is_pretrained_and_searched(project):
     assert automc.load("runs/search/best", model=MLP(6, [128, 128, 2]))(x).shape == y.shape
 
 
+def test_inspect_says_that_its_score_is_from_before_pretraining(project):
+    write_tables(project, "regression")
+    assert "Warning: The score is from before `pretrain`" in call("inspect", "table.yaml").stdout
+
+
 def test_a_multilabel_baseline_is_trained_once_and_kept_for_resuming(project):
     x, y = write_tables(project, "multilabel")
     command = ["apply", "table.yaml", "--prune", "0.5", "--bits", "8", "train.epochs=0", "output=run"]
