@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from automc.core import Checkpoint
 from automc.engine._orders import Order, Outcome, Planner
@@ -14,9 +14,17 @@ T = TypeVar("T")
 
 @dataclass(repr=False)
 class Parcel(Generic[T]):
-    """Tune keeps every config and result for as long as it runs. A parcel can be emptied once it has arrived."""
+    """Tune keeps every config and result, and writes them all out at the end. A parcel is emptied on arrival."""
 
     content: T | None
+
+    def take(self) -> T | None:
+        content, self.content = self.content, None
+        return content
+
+    def __deepcopy__(self, memo: object) -> Self:
+        # Tune copies a config several times, and copies would stay full.
+        return self
 
 
 @dataclass

@@ -72,7 +72,8 @@ class _Trainable(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, config: dict[str, Any]) -> bool:
-        self._steps = self._bench.attempt(config["order"].content)
+        # The config goes back to the driver with every result.
+        self._steps = self._bench.attempt(config["order"].take())
         return True
 
     def step(self) -> dict[str, Any]:
@@ -105,8 +106,7 @@ class _Scheduler(FIFOScheduler):
         self._dispatcher = dispatcher
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        outcome, result["outcome"].content = result["outcome"].content, None
-        return self.CONTINUE if self._dispatcher.goes_on(trial.trial_id, outcome) else self.STOP
+        return self.CONTINUE if self._dispatcher.goes_on(trial.trial_id, result["outcome"].take()) else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         self._dispatcher.end(trial.trial_id, _cause_of_death(trial))

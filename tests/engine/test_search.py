@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader
 
 import automc
 from automc.config import load_config
+from automc.engine import _tune
 from tests.engine import toy
-from tests.engine.runs import AUTOMC, accuracy_of, outputs_of, rows_of, search, summary_of
+from tests.engine.runs import AUTOMC, accuracy_of, call, outputs_of, rows_of, search, summary_of
 from tests.namespaces import isolated, two_nodes
 
 
@@ -50,6 +51,21 @@ def test_python_objects_a_closure_and_a_default_split(net, project):
         automc.load("runs/search/best", model=torch.nn.Linear(2, 2))
     with pytest.raises(automc.InputError, match=r"goal\.reward"):
         automc.search(config, model=net, data=data, reward=lambda candidate, baseline: candidate.score)
+
+
+def test_tune_is_left_with_no_order_or_outcome_to_write_into_its_snapshot(project, monkeypatch):
+    """They hold whole models, and writing a large one as hex took a search past its time."""
+    snapshots, run_phase = [], _tune.run_phase
+
+    def watched(dispatcher, shared, placement, seconds, scratch, spared):
+        whole = run_phase(dispatcher, shared, placement, seconds, scratch, spared)
+        snapshots.extend(file.read_text() for file in scratch.glob("*/experiment_state*.json"))
+        return whole
+
+    monkeypatch.setattr(_tune, "run_phase", watched)
+    call("search", "toy.yaml", "search.trials=4", "train.epochs=0", "goal.minimize=size")
+    (snapshot,) = snapshots
+    assert [name.encode().hex() in snapshot for name in ("Parcel", "Order", "Outcome")] == [True, False, False]
 
 
 WATCHED = """
