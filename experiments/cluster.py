@@ -107,7 +107,7 @@ def scaling(folder: Path, out: Path) -> dict[str, Any]:
             run, settings = out / f"run{nodes}", data_settings(folder, "resnet20_macs")
             settings += ["data.test=null", "train.epochs=0", "search.time=5m", f"cluster.address={head.address}"]
             command = [*SEARCH, HERE / "resnet20_macs.yaml", *settings, f"output={run}"]
-            head.run(["env", f"AUTOMC_CACHE={run}.cache", *command], cwd=out, check=True)
+            head.run(command, cwd=out, env={"AUTOMC_CACHE": f"{run}.cache"}, check=True)
             seconds = json.loads((run / "summary.json").read_text())["phases"]["search"]
             rates[nodes] = {"trials": len(trials_of(run)), "seconds": seconds, "rate": len(trials_of(run)) / seconds}
             if nodes == 2:

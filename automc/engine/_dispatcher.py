@@ -82,7 +82,8 @@ class Dispatcher:
 
     def end(self, key: str, error: str | None = None) -> None:
         if running := self.running.pop(key, None):
-            running.order.content, outcome = None, running.outcome
+            running.order.take()
+            outcome = running.outcome
             # After an error, what is not logged is tried again on resume.
             if self.error:
                 return
