@@ -33,10 +33,10 @@ def search(
     from automc.config import load_config
 
     loaded = load_config(config if isinstance(config, Mapping) else Path(config))
-    from automc.core import Given
+    from automc.core import UserObjects
     from automc.engine import run_search
 
-    return run_search(loaded, started, Given(model, data, reward, task))
+    return run_search(loaded, started, UserObjects(model, data, reward, task))
 
 
 def load(path: str | PathLike[str], model: "nn.Module | None" = None, *, trust_code: bool = False) -> "nn.Module":

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from automc.config import Config, load_config
-from automc.core import InputError, Policy, Request, from_json, to_json
+from automc.core import ApplyRequest, InputError, Policy, from_json, to_json
 
 _LARGEST_POLICY_BYTES = 10_000_000
 _HYPERPARAMETERS = ("train.", "methods.", "model.args.", "data.image.size")
@@ -15,7 +15,7 @@ _HYPERPARAMETERS = ("train.", "methods.", "model.args.", "data.image.size")
 
 def read_request(
     path: Path, overrides: Sequence[str], prune: float | None, bits: int | None, sparsity: str | None, file: Path | None
-) -> tuple[Config, Request]:
+) -> tuple[Config, ApplyRequest]:
     if prune is not None and not 0 <= prune < 1:
         raise InputError(f"--prune is the share of channels to remove, from 0 and below 1, not {prune:g}")
     if bits not in (None, *range(2, 9), 32):
@@ -27,7 +27,7 @@ def read_request(
     policy = _read_policy(file) if file else Policy()
     # The command line has the last word.
     policy = replace(policy, overrides={key: value for key, value in policy.overrides.items() if key not in written})
-    request = Request(policy, prune, bits, None if sparsity is None else _share(sparsity))
+    request = ApplyRequest(policy, prune, bits, None if sparsity is None else _share(sparsity))
     if "output" in written:
         return config, request
 

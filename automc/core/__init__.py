@@ -1,16 +1,19 @@
 """The values that every other package exchanges."""
 
-from automc.core._artifact import OPSET, Artifact, Checkpoint, Form, Manifest, Surgery
+from automc.core._artifact import OPSET, Artifact, Checkpoint, ExportSpec, Manifest, PruningPlan
 from automc.core._custom_task import CustomTask
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
 from automc.core._errors import AutomcError, InputError, first_line
-from automc.core._given import Given
+from automc.core._given import UserObjects
 from automc.core._inspection import Inspection, LayerFacts
 from automc.core._json import from_json, to_json
+from automc.core._kernel import Kernel, KernelTime
 from automc.core._metrics import Cost, Metrics, Verdict
+from automc.core._model_file import ModelFile
 from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
-from automc.core._request import Request
+from automc.core._request import ApplyRequest
 from automc.core._space import Choice, Range, Space
+from automc.core._structure import Block, Group, Layer, Structure, narrowing
 from automc.core._summary import Entry, MlflowRun, Summary, TrialCounts
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Point, Trial
 
@@ -20,36 +23,44 @@ __all__ = [
     "LEAST_DIVERGENCE",
     "OPSET",
     "QUIET_ENVIRONMENT",
+    "ApplyRequest",
     "Artifact",
     "AutomcError",
+    "Block",
     "Checkpoint",
     "Choice",
     "Cost",
     "CustomTask",
     "Entry",
+    "ExportSpec",
     "Fidelity",
-    "Form",
-    "Given",
+    "Group",
     "InputError",
     "Inspection",
+    "Kernel",
+    "KernelTime",
+    "Layer",
     "LayerFacts",
     "LayerPolicy",
     "Manifest",
     "Metrics",
     "MlflowRun",
+    "ModelFile",
     "Point",
     "Policy",
+    "PruningPlan",
     "Range",
-    "Request",
     "Scheme",
     "Space",
+    "Structure",
     "Summary",
-    "Surgery",
     "Trial",
     "TrialCounts",
+    "UserObjects",
     "Verdict",
     "first_line",
     "from_json",
+    "narrowing",
     "silence_telemetry",
     "to_json",
 ]

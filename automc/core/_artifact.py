@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from automc.core._model_file import ModelFile
 from automc.core._policy import Policy, Scheme
 from automc.core._trial import Trial
 
@@ -8,7 +9,7 @@ OPSET = 18
 
 
 @dataclass(frozen=True)
-class Surgery:
+class PruningPlan:
     """What was physically done to a model. Replayed on the original architecture, it gives the compressed one."""
 
     kept: dict[str, dict[int, tuple[int, ...]]] = field(default_factory=dict)
@@ -18,18 +19,18 @@ class Surgery:
     counts: dict[str, int] = field(default_factory=dict)
     """The new values of modules' attributes that state a size, such as `attention.num_heads`."""
 
-    def then(self, later: "Surgery") -> "Surgery":
+    def then(self, later: "PruningPlan") -> "PruningPlan":
         """This surgery, followed by one on its result."""
         kept = {name: dict(axes) for name, axes in self.kept.items()}
         for name, axes in later.kept.items():
             for axis, indices in axes.items():
                 before = kept.setdefault(name, {}).get(axis)
                 kept[name][axis] = tuple(before[index] for index in indices) if before else indices
-        return Surgery(kept, self.skipped | later.skipped, self.counts | later.counts)
+        return PruningPlan(kept, self.skipped | later.skipped, self.counts | later.counts)
 
 
 @dataclass(frozen=True)
-class Form:
+class ExportSpec:
     """What an exported file takes, beyond its example's shapes."""
 
     free_batch: bool = True
@@ -46,7 +47,7 @@ class Manifest:
     source: str | None = None
     """The model's `model.source`; None for a model that was passed from Python."""
     args: dict[str, Any] = field(default_factory=dict)
-    surgery: Surgery = field(default_factory=Surgery)
+    surgery: PruningPlan = field(default_factory=PruningPlan)
     scheme: Scheme = field(default_factory=Scheme)
     inputs: Any = None
     """The batch that was exported, nested as the model takes it, with text such as `float32[1, 3]` for each tensor."""
@@ -59,20 +60,20 @@ class Manifest:
     opset: int = OPSET
 
     @property
-    def form(self) -> Form:
-        return Form(self.free_batch, self.free_axes, self.opset)
+    def form(self) -> ExportSpec:
+        return ExportSpec(self.free_batch, self.free_axes, self.opset)
 
 
 @dataclass(frozen=True)
 class Artifact:
     """One model's folder, as a value that can travel between nodes."""
 
-    onnx: bytes
-    safetensors: bytes
+    onnx: ModelFile
+    safetensors: ModelFile
     policy: Policy
     manifest: Manifest
-    tokenizer: bytes = b""
-    tflite: bytes = b""
+    extras: dict[str, ModelFile] = field(default_factory=dict)
+    """Other files, by name: a tokenizer, or the model in its runtime's own format."""
 
 
 @dataclass(frozen=True)

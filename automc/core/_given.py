@@ -3,7 +3,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Given:
+class UserObjects:
     """Python objects that take the place of the config's, as yet unchecked."""
 
     model: Any = None

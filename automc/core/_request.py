@@ -4,7 +4,7 @@ from automc.core._policy import Policy
 
 
 @dataclass(frozen=True)
-class Request:
+class ApplyRequest:
     """What `automc apply` is asked for. An amount that is given replaces the policy's, in every layer."""
 
     policy: Policy

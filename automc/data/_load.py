@@ -21,7 +21,7 @@ from automc.data._raw_targets import is_dense
 from automc.data._row_ids import row_ids
 from automc.data._sources import read_examples
 from automc.data._split import Split, spread_rows
-from automc.data._spool import Spool, SpooledArray
+from automc.data._spool import DiskArray, DiskCache
 from automc.data._tokens import Tokenizer
 
 
@@ -43,7 +43,7 @@ class Data:
     """Those that vary between the user's batches or splits: an input's place among the tensors, and its axis."""
     memory: int
     """The bound in force, in bytes."""
-    spool: Spool | None
+    disk_cache: DiskCache | None
     """The file that the inputs are streamed from, where they exceed it."""
 
 
@@ -100,7 +100,7 @@ def load_data(
         _doubts(config, examples, undivided, task),
         free_axes(examples, image.size),
         memory,
-        undivided.spool if isinstance(undivided, SpooledArray) else None,
+        undivided.disk_cache if isinstance(undivided, DiskArray) else None,
     )
 
 

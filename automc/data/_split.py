@@ -23,7 +23,7 @@ class Split:
     """Examples, ready to be batched.
 
     They are numpy arrays that are only ever read, so that Ray shares them between workers without a copy. Inputs
-    that exceed `data.memory` are a `SpooledArray`.
+    that exceed `data.memory` are a `DiskArray`.
     """
 
     arrays: Any
@@ -66,7 +66,7 @@ class Split:
                 arrays = (AUGMENTATIONS[step] if isinstance(step, str) else step)(arrays, augment, boxes)
         return tree_map(self._preprocess, arrays), as_tensors(labels)
 
-    def blended(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Any]:
+    def mixup(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Any]:
         """Each image with up to half of an augmented other mixed in (Zhang et al., mixup, 2018), and its own target.
 
         A crop's empty borders occur in no real image, and a small model has no room to learn them. So only the

@@ -14,7 +14,7 @@ from automc.core import AutomcError
 CHUNK_BYTES = 8_000_000
 
 
-class Spool:
+class DiskCache:
     """The file that all of a search's streamed arrays share. On another machine, set `path` to a copy of it."""
 
     def __init__(self, path: str, size: int) -> None:
@@ -22,15 +22,15 @@ class Spool:
         self._opened: dict[str, int] = {}
 
     @classmethod
-    def owning(cls, file: BinaryIO, size: int) -> "Spool":
+    def owning(cls, file: BinaryIO, size: int) -> "DiskCache":
         """The file has no name, so that it goes with this process, however that ends."""
-        spool = cls(f"/proc/{os.getpid()}/fd/{file.fileno()}", size)
-        spool._opened[spool.path] = file.fileno()
-        weakref.finalize(spool, file.close)
-        return spool
+        disk_cache = cls(f"/proc/{os.getpid()}/fd/{file.fileno()}", size)
+        disk_cache._opened[disk_cache.path] = file.fileno()
+        weakref.finalize(disk_cache, file.close)
+        return disk_cache
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Spool, (self.path, self.size)
+        return DiskCache, (self.path, self.size)
 
     def read(self, starts: list[int], length: int, into: memoryview) -> None:
         """`length` bytes from each start, one after another."""
@@ -53,10 +53,10 @@ class Spool:
 
 
 @dataclass(frozen=True, eq=False)
-class SpooledArray:
+class DiskArray:
     """As much of a numpy array as a split uses."""
 
-    spool: Spool
+    disk_cache: DiskCache
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -66,7 +66,7 @@ class SpooledArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: np.ndarray) -> "SpooledArray":
+    def __getitem__(self, rows: np.ndarray) -> "DiskArray":
         """A subset, of which nothing is read yet."""
         return replace(self, shape=(len(rows), *self.shape[1:]), rows=self._stored(rows))
 
@@ -77,7 +77,9 @@ class SpooledArray:
     def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
         assert axis == 0
         taken, length = np.empty((len(rows), *self.shape[1:]), self.dtype), _row_bytes(self)
-        self.spool.read((self.offset + self._stored(rows) * length).tolist(), length, taken.reshape(-1).view("B").data)
+        self.disk_cache.read(
+            (self.offset + self._stored(rows) * length).tolist(), length, taken.reshape(-1).view("B").data
+        )
         return taken
 
     def _stored(self, rows: np.ndarray) -> np.ndarray:
@@ -87,7 +89,7 @@ class SpooledArray:
         return rows.astype(np.int64) if self.rows is None else self.rows[rows]
 
 
-def chunks_of(array: np.ndarray | SpooledArray) -> Iterator[np.ndarray]:
+def chunks_of(array: np.ndarray | DiskArray) -> Iterator[np.ndarray]:
     """Contiguous copies of all the rows, a few megabytes at a time."""
     # While it is being read, each row also costs a Python integer.
     step = max(CHUNK_BYTES // (_row_bytes(array) + 64), 1)
@@ -95,5 +97,5 @@ def chunks_of(array: np.ndarray | SpooledArray) -> Iterator[np.ndarray]:
         yield array.take(np.arange(start, min(start + step, len(array))), axis=0)
 
 
-def _row_bytes(array: np.ndarray | SpooledArray) -> int:
+def _row_bytes(array: np.ndarray | DiskArray) -> int:
     return math.prod(array.shape[1:]) * array.dtype.itemsize

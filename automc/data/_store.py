@@ -6,14 +6,14 @@ import numpy as np
 
 from automc.core import InputError
 from automc.data._memory import require_memory
-from automc.data._spool import Spool, SpooledArray
+from automc.data._spool import DiskArray, DiskCache
 
 
 class Store:
     """Keeps `size` bytes of decoded inputs: in memory, or in one spool if they exceed `memory`."""
 
     def __init__(self, size: int, memory: int, advice: str) -> None:
-        self.spool: Spool | None = None
+        self.disk_cache: DiskCache | None = None
         if size <= memory:
             require_memory(size, "Lower data.memory, so that it is streamed from disk.")
             return
@@ -24,10 +24,10 @@ class Store:
                 f"Set TMPDIR to a larger disk, or {advice}"
             )
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.spool = Spool.owning(self._file, size)
+        self.disk_cache = DiskCache.owning(self._file, size)
 
-    def keep(self, chunks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray | SpooledArray:
-        if self.spool is None:
+    def keep(self, chunks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray | DiskArray:
+        if self.disk_cache is None:
             array: np.ndarray = np.empty(shape, dtype)
             start = 0
             for chunk in chunks:
@@ -41,4 +41,4 @@ class Store:
                 self._file.flush()
             except OSError as error:
                 raise InputError(f"The data cannot be written to {tempfile.gettempdir()}: {error.strerror}") from None
-        return SpooledArray(self.spool, offset, shape, np.dtype(dtype))
+        return DiskArray(self.disk_cache, offset, shape, np.dtype(dtype))

@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from automc.engine._control import current_summary, detach, stop
     from automc.engine._inspect import inspect
     from automc.engine._rebuild import export, rebuild
     from automc.engine._search import run_search
+    from automc.engine.service._control import current_summary, detach, stop
 
 __all__ = ["current_summary", "detach", "export", "inspect", "rebuild", "run_search", "stop"]
 
 _MODULES = {
-    "current_summary": "_control",
-    "detach": "_control",
+    "current_summary": "service._control",
+    "detach": "service._control",
     "export": "_rebuild",
     "inspect": "_inspect",
     "rebuild": "_rebuild",
     "run_search": "_search",
-    "stop": "_control",
+    "stop": "service._control",
 }
 
 

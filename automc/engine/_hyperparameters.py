@@ -2,7 +2,7 @@
 
 from automc.config import default_of
 from automc.core import Choice, Point, Range
-from automc.engine._workload import Workload, shaping
+from automc.engine.trial._workload import Workload, shaping
 from automc.trainers import LEARNING_RATES
 
 _APPLYING = ("methods.prune", "methods.quantize", "methods.granularity", "methods.sparsity")
@@ -16,7 +16,7 @@ def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
         return tuple(dimension for dimension in searched if acts_before_training(dimension))
     if config.train.lr is not None or any(dimension.name == "train.optimizer" for dimension in searched):
         return searched
-    low, high = (rate * workload.gentleness for rate in LEARNING_RATES[workload.optimizer])
+    low, high = (rate * workload.lr_scale for rate in LEARNING_RATES[workload.optimizer])
     return (*searched, Range("train.lr", low, high, log=True))
 
 

@@ -1,25 +1,25 @@
 """`automc inspect`: each layer's cost, and what a search could do to it."""
 
 from automc.config import Config
-from automc.core import FLOAT_BITS, Inspection, LayerFacts
-from automc.engine._baseline import measure_baseline
-from automc.engine._inputs import load_inputs
-from automc.engine._menu import find_menu
+from automc.core import FLOAT_BITS, Inspection, Kernel, LayerFacts
 from automc.engine._phases import reaching_the_target
-from automc.runtimes import Kernel, Stopwatch
-from automc.search_spaces import DENSE, Menu, excluded_layers
+from automc.engine.prepare._baseline import measure_baseline
+from automc.engine.prepare._inputs import load_inputs
+from automc.engine.prepare._space import find_menu
+from automc.runtimes import LatencyTimer
+from automc.search_spaces import DENSE, CompressionSpace, excluded_layers
 
 _NOT_PRETRAINED = "The score is from before `pretrain`, which inspect does not run, so it may be near chance."
 
 
 def inspect(config: Config) -> Inspection:
-    with reaching_the_target(config, uses_cluster=config.target.resource is not None) as stopwatch:
-        return _inspect(config, stopwatch)
+    with reaching_the_target(config, uses_cluster=config.target.resource is not None) as timer:
+        return _inspect(config, timer)
 
 
-def _inspect(config: Config, stopwatch: Stopwatch) -> Inspection:
+def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
     inputs = load_inputs(config)
-    measured = measure_baseline(inputs, stopwatch)
+    measured = measure_baseline(inputs, timer)
     menu = find_menu(inputs, measured)
     structure = menu.structure
     kernels = {
@@ -28,7 +28,7 @@ def _inspect(config: Config, stopwatch: Stopwatch) -> Inspection:
         for int8 in (False, True)
     }
     distinct = list(dict.fromkeys(kernels.values()))
-    times = dict(zip(distinct, stopwatch.kernels(distinct), strict=True))
+    times = dict(zip(distinct, timer.kernels(distinct), strict=True))
     options = {(knob.layer, knob.kind): knob.options for knob in menu.knobs if knob.kind != "width"}
     widths = {knob.group: knob.options for knob in menu.knobs if knob.group}
     blocks = {layer: knob.block for knob in menu.knobs if knob.block for layer in structure.blocks[knob.block].layers}
@@ -60,7 +60,7 @@ def _inspect(config: Config, stopwatch: Stopwatch) -> Inspection:
     return Inspection(inputs.task.metric, measured.hardware, measured.goal.baseline, layers, menu.left_out, warnings)
 
 
-def _why_whole(name: str, config: Config, menu: Menu) -> str:
+def _why_whole(name: str, config: Config, menu: CompressionSpace) -> str:
     if config.space is None:
         return "`space` is none"
     if not config.space.channels:

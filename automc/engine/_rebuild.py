@@ -11,7 +11,7 @@ from automc.config import ModelConfig, TargetConfig
 from automc.core import InputError
 from automc.engine._signature import zeros_like_described
 from automc.models import build_model, unwrapped
-from automc.policies import Shipment, restore
+from automc.policies import Exporter, restore
 from automc.runtimes import check_target, tflite_of
 from automc.store import read_artifact, write_file
 
@@ -45,15 +45,15 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
     model = deepcopy(unwrapped(model)).cpu().eval()
     policy, manifest = getattr(model, _ORIGIN)
     example = zeros_like_described(manifest.inputs)
-    shipment = Shipment(model, policy, example, manifest.form)
+    exporter = Exporter(model, policy, example, manifest.form)
     ranges = manifest.activation_ranges
     if calibration is not None:
         try:
-            ranges = shipment.calibrate(tree_map(lambda tensor: Tensor.cpu(tensor).detach(), calibration))
+            ranges = exporter.calibrate(tree_map(lambda tensor: Tensor.cpu(tensor).detach(), calibration))
         except Exception as error:  # The runtime has many kinds of its own.
             raise InputError(f"`calibration` must be a batch of inputs like {manifest.inputs}: {error}") from error
     try:
-        file = shipment.file(ranges)
+        file = exporter.file(ranges)
     except KeyError:
         raise InputError("The model's layers have changed since it was loaded. Pass a batch as `calibration`") from None
     if path.suffix == ".tflite":

@@ -9,31 +9,33 @@ from pathlib import Path
 import torch
 
 from automc.config import Config, SpaceConfig, dump_config
-from automc.core import Artifact, Given, Policy, Request, Summary, Trial, to_json
-from automc.engine._baseline import Measured, measure_baseline
+from automc.core import ApplyRequest, Policy, Summary, Trial, UserObjects, to_json
 from automc.engine._clock import Clock
-from automc.engine._closing import score_on_test, time_again
-from automc.engine._endings import naming_a_full_disk, stopping_on_request
-from automc.engine._inputs import Inputs, load_inputs
-from automc.engine._ledger import Ledger
-from automc.engine._menu import check_menu, find_menu
 from automc.engine._phases import check_plan, reaching_the_target, run_applied, run_phases
-from automc.engine._pretraining import pretrain
-from automc.engine._schedule import Schedule
-from automc.engine._shapes import describe_timing
-from automc.engine._standings import BASELINE, Standings
-from automc.engine._survey import Survey, survey
-from automc.engine._verdict import conclusion, doubts, write_documents
+from automc.engine.planning._history import BASELINE, TrialHistory
+from automc.engine.planning._time_budget import TimeBudget
+from automc.engine.prepare._baseline import BaselineResult, measure_baseline
+from automc.engine.prepare._inputs import Inputs, load_inputs
+from automc.engine.prepare._pretraining import pretrain
+from automc.engine.prepare._profiling import ModelProfile, survey
+from automc.engine.prepare._shapes import describe_timing
+from automc.engine.prepare._space import check_menu, find_menu
+from automc.engine.results._conclusion import conclusion, doubts, write_documents
+from automc.engine.results._final_measurements import score_on_test, time_again
+from automc.engine.results._recorder import RunRecorder
+from automc.engine.service._interruptions import naming_a_full_disk, stopping_on_request
 from automc.models import save_weights
-from automc.runtimes import Stopwatch, tflite_of
-from automc.search_spaces import Menu, requested_policy
+from automc.runtimes import LatencyTimer
+from automc.search_spaces import CompressionSpace, requested_policy
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, Progress, send_unsent
 
 _LEAST_WAIT_FOR_MLFLOW = 30.0
 
 
-def run_search(config: Config, started: float, given: Given = Given(), request: Request | None = None) -> Summary:
+def run_search(
+    config: Config, started: float, given: UserObjects = UserObjects(), request: ApplyRequest | None = None
+) -> Summary:
     """`started` is when the command began, on the monotonic clock. With a `request`, that one policy is applied."""
     if request:
         config = config.fixed(request.policy.overrides).model_copy(update={"space": config.space or SpaceConfig()})
@@ -43,7 +45,7 @@ def run_search(config: Config, started: float, given: Given = Given(), request: 
         before = folder.summary() if folder.is_a_run() and folder.trials() else None
         finished = before is not None and _is_finished(before, config)
         earlier = [] if finished else check_plan(config)
-        with reaching_the_target(config, uses_cluster=not finished) as stopwatch:
+        with reaching_the_target(config, uses_cluster=not finished) as timer:
             progress.phase("Loading the model and the data")
             inputs = load_inputs(config, given)
             identity = inputs.identity | ({"policy": sha256(to_json(request)).hexdigest()} if request else {})
@@ -56,7 +58,7 @@ def run_search(config: Config, started: float, given: Given = Given(), request: 
                     request,
                     folder.pretrained(identity) if config.pretrain else None,
                     clock,
-                    stopwatch,
+                    timer,
                     progress,
                 )
                 with folder.claim(identity):
@@ -72,19 +74,19 @@ def run_search(config: Config, started: float, given: Given = Given(), request: 
 @dataclass(frozen=True)
 class _Prepared:
     inputs: Inputs
-    measured: Measured
-    menu: Menu
+    measured: BaselineResult
+    menu: CompressionSpace
     applied: Policy | None
-    stopwatch: Stopwatch
+    timer: LatencyTimer
     newly_trained: bool
 
 
 def _prepare(
     inputs: Inputs,
-    request: Request | None,
+    request: ApplyRequest | None,
     pretrained: bytes | None,
     clock: Clock,
-    stopwatch: Stopwatch,
+    timer: LatencyTimer,
     progress: Progress,
 ) -> _Prepared:
     """All that may still refuse the input. It writes nothing."""
@@ -93,13 +95,13 @@ def _prepare(
         progress.phase("Training the baseline")
         inputs = pretrain(inputs, pretrained, clock.left())
     progress.phase("Measuring the baseline")
-    measured = measure_baseline(inputs, stopwatch)
+    measured = measure_baseline(inputs, timer)
     menu, applied = find_menu(inputs, measured), None
     if request and config.space:
         applied = requested_policy(request, menu.structure, config.space, menu.scheme)
         menu = replace(menu, knobs=())
     check_menu(config, menu, applied)
-    return _Prepared(inputs, measured, menu, applied, stopwatch, inputs.trained_here and not pretrained)
+    return _Prepared(inputs, measured, menu, applied, timer, inputs.trained_here and not pretrained)
 
 
 def _is_finished(summary: Summary, config: Config) -> bool:
@@ -132,7 +134,7 @@ def _run(
         standard_error=measured.standard_error if measured.baseline.pretrained and measured.standard_error else None,
         higher_is_better=inputs.task.higher_is_better,
     )
-    ledger = Ledger(folder, Standings(inputs, measured), clock, mlflow, progress, summary)
+    ledger = RunRecorder(folder, TrialHistory(inputs, measured), clock, mlflow, progress, summary)
     try:
         ledger.warn(*measured.warnings)
         _search(prepared, earlier, ledger, mlflow, progress, folder.log_path)
@@ -150,31 +152,31 @@ def _run(
 
 
 def _search(
-    prepared: _Prepared, earlier: list[Policy], ledger: Ledger, mlflow: MlflowLog, progress: Progress, log: Path
+    prepared: _Prepared, earlier: list[Policy], ledger: RunRecorder, mlflow: MlflowLog, progress: Progress, log: Path
 ) -> None:
-    inputs, measured, menu, stopwatch = prepared.inputs, prepared.measured, prepared.menu, prepared.stopwatch
+    inputs, measured, menu, timer = prepared.inputs, prepared.measured, prepared.menu, prepared.timer
     progress.phase("Measuring each choice's cost and sensitivity" if menu.knobs else "Preparing")
-    surveyed = survey(inputs, measured, menu, ledger.clock, stopwatch, prepared.applied)
+    surveyed = survey(inputs, measured, menu, ledger.clock, timer, prepared.applied)
     ledger.warn(*surveyed.warnings)
     if measured.baseline.pretrained:
         _record_baseline(ledger, surveyed, measured)
     config, cores, test = inputs.config, torch.get_num_threads(), inputs.data.test
-    schedule = Schedule(config, surveyed, ledger, len(test or ()), cores)
+    schedule = TimeBudget(config, surveyed, ledger, len(test or ()), cores)
     if foreign := next(filter(ledger.standings.is_foreign, ledger.front), None):
         ledger.warn(
             f"Earlier trials were timed on {foreign.hardware}. The front is timed again, and the rest set aside."
         )
-        time_again(surveyed.workload, ledger, stopwatch, schedule.final_timing_seconds)
+        time_again(surveyed.workload, ledger, timer, schedule.final_timing_seconds)
     mlflow.start(config.model_dump(mode="json", exclude_none=True), ledger.attempts(), menu.structure.layers)
     with _logged_to(log):
         if prepared.applied:
-            run_applied(schedule, prepared.applied, stopwatch, progress)
+            run_applied(schedule, prepared.applied, timer, progress)
         else:
-            run_phases(schedule, earlier, stopwatch, progress)
+            run_phases(schedule, earlier, timer, progress)
     ledger.clock.enter("report")
     if ledger.best:
         progress.phase("Timing the front again" + (", and scoring it on the test set" if test else ""))
-        time_again(surveyed.workload, ledger, stopwatch, schedule.final_timing_seconds)
+        time_again(surveyed.workload, ledger, timer, schedule.final_timing_seconds)
         if test:
             score_on_test(surveyed.workload, ledger, test, cores)
     ledger.close()
@@ -182,7 +184,7 @@ def _search(
     ledger.publish(**conclusion(schedule))
 
 
-def _record_baseline(ledger: Ledger, surveyed: Survey, measured: Measured) -> None:
+def _record_baseline(ledger: RunRecorder, surveyed: ModelProfile, measured: BaselineResult) -> None:
     """Again on resume, since its files are dropped at the end unless it is on the front."""
     workload, policy = surveyed.workload, surveyed.menu.policy({})
     trial = ledger.standings.trials.get(BASELINE) or Trial(
@@ -197,8 +199,7 @@ def _record_baseline(ledger: Ledger, surveyed: Survey, measured: Measured) -> No
         baseline_latency_ms=measured.goal.baseline.latency_ms,
     )
     file, weights = workload.baseline.file, save_weights(workload.subject.model)
-    tflite = tflite_of(file, workload.config.target)
-    ledger.record(trial, Artifact(file, weights, policy, workload.manifest({}), workload.tokenizer, tflite))
+    ledger.record(trial, workload.artifact(file, weights, policy, workload.manifest({})))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from automc.core import Surgery
+from automc.core import PruningPlan
 from automc.graph._layers import layer_of
 from automc.graph._trace import Call, Value
 
@@ -20,12 +20,12 @@ class Branch:
     modules: tuple[str, ...]
     """The largest modules that hold its weights and do nothing else. Empty if the branch changes the shape."""
 
-    def silenced(self, paired: Collection[str]) -> Surgery:
+    def silenced(self, paired: Collection[str]) -> PruningPlan:
         skipped: dict[str, Any] = {
             name: ("zero" if name == self.modules[-1] else "input") + ", None" * (name in paired)
             for name in self.modules
         }
-        return Surgery(skipped=skipped)
+        return PruningPlan(skipped=skipped)
 
 
 def find_branches(calls: list[Call]) -> list[Branch]:

@@ -1,40 +1,14 @@
 """Gathers coupled channels into groups, each of which has one width to choose."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 
-from automc.core import Surgery
+from automc.core import Group
 from automc.graph._lanes import Ids, LaneMap
 
 Key = TypeVar("Key")
-
-
-@dataclass(frozen=True, eq=False)
-class Group:
-    """Each array has a row for each of the group's channels, which lists the indices that the channel owns."""
-
-    name: str
-    """The first layer whose outputs are exactly these channels."""
-    width: int
-    tensors: dict[tuple[str, int], Ids]
-    """By parameter or buffer, and axis."""
-    producers: dict[str, Ids]
-    readers: dict[str, Ids]
-    counts: dict[str, int] = field(default_factory=dict)
-    """The attributes that must shrink with it, such as a number of heads, and their values."""
-
-    @property
-    def unit(self) -> int:
-        """The channels that the group's own layer loses with each step of its width: one from each equal part."""
-        return self.producers[self.name].shape[1]
-
-    @property
-    def narrowest(self) -> int:
-        """With one channel in each part, a grouped convolution would turn into a depthwise one."""
-        return min(self.unit, 2)
 
 
 def find_groups(lanes: LaneMap) -> tuple[dict[str, Group], dict[str, str]]:
@@ -61,24 +35,6 @@ def find_groups(lanes: LaneMap) -> tuple[dict[str, Group], dict[str, str]]:
         for name, positions in outputs.items()
         if name not in grouped
     }
-
-
-def narrowing(removed: Mapping[Group, Ids], shapes: Mapping[str, tuple[int, ...]]) -> Surgery:
-    """The surgery that takes the given channels out of each group."""
-    doomed: dict[tuple[str, int], list[int]] = {}
-    for group, channels in removed.items():
-        for key, rows in group.tensors.items():
-            doomed.setdefault(key, []).extend(rows[channels].ravel().tolist())
-    kept: dict[str, dict[int, tuple[int, ...]]] = {}
-    for (name, axis), indices in doomed.items():
-        if indices:
-            kept.setdefault(name, {})[axis] = tuple(np.delete(np.arange(shapes[name][axis]), indices).tolist())
-    counts = {
-        name: value - value // group.width * len(channels)
-        for group, channels in removed.items()
-        for name, value in group.counts.items()
-    }
-    return Surgery(kept, counts=counts)
 
 
 def _positions(lanes: LaneMap, table: Mapping[Key, Ids]) -> dict[Key, dict[int, list[int]]]:

@@ -1,48 +1,14 @@
 """Finds the layers: the convolutions and linear maps that hold a model's weights and do its work."""
 
-from dataclasses import dataclass
 from math import prod
 
 from torch import nn
 
+from automc.core import Layer
 from automc.graph._trace import Call, Value
 
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 LAYER_FUNCTIONS = (*CONVOLUTIONS, "linear")
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    inputs: int
-    outputs: int
-    groups: int
-    kernel: tuple[int, ...]
-    """Empty for a linear layer."""
-    stride: tuple[int, ...]
-    positions: tuple[int, ...]
-    """The shape of one example's output, without its channels."""
-    calls: int
-    repeats: float
-    """Its work for an example, as a multiple of that on `positions`: it may run on several levels, or regions."""
-    norm: str | None
-    """The batch normalisation that alone reads its output."""
-    feeds: tuple[str, ...]
-    """The nearest layers that its output reaches."""
-
-    @property
-    def depthwise(self) -> bool:
-        return 1 < self.groups == self.inputs
-
-    @property
-    def over_sequence(self) -> bool:
-        return bool(self.positions) and not self.kernel
-
-    def weights(self, inputs: int, outputs: int) -> int:
-        return outputs * (1 if self.depthwise else inputs // self.groups) * prod(self.kernel)
-
-    def macs(self, inputs: int, outputs: int) -> int:
-        return round(self.weights(inputs, outputs) * prod(self.positions) * self.repeats)
 
 
 def layer_of(call: Call) -> str | None:

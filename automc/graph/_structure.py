@@ -1,7 +1,6 @@
 """What can be pruned in a model. Each group and each block is proved by trying it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,55 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from automc.core import Surgery, first_line
+from automc.core import Block, Group, PruningPlan, Structure, first_line, narrowing
 from automc.graph._blocks import Branch, find_branches
 from automc.graph._features import find_features
-from automc.graph._groups import Group, find_groups, narrowing
-from automc.graph._lanes import Ids, LaneMap
-from automc.graph._layers import Layer, find_layers
-from automc.graph._surgery import operate
+from automc.graph._groups import find_groups
+from automc.graph._lanes import LaneMap
+from automc.graph._layers import find_layers
+from automc.graph._surgery import apply_plan
 from automc.graph._trace import stored_tensors, trace
 from automc.models import forward
-
-
-@dataclass(frozen=True)
-class Block:
-    """A residual block that can be removed."""
-
-    name: str
-    layers: tuple[str, ...]
-    removal: Surgery
-
-
-@dataclass(frozen=True)
-class Structure:
-    layers: dict[str, Layer]
-    """In the order in which they run."""
-    groups: dict[str, Group]
-    blocks: dict[str, Block]
-    branch_ends: frozenset[str]
-    """The layers whose output is added to a shortcut."""
-    features: dict[str, str]
-    """The modules that end the last stages, each with a layer that has the same channels."""
-    left_whole: dict[str, str]
-    shapes: dict[str, tuple[int, ...]]
-
-    def surgery(self, removed_channels: Mapping[str, Ids], removed_blocks: tuple[str, ...]) -> Surgery:
-        surgery = narrowing({self.groups[name]: channels for name, channels in removed_channels.items()}, self.shapes)
-        for name in removed_blocks:
-            surgery = surgery.then(self.blocks[name].removal)
-        return surgery
-
-    def widths(self, group_widths: Mapping[str, int]) -> dict[str, list[int]]:
-        """Each layer's input and output channels, once the named groups have these widths."""
-        widths = {name: [layer.inputs, layer.outputs] for name, layer in self.layers.items()}
-        for name, width in group_widths.items():
-            group = self.groups[name]
-            if width < group.width:
-                for side, members in enumerate((group.readers, group.producers)):
-                    for layer, rows in members.items():
-                        widths[layer][side] -= (group.width - width) * rows.shape[1]
-        return widths
 
 
 def analyse(model: nn.Module, example: Any) -> Structure:
@@ -91,16 +50,16 @@ class _Experiment:
         self._model, self._example = model, example
         self._shapes = [output.shape for output in self._outputs(model)]
         try:
-            self._outputs(operate(model, Surgery()).train())
+            self._outputs(apply_plan(model, PruningPlan()).train())
             self._trains = True
         except Exception:  # The user's forward may raise anything.
             self._trains = False
 
-    def parts_after(self, surgery: Surgery) -> list[int]:
-        return LaneMap(trace(operate(self._model, surgery), self._example).calls).parts
+    def parts_after(self, surgery: PruningPlan) -> list[int]:
+        return LaneMap(trace(apply_plan(self._model, surgery), self._example).calls).parts
 
-    def run(self, surgery: Surgery) -> list[Tensor]:
-        model = operate(self._model, surgery)
+    def run(self, surgery: PruningPlan) -> list[Tensor]:
+        model = apply_plan(self._model, surgery)
         outputs = self._outputs(model)
         if [output.shape for output in outputs] != self._shapes:
             raise ValueError("its output changes shape")
@@ -148,7 +107,7 @@ def _removable(branch: Branch, paired: set[str], experiment: _Experiment) -> Blo
         silenced = experiment.run(branch.silenced(paired))
         block = Block(branch.modules[0], branch.layers, branch.silenced(paired))
         # Where the module that makes the sum does nothing else, all of it can go, which also trains faster.
-        bypass = Surgery(skipped={branch.home: "input"})
+        bypass = PruningPlan(skipped={branch.home: "input"})
         if all(map(torch.equal, experiment.run(bypass), silenced)):
             block = Block(branch.home, branch.layers, bypass)
     except Exception:  # The user's forward may raise anything.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automc.core import Surgery
+from automc.core import PruningPlan
 from automc.graph._trace import stored_tensors
 
 
@@ -26,7 +26,7 @@ class Skipped(nn.Module):
         return self.returns
 
 
-def operate(model: nn.Module, surgery: Surgery) -> nn.Module:
+def apply_plan(model: nn.Module, surgery: PruningPlan) -> nn.Module:
     """A new model, with the surgery done."""
     model = deepcopy(model)
     tensors = stored_tensors(model)

@@ -9,12 +9,11 @@ from automc.models._build import (
     load_tokenizer,
     unwrapped,
 )
-from automc.models._calling import answer, call, forward, input_names, output_names, watching
+from automc.models._calling import call, forward, input_names, output_names, predict, watching
 from automc.models._detectors import count_classes, dense_outputs_and_loss, input_side, is_detector
 from automc.models._weights import load_weights, load_weights_file, save_weights, weights_digest
 
 __all__ = [
-    "answer",
     "as_built",
     "build_model",
     "call",
@@ -31,6 +30,7 @@ __all__ = [
     "load_weights",
     "load_weights_file",
     "output_names",
+    "predict",
     "save_weights",
     "unwrapped",
     "watching",

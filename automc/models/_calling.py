@@ -23,7 +23,7 @@ def forward(model: nn.Module, inputs: Any, features: Iterable[str] = ()) -> list
     return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)] + list(seen.values())
 
 
-def answer(model: nn.Module, inputs: Any) -> list[Tensor]:
+def predict(model: nn.Module, inputs: Any) -> list[Tensor]:
     """What the model's file gives: the same, except that one of torchvision's detectors goes on to choose its boxes."""
     return detections(model, inputs) if is_detector(model) else forward(model, inputs)
 

@@ -4,16 +4,16 @@ from automc.policies._hooks import training_hooks
 from automc.policies._pruner import Pruned, Pruner
 from automc.policies._ranking import RANKINGS, Ranking
 from automc.policies._rounding import outputs_with_int8
-from automc.policies._shipping import Shipment
-from automc.policies._simulation import bake, restore
+from automc.policies._shipping import Exporter
+from automc.policies._simulation import convert, restore
 
 __all__ = [
     "RANKINGS",
+    "Exporter",
     "Pruned",
     "Pruner",
     "Ranking",
-    "Shipment",
-    "bake",
+    "convert",
     "outputs_with_int8",
     "restore",
     "training_hooks",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automc.graph import Layer
+from automc.core import Layer
 
 
 class Affine:

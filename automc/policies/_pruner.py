@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from automc.core import Policy, Scheme, Surgery
-from automc.graph import Structure, operate
+from automc.core import Policy, PruningPlan, Scheme, Structure
+from automc.graph import apply_plan
 from automc.models import forward
 from automc.policies._affine import Affine
 from automc.policies._gptq import round_weights
 from automc.policies._quantizer import Quantizer
 from automc.policies._ranking import Ranking
-from automc.policies._repair import Repairer
+from automc.policies._repair import Reconstructor
 from automc.policies._simulation import attach, new_quantizers
 from automc.policies._tap import tappable
 
@@ -28,7 +28,7 @@ _SPARSITY_BEFORE_TRAINING = 2 / 3
 @dataclass(frozen=True)
 class Pruned:
     model: nn.Module
-    surgery: Surgery
+    surgery: PruningPlan
     outputs: Any
     """On the pruner's sample."""
 
@@ -36,7 +36,7 @@ class Pruned:
 class Pruner:
     def __init__(self, model: nn.Module, structure: Structure, sample: Any, scheme: Scheme) -> None:
         self._model, self._structure, self._sample, self._scheme = model, structure, sample, scheme
-        self._repairer = Repairer(model, structure, sample)
+        self._repairer = Reconstructor(model, structure, sample)
         self.outputs = self._repairer.outputs
         """The unpruned model's, on the sample."""
 
@@ -52,7 +52,7 @@ class Pruner:
             if name in policy.layers and (width := policy.layers[name].channels // group.unit) < group.width
         }
         surgery = structure.surgery(removed, blocks)
-        model = operate(self._model, surgery)
+        model = apply_plan(self._model, surgery)
         rounding = _Rounding(model, new_quantizers(model, policy, self._scheme), will_train)
         for name in rounding.quantizers.keys() - set(tappable(structure)):
             affine = Affine(model, structure.layers[name])

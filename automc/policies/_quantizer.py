@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from automc.core import FLOAT_BITS, INT8, LayerPolicy, Scheme
-from automc.runtimes import WEIGHT_LEVELS, Coding, InputGrid
+from automc.runtimes import WEIGHT_LEVELS, InputGrid, QuantizedWeight
 
 _CLIPPINGS = torch.linspace(0.2, 1.0, 9).tolist()
 _LLOYD_STEPS = 6
@@ -136,16 +136,18 @@ class Quantizer(nn.Module):
         self.log_input_step.copy_(best.log())
 
     @torch.no_grad()
-    def coding(self, weight: Tensor) -> Coding:
+    def coding(self, weight: Tensor) -> QuantizedWeight:
         kept = None if self.mask is None else self.mask.flatten(1).numpy()
         if not self.rounds_weights:
-            return Coding(FLOAT_BITS, kept)
+            return QuantizedWeight(FLOAT_BITS, kept)
         codes = self._codes(weight.flatten(1) / self.steps()).to(torch.uint8).numpy()
         buckets = self.log_steps.exp().view(self._rows, -1).numpy() if self._bucket < self._columns else None
         grid = None
         if self.rounds_input:
             grid = InputGrid(self.layer.activation_bits, float(self.log_input_step.exp()), int(self.input_zero))
-        return Coding(self.layer.bits, kept, codes, self.levels().to(torch.int8).numpy(), buckets, self._bucket, grid)
+        return QuantizedWeight(
+            self.layer.bits, kept, codes, self.levels().to(torch.int8).numpy(), buckets, self._bucket, grid
+        )
 
     def _codes(self, scaled: Tensor) -> Tensor:
         return torch.bucketize(scaled.detach().contiguous(), midpoints(self.levels()))

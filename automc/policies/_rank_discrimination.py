@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automc.graph import Group, Layer, Structure
+from automc.core import Group, Layer, Structure
 from automc.models import forward
 from automc.policies._rank_heads import head_loss
 from automc.policies._rank_readers import (
@@ -16,7 +16,7 @@ from automc.policies._rank_readers import (
     with_refitted_losses,
 )
 from automc.policies._rank_types import Loss, Ranking
-from automc.policies._tap import Visit
+from automc.policies._tap import LayerCapture
 
 _STEPS_IN_A_ROUND = 3
 _FEWEST_ROUNDS = 8
@@ -39,7 +39,7 @@ def by_discrimination(model: nn.Module, structure: Structure, inputs: Any, loss:
 
 
 class _HeadedReader(Reader):
-    def __init__(self, model: nn.Module, layer: Layer, visit: Visit, outputs: list[Tensor], loss: Loss) -> None:
+    def __init__(self, model: nn.Module, layer: Layer, visit: LayerCapture, outputs: list[Tensor], loss: Loss) -> None:
         super().__init__(model, layer, visit)
         self.head: Callable[[Tensor], Tensor] | None = head_loss(self, visit, outputs, loss) if self.varies else None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from automc.policies._rank_readers import Reader, centred
 from automc.policies._rank_types import Loss
-from automc.policies._tap import Visit
+from automc.policies._tap import LayerCapture
 
 _MOST_VALUES = 2_000_000
 """Bounds a head's patches, by pooling over only some positions of each example."""
@@ -17,7 +17,9 @@ _DECAY = 5.0
 """Divided by the number of examples. A sample is small enough for a head to learn by heart."""
 
 
-def head_loss(reader: Reader, visit: Visit, outputs: list[Tensor], loss: Loss) -> Callable[[Tensor], Tensor] | None:
+def head_loss(
+    reader: Reader, visit: LayerCapture, outputs: list[Tensor], loss: Loss
+) -> Callable[[Tensor], Tensor] | None:
     """The task's loss through a head on a layer, as a function of weights like `reader.matrix`.
 
     It is 1 when the head is told nothing about the examples. The model's output layer is its own head. There is no

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from automc.graph import Group, Structure
+from automc.core import Group, Structure
 from automc.policies._rank_readers import Reader, order_of_vanishing, rank_by_readers, with_refitted_losses
 from automc.policies._rank_types import Loss, Ranking
 

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from automc.graph import Group, Structure
+from automc.core import Group, Structure
 from automc.policies._rank_types import Loss, Ranking
 
 

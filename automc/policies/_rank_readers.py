@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from automc.graph import Group, Layer, Structure
+from automc.core import Group, Layer, Structure
 from automc.policies._affine import Affine
 from automc.policies._rank_magnitude import magnitude
 from automc.policies._rank_types import Ranking
 from automc.policies._repair import sample_positions
-from automc.policies._tap import Visit, tap, tappable
+from automc.policies._tap import LayerCapture, capture_layers, tappable
 
 MOST_ROUNDS = 32
 """The channels of a wider group are decided several at a time."""
@@ -28,7 +28,7 @@ class Reader:
     Its inputs are centred and have a mean variance of 1. The variances of its outputs add up to 1.
     """
 
-    def __init__(self, model: nn.Module, layer: Layer, visit: Visit) -> None:
+    def __init__(self, model: nn.Module, layer: Layer, visit: LayerCapture) -> None:
         self._layer = layer
         patches = centred(visit.patches(sample_positions(visit)))
         covariance = patches.T @ patches / len(patches)
@@ -61,7 +61,7 @@ def rank_by_readers(
     model: nn.Module,
     structure: Structure,
     inputs: Any,
-    read: Callable[[nn.Module, Layer, Visit], AnyReader],
+    read: Callable[[nn.Module, Layer, LayerCapture], AnyReader],
     rank: Callable[[Group, list[AnyReader]], Ranking],
 ) -> dict[str, Ranking]:
     """Ranks each group as soon as one forward pass has met all its readers, so that few are held at once.
@@ -73,7 +73,7 @@ def rank_by_readers(
     waiting = {name: usable & group.readers.keys() for name, group in structure.groups.items()}
     met: dict[str, AnyReader] = {}
 
-    def gather(visit: Visit) -> bool:
+    def gather(visit: LayerCapture) -> bool:
         met[visit.name] = read(model, structure.layers[visit.name], visit)
         for name, layers in list(waiting.items()):
             if visit.name in layers and layers <= met.keys():
@@ -84,7 +84,7 @@ def rank_by_readers(
             del met[layer]
         return False
 
-    tap(model, structure, set().union(*waiting.values()), inputs, gather)
+    capture_layers(model, structure, set().union(*waiting.values()), inputs, gather)
     return rankings
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from automc.graph import Structure
+from automc.core import Structure
 from automc.policies._rank_discrimination import by_discrimination
 from automc.policies._rank_lasso import by_lasso
 from automc.policies._rank_magnitude import by_magnitude

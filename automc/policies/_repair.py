@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automc.graph import Structure
+from automc.core import Structure
 from automc.policies._affine import Affine
-from automc.policies._tap import Visit, tap, tappable
+from automc.policies._tap import LayerCapture, capture_layers, tappable
 
 Rounder = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a layer's weight, its outputs' gains and a sample of its centred inputs, the weight that can be stored."""
@@ -24,21 +24,21 @@ _LARGEST_PRODUCT = 3e10
 """Bounds rows × unknowns², the work of one layer's fit."""
 
 
-def sample_positions(visit: Visit) -> Tensor:
+def sample_positions(visit: LayerCapture) -> Tensor:
     unknowns = visit.call[1][1][0].numel()
     rows = min(max(_FEWEST_ROWS, _ROWS_FOR_EACH_UNKNOWN * unknowns), int(_LARGEST_PRODUCT / unknowns**2))
     return torch.randperm(visit.positions, generator=torch.Generator().manual_seed(0))[: max(rows, _FEWEST_ROWS)]
 
 
-class Repairer:
+class Reconstructor:
     """Remembers what each layer of the original computed on a sample."""
 
     def __init__(self, model: nn.Module, structure: Structure, inputs: Any) -> None:
         self._structure, self._inputs = structure, inputs
         self._targets: dict[str, tuple[Tensor, Tensor]] = {}
-        self.outputs = tap(model, structure, tappable(structure), inputs, self._remember)
+        self.outputs = capture_layers(model, structure, tappable(structure), inputs, self._remember)
 
-    def _remember(self, visit: Visit) -> bool:
+    def _remember(self, visit: LayerCapture) -> bool:
         positions = sample_positions(visit)
         target = visit.rows(visit.output, positions)
         if visit.shortcut is not None:
@@ -55,7 +55,7 @@ class Repairer:
     ) -> Any:
         """Changes `model` in place, and returns its outputs on the sample."""
 
-        def fit(visit: Visit) -> bool:
+        def fit(visit: LayerCapture) -> bool:
             positions, target = self._targets[visit.name]
             if visit.name in kept_outputs:
                 target = target[:, list(kept_outputs[visit.name])]
@@ -67,7 +67,7 @@ class Repairer:
             _fit(affine, patches[:rows], target[:rows], rounders.get(visit.name))
             return True
 
-        return tap(model, self._structure, self._targets.keys() & set(layers), self._inputs, fit)
+        return capture_layers(model, self._structure, self._targets.keys() & set(layers), self._inputs, fit)
 
 
 def _fit(affine: Affine, patches: Tensor, target: Tensor, rounder: Rounder | None) -> None:

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import nn
 
-from automc.core import Form, Policy
-from automc.policies._simulation import bake
+from automc.core import ExportSpec, Policy
+from automc.policies._simulation import convert
 from automc.runtimes import Ranges, calibrate, export_float, quantize, serialise
 
 
-class Shipment:
-    def __init__(self, model: nn.Module, policy: Policy, example: Any, form: Form) -> None:
-        self.model, self._codings = bake(model)
+class Exporter:
+    def __init__(self, model: nn.Module, policy: Policy, example: Any, form: ExportSpec) -> None:
+        self.model, self._codings = convert(model)
         """Without its quantizers."""
         self._graph, self._int8 = export_float(self.model, example, form), policy.int8
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from automc.core import Artifact, Policy, Scheme
-from automc.graph import operate
+from automc.graph import apply_plan
 from automc.models import load_weights
 from automc.policies._quantizer import Quantizer
-from automc.runtimes import Coding
+from automc.runtimes import QuantizedWeight
 
 
 def new_quantizers(model: nn.Module, policy: Policy, scheme: Scheme) -> dict[str, Quantizer]:
@@ -46,7 +46,7 @@ def quantized_layers(model: nn.Module) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def bake(model: nn.Module) -> tuple[nn.Module, dict[str, Coding]]:
+def convert(model: nn.Module) -> tuple[nn.Module, dict[str, QuantizedWeight]]:
     """A plain model with the rounded weights, and how each such layer is stored."""
     if not quantized_layers(model):
         return model, {}
@@ -60,7 +60,7 @@ def bake(model: nn.Module) -> tuple[nn.Module, dict[str, Coding]]:
 
 def restore(original: nn.Module, artifact: Artifact) -> nn.Module:
     """A new model, as it was when it was saved. `original` gives the architecture."""
-    model = operate(original, artifact.manifest.surgery)
+    model = apply_plan(original, artifact.manifest.surgery)
     attach(model, new_quantizers(model, artifact.policy, artifact.manifest.scheme))
-    load_weights(model, artifact.safetensors)
+    load_weights(model, artifact.safetensors.read())
     return model

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from automc.graph import LAYER_FUNCTIONS, Structure, function_name
+from automc.core import Structure
+from automc.graph import LAYER_FUNCTIONS, function_name
 from automc.models import forward
 
 
 @dataclass
-class Visit:
+class LayerCapture:
     """One layer's work, up to the last step that is still linear in its weights."""
 
     name: str
@@ -63,8 +64,8 @@ def tappable(structure: Structure) -> list[str]:
 
 
 @torch.no_grad()
-def tap(
-    model: nn.Module, structure: Structure, layers: Collection[str], inputs: Any, visit: Callable[[Visit], bool]
+def capture_layers(
+    model: nn.Module, structure: Structure, layers: Collection[str], inputs: Any, visit: Callable[[LayerCapture], bool]
 ) -> Any:
     """Runs the model. Where `visit` returns True it has changed the layer, which then runs again."""
     with _Tap(model, structure, layers, visit):
@@ -73,12 +74,12 @@ def tap(
 
 class _Tap(TorchFunctionMode):
     def __init__(
-        self, model: nn.Module, structure: Structure, layers: Collection[str], visit: Callable[[Visit], bool]
+        self, model: nn.Module, structure: Structure, layers: Collection[str], visit: Callable[[LayerCapture], bool]
     ) -> None:
         super().__init__()
         self._model, self._structure, self._visit = model, structure, visit
         self._layers = {id(model.get_parameter(f"{name}.weight")): name for name in layers}
-        self._open: dict[int, Visit] = {}
+        self._open: dict[int, LayerCapture] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function_name(func)
@@ -86,7 +87,7 @@ class _Tap(TorchFunctionMode):
             layer = self._layers[id(args[1])]
             awaited = ["batch_norm"] * bool(self._structure.layers[layer].norm)
             awaited += ["add"] * (layer in self._structure.branch_ends)
-            return self._advance(Visit(layer, (func, args, kwargs), func(*args, **kwargs), awaited=awaited))
+            return self._advance(LayerCapture(layer, (func, args, kwargs), func(*args, **kwargs), awaited=awaited))
         for index, operand in enumerate(args[:2]):
             visit = self._open.get(id(operand))
             if visit and visit.awaited[0] == name:
@@ -98,7 +99,7 @@ class _Tap(TorchFunctionMode):
                 operand.copy_(self._advance(visit))
         return func(*args, **kwargs)
 
-    def _advance(self, visit: Visit) -> Tensor:
+    def _advance(self, visit: LayerCapture) -> Tensor:
         if visit.awaited:
             self._open[id(visit.output)] = visit
         elif self._visit(visit):

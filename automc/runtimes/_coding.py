@@ -17,7 +17,7 @@ class InputGrid:
 
 
 @dataclass(frozen=True, eq=False)
-class Coding:
+class QuantizedWeight:
     """How a layer's weights are stored. Its matrices have a row for each output.
 
     Each row's own scale is read from the graph, where batch normalisation has been folded into it.

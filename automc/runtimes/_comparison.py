@@ -6,10 +6,10 @@ from pathlib import Path
 
 from automc.config import TargetConfig
 from automc.core import InputError
-from automc.runtimes._made_up import Shapes, Specimen, specimens
+from automc.runtimes._made_up import BenchmarkInput, Shapes, specimens
 from automc.runtimes._registry import runtime_of
 from automc.runtimes._runtime import content_of
-from automc.runtimes._stopwatch import Stopwatch
+from automc.runtimes._stopwatch import LatencyTimer
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ def compare_files(
     paths: Sequence[Path], target: TargetConfig, shapes: Shapes, batch_size: int | None, seconds: float
 ) -> list[Comparison]:
     """Without a `batch_size`, each file's own shapes give it."""
-    runtime, stopwatch = runtime_of(target), Stopwatch(target)
+    runtime, timer = runtime_of(target), LatencyTimer(target)
     runtime.check()
     files = specimens(paths, shapes, batch_size)
     sizes = [_shipped_size(file, target) for file in files]
-    timings = stopwatch.in_turn([(file.path, file.batch) for file in files], seconds)
+    timings = timer.in_turn([(file.path, file.batch) for file in files], seconds)
     return [
         Comparison(
             str(file.path),
@@ -53,17 +53,17 @@ def compare_files(
             {name: list(tensor.shape) for name, tensor in file.batch.items()},
             file.assumed,
             target.threads,
-            stopwatch.hardware(),
+            timer.hardware(),
         )
         for file, timing, size in zip(files, timings, sizes, strict=True)
     ]
 
 
-def _examples(file: Specimen) -> int:
+def _examples(file: BenchmarkInput) -> int:
     return next((len(tensor) for tensor in file.batch.values() if tensor.ndim), 1)
 
 
-def _shipped_size(file: Specimen, target: TargetConfig) -> int:
+def _shipped_size(file: BenchmarkInput, target: TargetConfig) -> int:
     """It also runs the file once, so that an error can name it."""
     runtime = runtime_of(target.model_copy(update={"batch_size": _examples(file)}))
     try:

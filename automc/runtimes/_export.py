@@ -13,13 +13,13 @@ from onnx import GraphProto, ModelProto
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from automc.core import Form
-from automc.models import answer, forward, input_names, output_names
+from automc.core import ExportSpec
+from automc.models import forward, input_names, output_names, predict
 from automc.runtimes._onnx_graph import mark_layer
 from automc.runtimes._tidying import tidied
 
 ONNX_SIZE_LIMIT = 2**31 - 1
-_USUAL = Form()
+_USUAL = ExportSpec()
 
 
 class _Flat(nn.Module):
@@ -33,12 +33,12 @@ class _Flat(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = tree_unflatten(tensors, self._nesting)
         if self._features is None:
-            return tuple(answer(self.model, inputs))
+            return tuple(predict(self.model, inputs))
         return tuple(forward(self.model, inputs, self._features))
 
 
 def export_float(
-    model: nn.Module, example: Any, form: Form = _USUAL, features: Iterable[str] | None = None
+    model: nn.Module, example: Any, form: ExportSpec = _USUAL, features: Iterable[str] | None = None
 ) -> ModelProto:
     """`model` must be in evaluation mode. Batch normalisation and constants come out folded.
 

@@ -4,15 +4,13 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from automc.core import OPSET
-from automc.graph import Layer
+from automc.core import OPSET, Kernel, KernelTime
 from automc.runtimes._onnx_graph import mark_layer
 from automc.runtimes._quantize import quantize
 from automc.runtimes._serialise import serialise
@@ -20,34 +18,6 @@ from automc.runtimes._session import open_session, session_options
 
 _ROUNDS = 4
 _MACS_IN_A_TURN = 2e7
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """What decides a layer's time. Equal kernels are timed once."""
-
-    inputs: int
-    outputs: int
-    groups: int
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    positions: tuple[int, ...]
-    int8: bool
-
-    @classmethod
-    def of(cls, layer: Layer, inputs: int, outputs: int, int8: bool) -> "Kernel":
-        groups = inputs if layer.depthwise else layer.groups
-        return cls(inputs, outputs, groups, layer.kernel, layer.stride, layer.positions, int8)
-
-
-@dataclass(frozen=True)
-class KernelTime:
-    """In milliseconds."""
-
-    work: float
-    entering: float
-    """Bringing a plain float tensor into the kernel's number format and layout."""
-    leaving: float
 
 
 def time_kernels(kernels: Sequence[Kernel], batch_size: int, threads: int) -> list[KernelTime]:

@@ -22,7 +22,7 @@ _IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 128
 
 
 @dataclass(frozen=True)
-class Specimen:
+class BenchmarkInput:
     path: Path
     batch: dict[str, Tensor]
     assumed: tuple[str, ...]
@@ -31,7 +31,7 @@ class Specimen:
     """With any external data."""
 
 
-def specimens(paths: Sequence[Path], shapes: Shapes, batch_size: int | None) -> list[Specimen]:
+def specimens(paths: Sequence[Path], shapes: Shapes, batch_size: int | None) -> list[BenchmarkInput]:
     """A free axis is as long as `shapes` says, or else the file's manifest, or else that of another of the files."""
     models = [_read(path) for path in paths]
     inputs = [_inputs(model) for model in models]
@@ -46,7 +46,7 @@ def specimens(paths: Sequence[Path], shapes: Shapes, batch_size: int | None) -> 
         hints |= _shared(shapes, slots)
         batch = {slot.name: _values(path, slot, _shape(path, slot, shapes, hints, batch_size)) for slot in slots}
         assumed = [slot.name for slot in slots if slot.name not in {**hints, **shapes} and 0 in _declared(slot)[1:]]
-        found.append(Specimen(path, batch, tuple(assumed), _size(path, model)))
+        found.append(BenchmarkInput(path, batch, tuple(assumed), _size(path, model)))
     return found
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, numpy_helper
 
 from automc.runtimes._calibration import Ranges
-from automc.runtimes._coding import Coding, InputGrid
+from automc.runtimes._coding import InputGrid, QuantizedWeight
 from automc.runtimes._dynamic import DynamicWriter
 from automc.runtimes._fusion import fuse_convolutions
 from automc.runtimes._int8_plan import plan_int8
@@ -32,7 +32,7 @@ class _Integers:
 
 
 def quantize(
-    model: ModelProto, layers: Collection[str], ranges: Ranges, codings: Mapping[str, Coding] | None = None
+    model: ModelProto, layers: Collection[str], ranges: Ranges, codings: Mapping[str, QuantizedWeight] | None = None
 ) -> ModelProto:
     """A new graph in which `layers`, and what lies between them, run in int8, and `codings` store weights."""
     result = ModelProto()
@@ -103,7 +103,7 @@ class _Writer(Builder):
         """Each reader gets its own DequantizeLinear, which the runtime then fuses into it."""
         return self._dequantize(self._integer(name))
 
-    def convert_layer(self, node: NodeProto, coding: Coding | None) -> None:
+    def convert_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
         (weight, axis), source, padding = self._weight(node), node.input[0], None
         missing = -weight.shape[1] % _CHANNEL_ALIGNMENT
         is_input = any(value.name == source for value in self._graph.input)
@@ -118,13 +118,13 @@ class _Writer(Builder):
         stored = self._weights.integers(weight, axis, coding, bias, integers.step, padding)
         node.input[:] = [self._dequantize(integers), *stored]
 
-    def convert_dynamic_layer(self, node: NodeProto, coding: Coding | None) -> None:
+    def convert_dynamic_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
         if coding and coding.input:
             node.input[0] = self._dequantize(self._narrow(node.input[0], coding.input))
         levels, scales, steps = self._weights.levels(*self._weight(node), coding)
         self._dynamic.multiply(node, levels, scales, len(steps))
 
-    def store_float_layer(self, node: NodeProto, coding: Coding) -> None:
+    def store_float_layer(self, node: NodeProto, coding: QuantizedWeight) -> None:
         node.input[1] = self._weights.floats(*self._weight(node), coding)
 
     def _weight(self, node: NodeProto) -> tuple[NDArray[Any], int]:

@@ -11,8 +11,9 @@ from typing import Any
 from torch.utils._pytree import tree_leaves
 
 from automc.config import TargetConfig
+from automc.core import Kernel, KernelTime
 from automc.runtimes._command import ask_command
-from automc.runtimes._kernels import Kernel, KernelTime, time_kernels
+from automc.runtimes._kernels import time_kernels
 from automc.runtimes._registry import runtime_of
 from automc.runtimes._runtime import content_of
 from automc.runtimes._timing import Call, Rounds, Timing, summarise, time_copies, time_pair
@@ -25,7 +26,7 @@ _MOST_COPIES = 6
 _SHARE_FOR_OPENING = 0.2
 
 
-class Stopwatch:
+class LatencyTimer:
     def __init__(self, target: TargetConfig) -> None:
         self._target = target
         self._clock = (_CommandClock if target.command else _RuntimeClock)(target)

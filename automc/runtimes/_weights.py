@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from automc.core import INT8, AutomcError
-from automc.runtimes._coding import WEIGHT_LEVELS, Coding
+from automc.runtimes._coding import WEIGHT_LEVELS, QuantizedWeight
 from automc.runtimes._onnx_graph import Builder
 from automc.runtimes._packing import Packer
 
@@ -25,7 +25,7 @@ class WeightWriter:
         """With a `packer`, scales and biases are stored in 16 bits."""
         self._builder, self._add, self._packer = builder, builder.add, packer
 
-    def floats(self, weight: Floats, axis: int, coding: Coding) -> str:
+    def floats(self, weight: Floats, axis: int, coding: QuantizedWeight) -> str:
         """For a layer that computes in float."""
         rows = weight.reshape(len(weight), -1)
         if coding.codes is None:
@@ -41,7 +41,7 @@ class WeightWriter:
         self,
         weight: Floats,
         axis: int,
-        coding: Coding | None,
+        coding: QuantizedWeight | None,
         bias: Floats | None,
         input_step: float,
         padding: NDArray[np.int64] | None,
@@ -65,7 +65,7 @@ class WeightWriter:
         self,
         weight: Floats,
         axis: int,
-        coding: Coding | None,
+        coding: QuantizedWeight | None,
         finest: Any = 0,
         padding: NDArray[np.int64] | None = None,
     ) -> tuple[str, str, Floats]:
@@ -83,7 +83,7 @@ class WeightWriter:
     def _scales(self, steps: Floats) -> tuple[str, Floats]:
         return self._packer.scales(steps) if self._packer else (self._builder.constant(steps), steps)
 
-    def _decoded(self, rows: Floats, coding: Coding) -> tuple[str, Floats]:
+    def _decoded(self, rows: Floats, coding: QuantizedWeight) -> tuple[str, Floats]:
         """The name of the int8 levels, in the order of `rows`, and each row's scale."""
         assert coding.codes is not None and coding.levels is not None and self._packer
         kept = np.ones(rows.shape, bool) if coding.kept is None else coding.kept

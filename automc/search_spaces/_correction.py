@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from automc.core import Point
-from automc.search_spaces._menu import Menu, Shape
+from automc.search_spaces._menu import Architecture, CompressionSpace
 
 # Standard deviations before any trial: of the table's scale, of each width's saving, and of mixing precisions.
 _SCALE_DOUBT, _SAVING_DOUBT, _MIXING_DOUBT = 0.1, 0.3, 1.0
@@ -24,7 +24,7 @@ _LEAST_SHARE = 0.5
 class Correction:
     """A Bayesian linear regression of the table's errors."""
 
-    def __init__(self, menu: Menu, table: Callable[[Shape], float]) -> None:
+    def __init__(self, menu: CompressionSpace, table: Callable[[Architecture], float]) -> None:
         self._menu, self._table = menu, table
         reference = min(menu.fullest(), menu.fullest(int8=True), key=lambda point: table(menu.shape(point)))
         whole = table(menu.shape(reference))
@@ -35,7 +35,7 @@ class Correction:
         }
         self._positions = {name: prod(layer.positions) for name, layer in menu.structure.layers.items()}
 
-    def fit(self, timed: Sequence[tuple[Point, float]]) -> Callable[[Point, Shape], float]:
+    def fit(self, timed: Sequence[tuple[Point, float]]) -> Callable[[Point, Architecture], float]:
         """From points and their measured milliseconds, a function that predicts those of any point."""
         shapes = [self._menu.shape(point) for point, _ in timed]
         measured, predicted = np.array([ms for _, ms in timed]), np.array([self._table(shape) for shape in shapes])
@@ -47,17 +47,17 @@ class Correction:
             # A file that was timed at a busy moment fits badly, and so counts for less.
             variances = usual + (measured - predicted - terms @ weights) ** 2
 
-        def predict(point: Point, shape: Shape) -> float:
+        def predict(point: Point, shape: Architecture) -> float:
             ms = self._table(shape)
             return max(ms + float(self._terms(point, shape, ms) @ weights), _LEAST_SHARE * ms)
 
         return predict
 
-    def _terms(self, point: Point, shape: Shape, ms: float) -> NDArray[np.float64]:
+    def _terms(self, point: Point, shape: Architecture, ms: float) -> NDArray[np.float64]:
         savings = (_SAVING_DOUBT * options.get(point.get(name, -1), 0.0) for name, options in self._savings.items())
         return np.array([_SCALE_DOUBT * ms, *(_MIXING_DOUBT * ms * share for share in self._mixing(shape)), *savings])
 
-    def _mixing(self, shape: Shape) -> tuple[float, float]:
+    def _mixing(self, shape: Architecture) -> tuple[float, float]:
         """The shares of all activations that are in the rarer precision, and that cross to the other."""
         if len(shape.int8) in (0, len(shape.widths)):
             return 0.0, 0.0

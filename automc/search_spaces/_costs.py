@@ -6,7 +6,7 @@ from copy import copy
 from automc.core import FLOAT_BITS, Cost, Metrics, Point
 from automc.search_spaces._correction import Correction
 from automc.search_spaces._latency import LatencyModel
-from automc.search_spaces._menu import Menu, Shape
+from automc.search_spaces._menu import Architecture, CompressionSpace
 
 # Beside its weights, a layer stores some bytes for each output, and some for its nodes.
 _FLOAT_BYTES, _INT8_BYTES, _PACKED_BYTES = (4, 90), (12, 290), (4, 310)
@@ -14,12 +14,12 @@ _MASK_NODE_BYTES, _BUCKET_NODE_BYTES, _UNPACKING_BYTES = 140, 240, 300
 
 
 class CostModel:
-    def __init__(self, menu: Menu, baseline: Metrics, latency: LatencyModel | None) -> None:
+    def __init__(self, menu: CompressionSpace, baseline: Metrics, latency: LatencyModel | None) -> None:
         self._menu, self._baseline, self._latency = menu, baseline, latency
         self._layers = menu.structure.layers
         self._whole = {cost: self._count(cost, menu.shape({})) for cost in ("macs", "params", "size_bytes")}
         self._correction = Correction(menu, latency) if latency else None
-        self._corrected: Callable[[Point, Shape], float] | None = None
+        self._corrected: Callable[[Point, Architecture], float] | None = None
 
     def fitted(self, timed: Sequence[tuple[Point, float]]) -> "CostModel":
         """With the latencies corrected by those that were measured."""
@@ -35,14 +35,14 @@ class CostModel:
         macs, params, size = (round(self._of(point, shape, cost)) for cost in ("macs", "params", "size_bytes"))
         return Metrics(score, self._of(point, shape, "latency_ms"), macs, params, size)
 
-    def _of(self, point: Point, shape: Shape, cost: Cost) -> float:
+    def _of(self, point: Point, shape: Architecture, cost: Cost) -> float:
         if cost == "latency_ms" and self._corrected:
             return self._corrected(point, shape)
         if cost == "latency_ms":
             return self._latency(shape) if self._latency else self._baseline.latency_ms
         return max(1, getattr(self._baseline, cost) - self._whole[cost] + self._count(cost, shape))
 
-    def _count(self, cost: str, shape: Shape) -> int:
+    def _count(self, cost: str, shape: Architecture) -> int:
         if cost == "size_bytes":
             return self._bytes(shape)
         total = 0
@@ -55,7 +55,7 @@ class CostModel:
                 total += layer.weights(inputs, outputs) + outputs * vectors
         return total
 
-    def _bytes(self, shape: Shape) -> int:
+    def _bytes(self, shape: Architecture) -> int:
         scheme = self._menu.scheme
         coded = {stored for stored in set(shape.formats.values()) if not scheme.is_plain(*stored)}
         total = float(_UNPACKING_BYTES * (len({bits for bits, _, _ in coded}) + bool(coded)))
@@ -71,7 +71,7 @@ class CostModel:
         return round(total)
 
 
-def useless_widths(menu: Menu, costs: CostModel) -> set[tuple[str, int]]:
+def useless_widths(menu: CompressionSpace, costs: CostModel) -> set[tuple[str, int]]:
     """Widths that are no faster than a wider one, in the precision that runs this model best."""
     reference = min(menu.fullest(), menu.fullest(int8=True), key=lambda point: costs(point, "latency_ms"))
     useless = set()

@@ -15,7 +15,7 @@ _MOST_TRIALS = 300
 
 
 @dataclass(frozen=True)
-class Damage:
+class DivergenceModel:
     """divergence = scale × (sum of each knob's share) ^ power, since cuts compound."""
 
     shares: Mapping[str, Mapping[int, float]]
@@ -28,7 +28,7 @@ class Damage:
     def _row(self, point: Point) -> list[float]:
         return [shares.get(point.get(name, -1), 0.0) for name, shares in self.shares.items()]
 
-    def fitted(self, trials: Sequence[tuple[Point, float]]) -> "Damage":
+    def fitted(self, trials: Sequence[tuple[Point, float]]) -> "DivergenceModel":
         """The most probable model given the trials' divergences, with this one as the prior."""
         trials = trials[-_MOST_TRIALS:]
         if not trials or not self.shares:
@@ -54,4 +54,4 @@ class Damage:
             name: {option: share * weight for option, share in options.items()}
             for (name, options), weight in zip(self.shares.items(), weights, strict=True)
         }
-        return Damage(shares, scale, power)
+        return DivergenceModel(shares, scale, power)

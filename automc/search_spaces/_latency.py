@@ -6,8 +6,9 @@ from math import prod
 
 import numpy as np
 
-from automc.runtimes import Kernel, KernelTime, Stopwatch
-from automc.search_spaces._menu import Menu, Shape
+from automc.core import Kernel, KernelTime
+from automc.runtimes import LatencyTimer
+from automc.search_spaces._menu import Architecture, CompressionSpace
 
 _TIMED_TOGETHER = 32
 _EXPLAINED_SHARE = 0.85
@@ -20,7 +21,7 @@ class LatencyTable:
     """False if time ran out, and only the full widths are sure to have been timed."""
 
 
-def measure_latencies(menu: Menu, stopwatch: Stopwatch, out_of_time: Callable[[], bool]) -> LatencyTable:
+def measure_latencies(menu: CompressionSpace, timer: LatencyTimer, out_of_time: Callable[[], bool]) -> LatencyTable:
     """Times each layer at each width that one knob can give it. Two knobs' effects are taken to multiply."""
     structure = menu.structure
     shapes = [structure.widths({})]
@@ -38,12 +39,14 @@ def measure_latencies(menu: Menu, stopwatch: Stopwatch, out_of_time: Callable[[]
     needed = len({Kernel.of(layer, layer.inputs, layer.outputs, False) for layer in structure.layers.values()})
     times: list[KernelTime] = []
     while len(times) < len(kernels) and (len(times) < needed * len(precisions) or not out_of_time()):
-        times += stopwatch.kernels(kernels[len(times) : len(times) + _TIMED_TOGETHER])
+        times += timer.kernels(kernels[len(times) : len(times) + _TIMED_TOGETHER])
     return LatencyTable(tuple(zip(kernels, times, strict=False)), len(times) == len(kernels))
 
 
 class LatencyModel:
-    def __init__(self, menu: Menu, table: LatencyTable, float_ms: float, int8_ms: float, rescale: bool = False) -> None:
+    def __init__(
+        self, menu: CompressionSpace, table: LatencyTable, float_ms: float, int8_ms: float, rescale: bool = False
+    ) -> None:
         """`float_ms` and `int8_ms` are the two unpruned files' times. `rescale` fits a foreign table to them."""
         self._layers = menu.structure.layers
         self._table = dict(table.kernels)
@@ -64,7 +67,7 @@ class LatencyModel:
         self._rest = [max(0.0, time - part) for time, part in zip(whole, explained, strict=True)]
         self._known.clear()
 
-    def __call__(self, shape: Shape) -> float:
+    def __call__(self, shape: Architecture) -> float:
         total = 0.0
         entered = self._first & shape.widths.keys()
         for name, (inputs, outputs) in shape.widths.items():

@@ -7,8 +7,7 @@ from math import gcd
 from typing import Any, Literal
 
 from automc.config import SpaceConfig
-from automc.core import FLOAT_BITS, INT8, Cost, InputError, LayerPolicy, Point, Policy, Scheme
-from automc.graph import Group, Structure
+from automc.core import FLOAT_BITS, INT8, Cost, Group, InputError, LayerPolicy, Point, Policy, Scheme, Structure
 from automc.search_spaces._offer import DENSE, make_offer
 
 REMOVED = 0
@@ -24,7 +23,7 @@ Kind = Literal["width", "bits", "activation_bits", "density"]
 
 
 @dataclass(frozen=True)
-class Knob:
+class LayerChoice:
     """One choice. It sets a group's width, or removes a block, or both; or it sets how a layer is stored."""
 
     name: str
@@ -45,7 +44,7 @@ class Knob:
 
 
 @dataclass(frozen=True)
-class Shape:
+class Architecture:
     """The layers that a point leaves."""
 
     widths: dict[str, list[int]]
@@ -57,9 +56,9 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Menu:
+class CompressionSpace:
     structure: Structure
-    knobs: tuple[Knob, ...]
+    knobs: tuple[LayerChoice, ...]
     scheme: Scheme = field(default_factory=Scheme)
     activation_bits: int = INT8
     """Of a quantized layer, unless a knob says otherwise."""
@@ -70,7 +69,7 @@ class Menu:
         """Nothing pruned, and either as much or as little as may be in int8."""
         return {knob.name: max(knob.options, key=knob.richness) if int8 else knob.options[-1] for knob in self.knobs}
 
-    def shape(self, point: Point) -> Shape:
+    def shape(self, point: Point) -> Architecture:
         """A knob that the point does not name leaves the model as it was."""
         groups, blocks = {}, []
         stored: dict[str, dict[str, int]] = {}
@@ -89,7 +88,7 @@ class Menu:
                 del widths[layer]
         formats = {name: self._format(**values) for name, values in stored.items() if name in widths}
         int8 = {name for name, (_, activation_bits, _) in formats.items() if activation_bits != FLOAT_BITS}
-        return Shape(widths, formats, int8, tuple(blocks))
+        return Architecture(widths, formats, int8, tuple(blocks))
 
     def _format(self, bits: int = FLOAT_BITS, activation_bits: int = 0, density: int = DENSE) -> tuple[int, int, float]:
         activation_bits = FLOAT_BITS if bits == FLOAT_BITS else activation_bits or self.activation_bits
@@ -130,14 +129,16 @@ class Menu:
         return point
 
 
-def build_menu(structure: Structure, space: SpaceConfig | None, scheme: Scheme, costs: Collection[Cost]) -> Menu:
+def build_menu(
+    structure: Structure, space: SpaceConfig | None, scheme: Scheme, costs: Collection[Cost]
+) -> CompressionSpace:
     """`costs` are those that the goal depends on."""
     if space is None:
-        return Menu(structure, ())
+        return CompressionSpace(structure, ())
     excluded = excluded_layers(structure, space.exclude)
     step = _KERNEL_STEP if "latency_ms" in costs else _INT8_STEP if "size_bytes" in costs else 1
     knobs = {
-        name: Knob(f"{name}.channels", name, _widths(group, step // gcd(step, group.unit)), group=name)
+        name: LayerChoice(f"{name}.channels", name, _widths(group, step // gcd(step, group.unit)), group=name)
         for name, group in structure.groups.items()
         if space.channels and excluded.isdisjoint(group.producers)
     }
@@ -145,7 +146,7 @@ def build_menu(structure: Structure, space: SpaceConfig | None, scheme: Scheme, 
         if excluded.isdisjoint(block.layers):
             inner = (name for name in block.layers if name in knobs and _lies_within(structure, name, block.layers))
             name = next(inner, block.layers[0] if block.layers[0] not in knobs else block.name)
-            knob = knobs.get(name) or Knob(f"{block.name}.kept", block.layers[0], (1,))
+            knob = knobs.get(name) or LayerChoice(f"{block.name}.kept", block.layers[0], (1,))
             knobs[name] = replace(knob, options=(REMOVED, *knob.options), block=block.name)
 
     offer = make_offer(space, scheme, costs)
@@ -159,8 +160,10 @@ def build_menu(structure: Structure, space: SpaceConfig | None, scheme: Scheme, 
     for name in structure.layers:
         ordered += [knob for knob in knobs.values() if knob.layer == name and len(knob.options) > 1]
         if name not in excluded:
-            ordered += [Knob(f"{name}.{kind}", name, options, kind) for kind, options in storage.items() if options]
-    return Menu(structure, tuple(ordered), scheme, offer.activation_bits[-1], offer.left_out)
+            ordered += [
+                LayerChoice(f"{name}.{kind}", name, options, kind) for kind, options in storage.items() if options
+            ]
+    return CompressionSpace(structure, tuple(ordered), scheme, offer.activation_bits[-1], offer.left_out)
 
 
 def _lies_within(structure: Structure, name: str, layers: Iterable[str]) -> bool:

@@ -14,7 +14,7 @@ _FEWEST_BITS_WORTH_A_MASK = 4
 
 
 @dataclass(frozen=True)
-class Offer:
+class QuantizationOptions:
     """Each runs from the most compressed to the least."""
 
     bits: tuple[int, ...]
@@ -26,7 +26,7 @@ class Offer:
     """Why each kind of choice that the config leaves to automc is not offered."""
 
 
-def make_offer(space: SpaceConfig, scheme: Scheme, costs: Collection[Cost]) -> Offer:
+def make_offer(space: SpaceConfig, scheme: Scheme, costs: Collection[Cost]) -> QuantizationOptions:
     left_out: dict[str, str] = {}
     activations = (INT8, FLOAT_BITS) if space.activation_bits == "auto" else space.activation_bits
     narrow = tuple(bits for bits in activations if bits != FLOAT_BITS)
@@ -66,4 +66,4 @@ def make_offer(space: SpaceConfig, scheme: Scheme, costs: Collection[Cost]) -> O
     if scheme.sparsity == "2:4" and not set(sparsities) <= {0.0, 0.5}:
         raise InputError("space.sparsity: with methods.sparsity=2:4, a layer's sparsity is 0 or 0.5")
     densities = tuple(sorted({round(DENSE * (1 - sparsity)) for sparsity in sparsities}))
-    return Offer(bits, narrow or (FLOAT_BITS,), densities, left_out)
+    return QuantizationOptions(bits, narrow or (FLOAT_BITS,), densities, left_out)

@@ -18,7 +18,7 @@ def _features(damage: float, examples: float) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Recovery:
+class RecoveryModel:
     """A power law: divergence after training, from divergence after repair and the number of examples."""
 
     coefficients: tuple[float, ...] = tuple(_PRIOR)
@@ -29,7 +29,7 @@ class Recovery:
         return float(np.exp(np.dot(self.coefficients, _features(damage, examples))))
 
     @classmethod
-    def fit(cls, trained: Sequence[tuple[float, float, float]]) -> "Recovery":
+    def fit(cls, trained: Sequence[tuple[float, float, float]]) -> "RecoveryModel":
         """From each fine-tune's damage, examples and final divergence. The longest ones count most."""
         if not trained:
             return cls()

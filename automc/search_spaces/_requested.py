@@ -5,12 +5,11 @@ from dataclasses import replace
 from difflib import get_close_matches
 
 from automc.config import SpaceConfig
-from automc.core import FLOAT_BITS, INT8, InputError, LayerPolicy, Policy, Request, Scheme
-from automc.graph import Structure
+from automc.core import FLOAT_BITS, INT8, ApplyRequest, InputError, LayerPolicy, Policy, Scheme, Structure
 from automc.search_spaces._menu import excluded_layers
 
 
-def requested_policy(request: Request, structure: Structure, space: SpaceConfig, scheme: Scheme) -> Policy:
+def requested_policy(request: ApplyRequest, structure: Structure, space: SpaceConfig, scheme: Scheme) -> Policy:
     given, excluded = request.policy, excluded_layers(structure, space.exclude)
     _check_names("layer", given.layers, structure.layers)
     _check_names("removable block", given.removed_blocks, structure.blocks)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from automc.core import FLOAT_BITS, INT8, LEAST_DIVERGENCE
 from automc.models import forward
 from automc.policies import Pruner, Ranking, outputs_with_int8
-from automc.search_spaces._menu import REMOVED, Knob, Menu
+from automc.search_spaces._menu import REMOVED, CompressionSpace, LayerChoice
 from automc.search_spaces._offer import DENSE
 from automc.tasks import Task
 
@@ -37,7 +37,7 @@ class Sensitivities:
 
 @torch.no_grad()
 def measure_sensitivities(
-    menu: Menu,
+    menu: CompressionSpace,
     model: nn.Module,
     pruner: Pruner,
     rankings: Mapping[str, Ranking],
@@ -58,7 +58,7 @@ def measure_sensitivities(
 
     wanted = pruner.outputs if unseen is None else forward(model, unseen)
 
-    def divergence(knob: Knob, option: int) -> float:
+    def divergence(knob: LayerChoice, option: int) -> float:
         outputs: tuple[list[Tensor], list[Tensor]]
         if knob.is_bits and option == INT8:
             outputs = outputs_with_int8(model, knob.layer, few), few_outputs
@@ -77,7 +77,7 @@ def measure_sensitivities(
     probes += [(knob, widths[0]) for knob, widths in narrower.items() if len(widths) > 1]
     measured = {probe: divergence(*probe) for probe in probes if not out_of_time()}
 
-    def loss(knob: Knob, width: int) -> float:
+    def loss(knob: LayerChoice, width: int) -> float:
         losses = rankings[knob.layer].losses
         return max(losses[len(losses) - width - 1], LEAST_DIVERGENCE)
 
@@ -104,7 +104,7 @@ def measure_sensitivities(
     return Sensitivities(divergences, len(measured) == len(probes))
 
 
-def _error(knob: Knob, option: int) -> float:
+def _error(knob: LayerChoice, option: int) -> float:
     """The share of a normal distribution's energy that the option loses, beyond what int8 does."""
     if knob.kind == "density":
         edge = NormalDist().inv_cdf(1 - option / DENSE / 2)

@@ -12,7 +12,7 @@ _DOUBT, _TRIAL_NOISE = np.array([0.8, 0.12]), 0.12
 
 
 @dataclass(frozen=True)
-class Toll:
+class ScoreDropModel:
     """points lost = scale × divergence ^ power"""
 
     scale: float = 14.0
@@ -22,7 +22,7 @@ class Toll:
         return self.scale * divergence**self.power
 
     @classmethod
-    def fit(cls, scored: Sequence[tuple[float, float, float]]) -> "Toll":
+    def fit(cls, scored: Sequence[tuple[float, float, float]]) -> "ScoreDropModel":
         """From each trial's divergence, its drop, and the standard error of that drop."""
         if not scored:
             return cls()

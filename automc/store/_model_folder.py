@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from automc.core import Artifact, InputError, Manifest, Policy, from_json, to_json
+from automc.core import Artifact, InputError, Manifest, ModelFile, Policy, from_json, to_json
 from automc.store._atomic import write_folder
 
 FILES = ("model.onnx", "model.safetensors", "policy.json", "manifest.json")
@@ -11,9 +11,13 @@ TFLITE = "model.tflite"
 
 
 def write_artifact(folder: Path, artifact: Artifact) -> None:
-    contents = (artifact.onnx, artifact.safetensors, to_json(artifact.policy, 2), to_json(artifact.manifest))
-    optional = {TOKENIZER: artifact.tokenizer, TFLITE: artifact.tflite}
-    beside = {name: content for name, content in optional.items() if content}
+    contents = (
+        artifact.onnx.read(),
+        artifact.safetensors.read(),
+        to_json(artifact.policy, 2),
+        to_json(artifact.manifest),
+    )
+    beside = {name: file.read() for name, file in artifact.extras.items()}
     write_folder(folder, dict(zip(FILES, contents, strict=True)) | beside)
 
 
@@ -25,14 +29,12 @@ def read_artifact(folder: Path) -> Artifact:
             raise InputError(f"{folder} is a run folder. Its best model is in {folder / 'best'}.")
         raise InputError(f"{folder} is not a whole model's folder: it lacks {', '.join(missing)}.")
     onnx, safetensors, policy, manifest = (read_file(folder / name) for name in FILES)
-    tokenizer, tflite = (read_file(folder / name) if (folder / name).exists() else b"" for name in (TOKENIZER, TFLITE))
     return Artifact(
-        onnx=onnx,
-        safetensors=safetensors,
+        onnx=ModelFile(onnx),
+        safetensors=ModelFile(safetensors),
         policy=from_json(Policy, policy, folder / "policy.json"),
         manifest=from_json(Manifest, manifest, folder / "manifest.json"),
-        tokenizer=tokenizer,
-        tflite=tflite,
+        extras={name: ModelFile(read_file(folder / name)) for name in (TOKENIZER, TFLITE) if (folder / name).exists()},
     )
 
 

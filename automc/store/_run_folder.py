@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from automc.core import Artifact, Checkpoint, InputError, Manifest, Summary, Trial, from_json, to_json
+from automc.core import Artifact, Checkpoint, InputError, Manifest, ModelFile, Summary, Trial, from_json, to_json
 from automc.store._atomic import recover, remove_folder, write_file
 from automc.store._checkpoint import CHECKPOINT_FILES, read_checkpoint, write_checkpoint
 from automc.store._identity import read_search_id, require_identity, write_identity
@@ -170,13 +170,13 @@ class RunFolder:
     def log_path(self) -> Path:
         return self._inside("automc.log")
 
-    def save_baseline(self, onnx: bytes, tflite: bytes = b"") -> None:
-        if tflite:
-            write_file(self._inside(f"baseline/{TFLITE}"), tflite)
-        write_file(self._inside("baseline/model.onnx"), onnx)
+    def save_baseline(self, artifact: Artifact) -> None:
+        if TFLITE in artifact.extras:
+            write_file(self._inside(f"baseline/{TFLITE}"), artifact.extras[TFLITE].read())
+        write_file(self._inside("baseline/model.onnx"), artifact.onnx.read())
 
-    def baseline(self) -> bytes:
-        return self._inside("baseline/model.onnx").read_bytes()
+    def baseline(self) -> ModelFile:
+        return ModelFile(self._inside("baseline/model.onnx"))
 
     def save_pretrained(self, weights: bytes) -> None:
         write_file(self._inside(_PRETRAINED), weights)

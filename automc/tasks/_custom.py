@@ -30,7 +30,7 @@ class Custom(Task):
     def learns_from_labels(self) -> bool:
         return self.has_loss or self.own_training is not None
 
-    def meet(self, model: nn.Module, inputs: Any) -> None:
+    def setup(self, model: nn.Module, inputs: Any) -> None:
         with torch.no_grad():
             leaves, self._nesting = tree_flatten(call(model, inputs))
         self._is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
@@ -52,9 +52,9 @@ class Custom(Task):
     def score(self, outputs: list[Tensor], targets: Any) -> float:
         return self._number("score", self._nested(outputs), _as_given(targets))
 
-    def assess(self, predict: Predict, split: Split) -> tuple[float, list[Tensor]]:
+    def evaluate(self, predict: Predict, split: Split) -> tuple[float, list[Tensor]]:
         if self.can_estimate:
-            return super().assess(predict, split)
+            return super().evaluate(predict, split)
         model = _StandIn(lambda inputs: self._nested(predict(inputs))).eval()
         return self._number("evaluate", model, split.loader(self._batch_size, False)), split.answered_by(predict)
 

@@ -44,7 +44,7 @@ class Task(ABC):
     def learns_from_labels(self) -> bool:
         return self.has_loss
 
-    def meet(self, model: nn.Module, inputs: Any) -> None:  # noqa: B027 (most tasks need nothing)
+    def setup(self, model: nn.Module, inputs: Any) -> None:  # noqa: B027 (most tasks need nothing)
         """Sees the model and a batch, before anything else is asked of the task."""
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Task(ABC):
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def practise(
+    def training_step(
         self, model: nn.Module, inputs: Any, targets: Any, features: Collection[str]
     ) -> tuple[list[Tensor], Tensor | None]:
         """A training pass: the outputs followed by the feature maps, and the loss against the targets, if any."""
@@ -78,7 +78,7 @@ class Task(ABC):
     @abstractmethod
     def score(self, outputs: list[Tensor], targets: Tensor) -> float: ...
 
-    def assess(self, predict: Predict, split: Split) -> tuple[float, list[Tensor]]:
+    def evaluate(self, predict: Predict, split: Split) -> tuple[float, list[Tensor]]:
         """A model's score on a whole split, and its outputs."""
         outputs = split.answered_by(predict)
         return self.score(outputs, split.targets), outputs

@@ -18,7 +18,7 @@ class TorchvisionDetection(Detection):
     latency_note = "including decoding and NMS"
     learns_from_labels = True
 
-    def meet(self, model: nn.Module, inputs: Any) -> None:
+    def setup(self, model: nn.Module, inputs: Any) -> None:
         height, width = inputs.shape[2:]
         self._pixels, self._classes = torch.tensor([width, height, width, height]), count_classes(model)
 
@@ -30,11 +30,11 @@ class TorchvisionDetection(Detection):
         boxes, scores, labels = outputs
         return boxes / self._pixels, scores, labels
 
-    def practise(
+    def training_step(
         self, model: nn.Module, inputs: Any, targets: Any, features: Collection[str]
     ) -> tuple[list[Tensor], Tensor | None]:
         if not has_targets(targets):
-            return super().practise(model, inputs, targets, features)
+            return super().training_step(model, inputs, targets, features)
         pixels = self._pixels.to(targets.device)
         usable = (targets[..., 4] > 0) & (targets[..., 5] != CROWD) & (targets[..., 2:4] > targets[..., :2]).all(-1)
         listed = [

@@ -152,7 +152,7 @@ class ParentRun:
             self._progressed(0)
 
     def _log_best(self, folder: Path) -> None:
-        onnx = read_artifact(folder).onnx
+        onnx = read_artifact(folder).onnx.read()
         digest = hashlib.sha256(onnx).hexdigest()
         if digest != self._model_digest:
             self._progressed(len(onnx) + sum(file.stat().st_size for file in folder.iterdir()))

@@ -35,7 +35,7 @@ class Hook(ABC):
 
 
 @dataclass(frozen=True)
-class Stint:
+class TrainLimits:
     """Training ends at whichever bound comes first. The learning rate falls to zero by the first two."""
 
     seconds: float
@@ -64,13 +64,13 @@ class Report:
     """Where a checkpoint is due."""
 
 
-class Course:
+class TrainState:
     def __init__(
-        self, model: nn.Module, stint: Stint, hooks: Sequence[Hook], epoch: int, validate: Validate | None
+        self, model: nn.Module, limits: TrainLimits, hooks: Sequence[Hook], epoch: int, validate: Validate | None
     ) -> None:
-        self._model, self._stint, self._hooks, self._epoch, self._validate = model, stint, hooks, epoch, validate
+        self._model, self._stint, self._hooks, self._epoch, self._validate = model, limits, hooks, epoch, validate
         self._leads = not dist.is_initialized() or dist.get_rank() == 0
-        self.progress, self._seen = stint.progress, 0
+        self.progress, self._seen = limits.progress, 0
         self._started = self._reported = self._saved = monotonic()
         self._recent: list[float] = []
         self._losses: list[tuple[int, float]] = []
@@ -84,9 +84,9 @@ class Course:
         return min(max((self._seen + examples) / self._stint.examples, by_time), 1.0)
 
     def after_step(self, examples: int, reached: float, loss: float | None) -> Report | None:
-        stint, before = self._stint, self._stint.start + self._seen
+        limits, before = self._stint, self._stint.start + self._seen
         self._seen += examples
-        self._advance(1.0 if reached == 1 else stint.progress + (1 - stint.progress) * reached)
+        self._advance(1.0 if reached == 1 else limits.progress + (1 - limits.progress) * reached)
         epoch_ended = (before + examples) // self._epoch > before // self._epoch
         if (epoch_ended and self.progress < 1) or (self.progress == 1 and self._best):
             self._end_epoch()
@@ -98,7 +98,7 @@ class Course:
         now, weights = monotonic(), None
         if self.progress == 1:
             self._model.eval().zero_grad()
-        elif stint.checkpoints and self._leads and now - self._saved >= _CHECKPOINT_SECONDS[not epoch_ended]:
+        elif limits.checkpoints and self._leads and now - self._saved >= _CHECKPOINT_SECONDS[not epoch_ended]:
             weights, self._saved = save_weights(self._model), now
         elif not on_the_curve and now - self._reported < _REPORT_SECONDS:
             return None
@@ -111,18 +111,18 @@ class Course:
             hook.after_step(self._model, progress)
 
     def _end_epoch(self) -> None:
-        stint, score = self._stint, self._score()
+        limits, score = self._stint, self._score()
         if math.isnan(score):
             return
         self._scores.append((self._seen, score))
         if not all(hook.has_compressed(self.progress) for hook in self._hooks):
             return
-        merit = stint.direction * score
-        stops = stint.score is not None and merit >= stint.direction * stint.score
-        if stint.patience:
+        merit = limits.direction * score
+        stops = limits.score is not None and merit >= limits.direction * limits.score
+        if limits.patience:
             if self._best is None or merit > self._best[0]:
                 self._best = merit, len(self._scores), deepcopy(self._model.state_dict())
-            stops |= len(self._scores) - self._best[1] >= stint.patience or self.progress == 1
+            stops |= len(self._scores) - self._best[1] >= limits.patience or self.progress == 1
             if stops:
                 self._model.load_state_dict(self._best[2])
         if stops:

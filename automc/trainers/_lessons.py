@@ -26,19 +26,19 @@ class Predictor(Protocol):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Batch:
     inputs: Any
     targets: Any
     taught: list[Tensor] | None
     size: int
 
-    def parts(self, count: int, device: str) -> Iterator["Lesson"]:
+    def parts(self, count: int, device: str) -> Iterator["Batch"]:
         """Each has two examples or more, which batch normalisation needs."""
         for rows in torch.arange(self.size).tensor_split(max(min(count, self.size // 2), 1)):
             span = slice(int(rows[0]), int(rows[-1]) + 1)
             nests = (nest if nest is None else take(nest, span) for nest in (self.inputs, self.targets, self.taught))
             inputs, targets, taught = tree_map_only(Tensor, lambda tensor: tensor.to(device), tuple(nests))
-            yield Lesson(inputs, targets, taught, len(rows))
+            yield Batch(inputs, targets, taught, len(rows))
 
 
 class Teacher:
@@ -75,7 +75,7 @@ def lessons(
     rank: int,
     workers: int,
     progress: Callable[[], float],
-) -> Iterator[Lesson]:
+) -> Iterator[Batch]:
     """This worker's share of each global batch, from `start` examples into the stream that `seed` gives.
 
     The first pass is not augmented, since an example that is seen for the first time cannot have been memorised.
@@ -100,14 +100,14 @@ def lessons(
             taught = teacher.model.predict(take(_shown(teacher.split, rows, draws[1])[0], own.flatten()))
         for index, mine in enumerate(own):
             answers = slice(index * len(mine), (index + 1) * len(mine))
-            yield Lesson(
+            yield Batch(
                 split.trimmed(take(inputs, mine)), take(targets, mine), taught and take(taught, answers), len(mine)
             )
         position += len(rows)
 
 
 def _shown(split: Split, rows: Tensor, generator: torch.Generator | None) -> tuple[Any, Tensor]:
-    return split.blended(rows, generator) if generator else split.batch(rows)
+    return split.mixup(rows, generator) if generator else split.batch(rows)
 
 
 def _shuffled(split: Split, count: int, seed: int, start: int) -> Iterator[Tensor]:

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map
 from automc.core import AutomcError
 from automc.data import Split
 from automc.tasks import Task
-from automc.trainers._course import Course, Hook, Report, Stint, Validate
+from automc.trainers._course import Hook, Report, TrainLimits, TrainState, Validate
 from automc.trainers._distillation import Distillation
-from automc.trainers._lessons import Lesson, Teacher, lessons
+from automc.trainers._lessons import Batch, Teacher, lessons
 from automc.trainers._modes import set_training_mode
 from automc.trainers._optimizers import make_optimizers
 from automc.trainers._own_loop import train_their_way
@@ -54,23 +54,23 @@ def train(
     task: Task,
     teacher: Teacher | None,
     recipe: Recipe,
-    stint: Stint,
+    limits: TrainLimits,
     validate: Validate | None = None,
 ) -> Iterator[Report]:
     """Trains `model` in place, and reports now and then. It ends on the CPU, in evaluation mode."""
-    course = Course(model, stint, recipe.hooks, len(split), validate)
+    course = TrainState(model, limits, recipe.hooks, len(split), validate)
     try:
         model.to(recipe.device).train()
         if task.own_training:
             yield from train_their_way(task.own_training, model, split.loader(recipe.batch_size, True), course)
         else:
-            yield from _steps(model, split, task, teacher, recipe, stint.start, course)
+            yield from _steps(model, split, task, teacher, recipe, limits.start, course)
     finally:
         model.cpu()
 
 
 def _steps(
-    model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, course: Course
+    model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, course: TrainState
 ) -> Iterator[Report]:
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     example = tree_map(lambda tensor: tensor.to(recipe.device), split.sample(2)[0])
@@ -105,7 +105,7 @@ def _steps(
             return
 
 
-def _stable_rate(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -> float:
+def _stable_rate(model: nn.Module, lesson: Batch, task: Task, recipe: Recipe) -> float:
     """The highest at which one step lowers its own batch's loss. Frozen norms no longer absorb one that is too long."""
     part = next(lesson.parts(max(recipe.accumulate, lesson.size // _PROBE_SIZE), recipe.device))
     recipe = replace(recipe, half=None)
@@ -130,13 +130,13 @@ def _stable_rate(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -
     return float(rate)
 
 
-def _loss(model: nn.Module, lesson: Lesson, task: Task, recipe: Recipe) -> Tensor:
+def _loss(model: nn.Module, lesson: Batch, task: Task, recipe: Recipe) -> Tensor:
     features = recipe.distillation.features if lesson.taught else ()
     with (
         torch.autocast(recipe.device, recipe.half, enabled=recipe.half is not None),
         recomputing(model) if recipe.recompute else nullcontext(),
     ):
-        answers, against_targets = task.practise(model, lesson.inputs, lesson.targets, features)
+        answers, against_targets = task.training_step(model, lesson.inputs, lesson.targets, features)
     if lesson.taught:
         return recipe.distillation.loss(task, answers, lesson.taught, against_targets)
     assert against_targets is not None

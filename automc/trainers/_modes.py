@@ -17,7 +17,7 @@ def _batch_norms(model: nn.Module) -> list[nn.Module]:
 
 
 @torch.no_grad()
-def batches_mislead(model: nn.Module, inputs: Any) -> bool:
+def should_freeze_bn(model: nn.Module, inputs: Any) -> bool:
     """Small batches, or data unlike what the model was trained on, make it another function in training mode."""
     if not _batch_norms(model):
         return False

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from automc.core import AutomcError
-from automc.trainers._course import Course, Report
+from automc.trainers._course import Report, TrainState
 from automc.trainers._relay import relayed
 
 
@@ -18,7 +18,7 @@ class _Finished(BaseException):
 
 
 def train_their_way(
-    function: Callable[[nn.Module, Any], object], model: nn.Module, loader: Any, course: Course
+    function: Callable[[nn.Module, Any], object], model: nn.Module, loader: Any, course: TrainState
 ) -> Iterator[Report]:
     reports: SimpleQueue[Report] = SimpleQueue()
     watched = _Watched(loader, course, reports, next(model.parameters()).device)
@@ -37,7 +37,7 @@ def train_their_way(
 
 
 class _Watched:
-    def __init__(self, loader: Any, course: Course, reports: SimpleQueue[Report], device: torch.device) -> None:
+    def __init__(self, loader: Any, course: TrainState, reports: SimpleQueue[Report], device: torch.device) -> None:
         self._loader, self._course, self._reports, self._device = loader, course, reports, device
         self.batches = 0
 

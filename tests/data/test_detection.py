@@ -137,7 +137,7 @@ def test_boxes_follow_their_objects_through_crop_and_flip(blend):
     target = {"boxes": torch.tensor([[0, 0, 2, 2], [4, 2, 24, 12]]), "labels": torch.tensor([0, 1])}
     source = [(painted((4, 2, 24, 12)), target)] * 40
     split = load({"train": source, "validation": source}, task="detection", augment=["crop", "flip"]).train
-    images, targets = (split.blended if blend else split.batch)(torch.arange(40), torch.Generator().manual_seed(0))
+    images, targets = (split.mixup if blend else split.batch)(torch.arange(40), torch.Generator().manual_seed(0))
     for image, boxes in zip(images, targets, strict=True):
         ys, xs = torch.where(image[0] > RED[0] / 255 / 2)
         found = boxes[boxes[:, 4] == 1][0, :4] * torch.tensor([64, 32, 64, 32])

@@ -86,7 +86,7 @@ def test_grey_images_too_can_take_the_layout_that_view_needs():
 def test_a_blend_is_mostly_its_own_image_and_never_has_an_empty_border():
     white, black = np.ones((8, 8, 3), np.float32), np.zeros((8, 8, 3), np.float32)
     split = Split(np.stack([white, black] * 50), np.arange(100) % 2, ("crop", "flip"))
-    blends, targets = split.blended(torch.arange(100), torch.Generator().manual_seed(0))
+    blends, targets = split.mixup(torch.arange(100), torch.Generator().manual_seed(0))
     assert targets.tolist() == [0, 1] * 50
     assert 0.5 <= blends[::2].min() < 0.6
     assert 0.4 < blends[1::2].max() <= 0.5

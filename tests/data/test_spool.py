@@ -30,7 +30,7 @@ def test_a_streamed_table_is_the_one_in_memory(tmp_path, suffix):
     path = tmp_path / f"t.{suffix}"
     frame = table(path, 2100)
     held, streamed = load(train=str(path)), load(train=str(path), memory="1kB")
-    assert (held.spool, streamed.spool.size, streamed.memory) == (None, 2100 * 51 * 4, 1000)
+    assert (held.disk_cache, streamed.disk_cache.size, streamed.memory) == (None, 2100 * 51 * 4, 1000)
     assert (streamed.digest, streamed.warnings, len(held.warnings)) == (held.digest, held.warnings, 1)
     inputs, targets = streamed.train.sample(1680)
     assert np.array_equal(np.c_[inputs.numpy(), targets.numpy()], frame.to_numpy()[inputs[:, -1].long()])
@@ -47,9 +47,9 @@ def test_a_mistake_in_a_later_chunk_is_named_with_its_line(tmp_path):
 def test_streamed_images_give_the_same_batches(tmp_path):
     files = {"train": parquet(tmp_path / "a.parquet", [0, 1] * 20), "test": parquet(tmp_path / "b.parquet", [0, 1])}
     held, streamed = (load(**files, augment=["crop", "flip"], memory=memory) for memory in (42 * 192, 42 * 192 - 1))
-    assert (held.spool, streamed.digest) == (None, held.digest)
+    assert (held.disk_cache, streamed.digest) == (None, held.digest)
     for name in ("train", "validation", "test"):
-        assert getattr(streamed, name).arrays.spool is streamed.spool
+        assert getattr(streamed, name).arrays.disk_cache is streamed.disk_cache
         assert torch.equal(*(whole(getattr(data, name), torch.Generator().manual_seed(0)) for data in (held, streamed)))
 
 
@@ -57,17 +57,17 @@ def test_others_read_the_spool_by_its_path_which_goes_with_its_owner(tmp_path):
     path = parquet(tmp_path / "a.parquet", [0, 1] * 20)
     data = load(train=path, validation=path, memory="1kB")
     program = "import sys; sys.stdout.buffer.write(open(sys.argv[1], 'rb').read())"
-    read = subprocess.run([sys.executable, "-S", "-c", program, data.spool.path], capture_output=True, check=True)
+    read = subprocess.run([sys.executable, "-S", "-c", program, data.disk_cache.path], capture_output=True, check=True)
     assert read.stdout == noise(40).tobytes() * 2
     message = pickle.dumps(data)
     assert len(message) < 3000
     assert np.array_equal(pixels(pickle.loads(message).train), noise(40))
-    copy = shutil.copyfile(data.spool.path, tmp_path / "copy")
+    copy = shutil.copyfile(data.disk_cache.path, tmp_path / "copy")
     del data
     moved = pickle.loads(message)
     with pytest.raises(AutomcError, match="decoded data"):
         whole(moved.validation)
-    moved.spool.path = str(copy)
+    moved.disk_cache.path = str(copy)
     assert np.array_equal(pixels(moved.validation), noise(40))
 
 
@@ -77,6 +77,6 @@ def test_streamed_images_are_never_all_in_memory(tmp_path):
     tracemalloc.start()
     try:
         data = load(train=str(tmp_path), label="none", image={"size": 300}, memory="1MB")
-        assert tracemalloc.get_traced_memory()[1] < data.spool.size * 0.6
+        assert tracemalloc.get_traced_memory()[1] < data.disk_cache.size * 0.6
     finally:
         tracemalloc.stop()

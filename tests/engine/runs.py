@@ -10,14 +10,14 @@ import onnxruntime
 from typer.testing import CliRunner
 
 from automc.cli._app import app
-from automc.core import Policy, Request, Trial
-from automc.engine._bench import Bench
+from automc.core import ApplyRequest, Policy, Trial
 from automc.engine._clock import Clock
-from automc.engine._inputs import load_inputs
-from automc.engine._orders import Order, Placement
 from automc.engine._search import _prepare
-from automc.engine._survey import survey
-from automc.runtimes import Stopwatch
+from automc.engine.planning._requests import Placement, TrialRequest
+from automc.engine.prepare._inputs import load_inputs
+from automc.engine.prepare._profiling import survey
+from automc.engine.trial._runner import TrialRunner
+from automc.runtimes import LatencyTimer
 from automc.tracking import Progress
 
 AUTOMC = [sys.executable, "-m", "automc"]
@@ -38,12 +38,14 @@ def call(*arguments, expect=0):
 
 def tried_here(config, given, prune, epochs):
     """The baseline's metrics and one trial, without the time that Ray takes to start."""
-    clock, stopwatch = Clock(600, time.monotonic()), Stopwatch(config.target)
+    clock, timer = Clock(600, time.monotonic()), LatencyTimer(config.target)
     progress = Progress(600, clock.spent, config.output)
-    ready = _prepare(load_inputs(config, given), Request(Policy(), prune), None, clock, stopwatch, progress)
-    workload = survey(ready.inputs, ready.measured, ready.menu, clock, stopwatch, ready.applied).workload
-    order = Order(Trial(1, "stopped", "long" if epochs else "repaired", ready.applied), seconds=600, epochs=epochs)
-    *_, outcome = Bench(workload, Placement(1, 1), stopwatch).attempt(order)
+    ready = _prepare(load_inputs(config, given), ApplyRequest(Policy(), prune), None, clock, timer, progress)
+    workload = survey(ready.inputs, ready.measured, ready.menu, clock, timer, ready.applied).workload
+    order = TrialRequest(
+        Trial(1, "stopped", "long" if epochs else "repaired", ready.applied), seconds=600, epochs=epochs
+    )
+    *_, outcome = TrialRunner(workload, Placement(1, 1), timer).attempt(order)
     assert outcome.trial.error is None
     return ready.measured.goal.baseline, outcome.trial
 

@@ -15,7 +15,7 @@ import pytest
 import ray
 
 from automc.core import QUIET_ENVIRONMENT, InputError
-from automc.engine._cluster import connect, live_nodes
+from automc.engine.cluster._connection import connect, live_nodes
 from tests.namespaces import add_interface, attempts_to_leave, isolated, listeners
 
 

@@ -16,8 +16,8 @@ from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
 import automc
 from automc.config import load_config
-from automc.core import Given
-from automc.engine._inputs import load_inputs
+from automc.core import UserObjects
+from automc.engine.prepare._inputs import load_inputs
 from tests.engine.runs import call, outputs_of, rows_of, summary_of, tried_here
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -97,7 +97,7 @@ def test_a_faster_rcnn_with_frozen_norms_is_pruned_and_fine_tuned():
     data = {"train": [square() for _ in range(160)], "validation": [square() for _ in range(30)]}
     settings = {"task": "detection", "metric": "map50", "pretrain": {"epochs": 4}, "train": {"batch_size": 4}}
     settings["train"] |= {"optimizer": "adam", "lr": 0.004}
-    baseline, trial = tried_here(load_config(settings), Given(model, data), prune=0.25, epochs=1)
+    baseline, trial = tried_here(load_config(settings), UserObjects(model, data), prune=0.25, epochs=1)
     assert (trial.policy.layers["backbone.0.0"].channels, trial.policy.layers["roi_heads.box_head.fc6"].channels) == (
         12,
         24,
@@ -126,7 +126,9 @@ def test_a_detector_with_only_a_decoder_recovers_by_imitation(project):
         Cells(),
         load_config(settings | {"methods": {"prune": "magnitude"}, "train": {"batch_size": 16, "lr": 0.02}}),
     )
-    (baseline, repaired), (_, trained) = (tried_here(config, Given(model, data), 0.8, epochs) for epochs in (0, 20))
+    (baseline, repaired), (_, trained) = (
+        tried_here(config, UserObjects(model, data), 0.8, epochs) for epochs in (0, 20)
+    )
     assert baseline.score > 99
     assert trained.divergence < 0.9 * repaired.divergence
     with pytest.raises(automc.InputError, match=r"methods\.distill"):

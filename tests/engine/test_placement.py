@@ -4,7 +4,7 @@ import pytest
 
 from automc.config import load_config
 from automc.core import InputError
-from automc.engine._placement import Node, place_finish, place_search
+from automc.engine.cluster._placement import Node, place_finish, place_search
 
 GB = 10**9
 

@@ -65,7 +65,11 @@ def test_tune_is_left_with_no_order_or_outcome_to_write_into_its_snapshot(projec
     monkeypatch.setattr(_tune, "run_phase", watched)
     call("search", "toy.yaml", "search.trials=4", "train.epochs=0", "goal.minimize=size")
     (snapshot,) = snapshots
-    assert [name.encode().hex() in snapshot for name in ("Parcel", "Order", "Outcome")] == [True, False, False]
+    assert [name.encode().hex() in snapshot for name in ("OneShotRef", "TrialRequest", "TrialReport")] == [
+        True,
+        False,
+        False,
+    ]
 
 
 WATCHED = """

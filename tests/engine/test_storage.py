@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from automc.core import AutomcError
-from automc.engine._storage import open_storage
+from automc.engine.cluster._storage import open_storage
 from tests.engine.runs import summary_of
 from tests.namespaces import isolated
 

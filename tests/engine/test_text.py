@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 
 import automc
 from automc.config import load_config
-from automc.core import Given
-from automc.engine._inputs import load_inputs
+from automc.core import UserObjects
+from automc.engine.prepare._inputs import load_inputs
 from automc.graph import analyse
 from tests.engine.runs import call, summary_of
 from tests.graph.test_structure import assert_pruning_equals_masking
@@ -138,5 +138,5 @@ def test_an_image_model_brings_its_own_preprocessing(project):
         (210, 150), 3
     )
     given = {"train": [(picture, 0)], "validation": [(picture, 0)]}
-    found = load_inputs(load_config({"model": {"source": "hf:tiny"}}), Given(data=given)).subject.inputs(1)
+    found = load_inputs(load_config({"model": {"source": "hf:tiny"}}), UserObjects(data=given)).subject.inputs(1)
     assert (found - processor(picture, return_tensors="pt")["pixel_values"]).abs().mean() < 0.05

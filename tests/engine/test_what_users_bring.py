@@ -14,8 +14,8 @@ from torchvision.ops import MLP
 
 import automc
 from automc.config import load_config
-from automc.core import Given
-from automc.engine._inputs import load_inputs
+from automc.core import UserObjects
+from automc.engine.prepare._inputs import load_inputs
 from tests.engine import toy
 from tests.engine.runs import call, outputs_of, rows_of, summary_of
 
@@ -109,7 +109,7 @@ def test_a_librarys_model_brings_its_own_preprocessing(project, source):
     found = load_inputs(load_config(config)).subject.inputs(1)[0]
     assert (found - transform(picture)).abs().mean() < 0.03
     given = {"train": [(picture, 0)], "validation": [(picture, 0)]}
-    smaller = load_inputs(load_config(config, ["data.image.size=96"]), Given(data=given)).data.preprocessing
+    smaller = load_inputs(load_config(config, ["data.image.size=96"]), UserObjects(data=given)).data.preprocessing
     assert (smaller["size"], smaller["mean"]) == ([96, 96], pytest.approx([float(each) for each in mean]))
 
 

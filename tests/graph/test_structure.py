@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 
-from automc.graph import analyse, count_macs, count_params, operate
+from automc.graph import analyse, apply_plan, count_macs, count_params
 from tests import nets
 from tests.nets import NETS, built, images
 
@@ -30,7 +30,7 @@ def assert_pruning_equals_masking(model, inputs, seed):
                 reads = 0 if isinstance(owner, torch.nn.ConvTranspose2d) else 1
                 if axis == reads and "weight" in key and masked.state_dict()[key].ndim > 1:
                     masked.get_parameter(key).index_fill_(axis, torch.from_numpy(columns[channels].ravel()), 0)
-        pruned = operate(model, structure.surgery(removed, ()))
+        pruned = apply_plan(model, structure.surgery(removed, ()))
         torch.testing.assert_close(pruned(inputs), masked(inputs), atol=1e-4, rtol=1e-4)
     widths = structure.widths({name: structure.groups[name].width - len(gone) for name, gone in removed.items()})
     assert all(len(pruned.get_submodule(name).weight) == outputs for name, (_, outputs) in widths.items())
@@ -69,7 +69,7 @@ def test_a_group_norm_loses_a_channel_from_each_of_its_groups():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 12, 1), torch.nn.GroupNorm(3, 12), torch.nn.Conv2d(12, 2, 1))
     surgery = analyse(model, images(2)).surgery({"0": np.array([1])}, ())
     assert surgery.kept["1.weight"] == {0: (0, 2, 3, 4, 6, 7, 8, 10, 11)}
-    assert operate(model, surgery)[1].num_channels == 9
+    assert apply_plan(model, surgery)[1].num_channels == 9
 
 
 def test_a_recurrent_layers_macs_are_counted():
@@ -120,7 +120,7 @@ def test_removing_a_block_equals_zeroing_its_branch(kind, last_layers):
     assert structure.blocks.keys() == last_layers.keys()
     for name, last in last_layers.items():
         model = built(kind)
-        smaller = operate(model, structure.surgery({}, (name,)))
+        smaller = apply_plan(model, structure.surgery({}, (name,)))
         with torch.no_grad():
             for parameter in model.get_submodule(last).parameters():
                 parameter.zero_()
@@ -135,9 +135,11 @@ def test_features_end_each_stage_and_outlive_its_blocks():
 def test_two_surgeries_compose():
     model = built(nets.ResNet)
     first = analyse(model, images(2)).surgery({"stem.0": np.array([1, 5])}, ("late.1",))
-    once = operate(model, first)
+    once = apply_plan(model, first)
     second = analyse(once, images(2)).surgery({"stem.0": np.array([0, 4]), "late.0.b.0": np.array([7])}, ("early.0",))
-    torch.testing.assert_close(operate(model, first.then(second)).state_dict(), operate(once, second).state_dict())
+    torch.testing.assert_close(
+        apply_plan(model, first.then(second)).state_dict(), apply_plan(once, second).state_dict()
+    )
 
 
 def test_awkward_models_are_never_pruned_wrongly(shared):
@@ -150,7 +152,7 @@ def test_awkward_models_are_never_pruned_wrongly(shared):
 
 def test_a_stream_can_still_be_narrowed_after_its_branch_is_removed():
     model = built(nets.InlineBranch)
-    assert "stem.0" in analyse(operate(model, analyse(model, images(2)).surgery({}, ("up",))), images(2)).groups
+    assert "stem.0" in analyse(apply_plan(model, analyse(model, images(2)).surgery({}, ("up",))), images(2)).groups
 
 
 def test_heads_that_share_one_projection_and_are_counted_in_code_are_pruned():
@@ -159,7 +161,7 @@ def test_heads_that_share_one_projection_and_are_counted_in_code_are_pruned():
     structure = analyse(model, images(2))
     group = structure.groups["blocks.0.attn.qkv"]
     assert (group.width, group.unit) == (4, 18)
-    smaller = operate(model, structure.surgery({group.name: np.array([1, 2])}, ()))
+    smaller = apply_plan(model, structure.surgery({group.name: np.array([1, 2])}, ()))
     with torch.no_grad():
         model.blocks[0].attn.proj.weight[:, 6:18] = 0
         torch.testing.assert_close(smaller(images(5)), model(images(5)))

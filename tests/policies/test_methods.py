@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from automc.core import Artifact, Form, LayerPolicy, Manifest, Policy, Scheme
+from automc.core import Artifact, ExportSpec, LayerPolicy, Manifest, ModelFile, Policy, Scheme
 from automc.data import Split
 from automc.graph import analyse
 from automc.models import save_weights
-from automc.policies import Pruner, Shipment, bake, restore, training_hooks
+from automc.policies import Exporter, Pruner, convert, restore, training_hooks
 from automc.policies._hooks import GradualSparsity
 from automc.policies._quantizer import Quantizer
 from automc.runtimes import Session
 from automc.tasks import TASKS
-from automc.trainers import Distillation, Recipe, Stint, train
+from automc.trainers import Distillation, Recipe, TrainLimits, train
 from tests import nets
 from tests.nets import NETS, built, images
 from tests.runtimes.files import kernels_of
@@ -51,14 +51,14 @@ def applied(model, stored, scheme, will_train=False):
 
 
 def file_of(model, policy):
-    shipment = Shipment(model, policy, images(1), Form())
-    return shipment.file(shipment.calibrate(images(256)))
+    exporter = Exporter(model, policy, images(1), ExportSpec())
+    return exporter.file(exporter.calibrate(images(256)))
 
 
 def fine_tune(model, examples):
     split = Split(images(1024).permute(0, 2, 3, 1).numpy().copy(), labels_of(images(1024)).numpy())
     recipe = Recipe("muon", 0.01, 0.0, 32, Distillation(4.0), 0, hooks=training_hooks(model))
-    list(train(model, split, task, None, recipe, Stint(600, examples)))
+    list(train(model, split, task, None, recipe, TrainLimits(600, examples)))
     return model
 
 
@@ -88,14 +88,14 @@ def test_the_file_scores_what_training_simulated(trained, method):
     )
 
     bits, _, sparsity = stored
-    weight = bake(model)[0][3].weight
+    weight = convert(model)[0][3].weight
     assert (weight == 0).float().mean() == pytest.approx(sparsity, abs=0.03)
     if scheme.sparsity == "2:4":
         assert (weight.movedim(1, -1).reshape(-1, 4) != 0).sum(1).max() == 2
     shared = {"channel": weight[0], "tensor": weight}.get(scheme.granularity, weight[0].flatten()[:16])
     assert len(shared[shared != 0].unique()) <= 2**bits
 
-    saved = Artifact(b"", save_weights(model), policy, Manifest(scheme=scheme))
+    saved = Artifact(ModelFile(b""), ModelFile(save_weights(model)), policy, Manifest(scheme=scheme))
     assert torch.equal(restore(trained, saved)(inputs[:64]), model(inputs[:64]))
 
 

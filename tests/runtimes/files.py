@@ -3,7 +3,7 @@ from collections import Counter
 import onnx
 import onnxruntime
 
-from automc.core import Form
+from automc.core import ExportSpec
 from automc.graph import analyse
 from automc.runtimes import calibrate, export_float, quantize, serialise
 from tests.nets import images
@@ -11,7 +11,7 @@ from tests.nets import images
 
 def file_of(model, layers=None, opset=18):
     """With `layers` in int8, or else all."""
-    graph = export_float(model, images(1), Form(opset=opset))
+    graph = export_float(model, images(1), ExportSpec(opset=opset))
     layers = analyse(model, images(2)).layers if layers is None else layers
     return serialise(quantize(graph, layers, calibrate(graph, layers, images(256))))
 

@@ -6,9 +6,9 @@ from onnx import numpy_helper
 from torch import nn
 
 from automc.config import TargetConfig
-from automc.core import Form
-from automc.graph import analyse, operate
-from automc.runtimes import Kernel, Session, Stopwatch, calibrate, export_float, quantize, serialise
+from automc.core import ExportSpec, Kernel
+from automc.graph import analyse, apply_plan
+from automc.runtimes import LatencyTimer, Session, calibrate, export_float, quantize, serialise
 from tests import nets
 from tests.nets import NETS, built, images
 from tests.runtimes.files import file_of, kernels_of
@@ -73,7 +73,7 @@ def test_arithmetic_after_the_last_layers_stays_float(tmp_path):
 
 def test_free_axes_take_any_length():
     model = built(nets.ResNet)
-    file = serialise(export_float(model, images(1), Form(free_axes=((0, 2), (0, 3)))))
+    file = serialise(export_float(model, images(1), ExportSpec(free_axes=((0, 2), (0, 3)))))
     larger = torch.randn(3, 3, 12, 20)
     torch.testing.assert_close(Session(file).predict(larger)[0], model(larger))
 
@@ -110,7 +110,7 @@ def test_a_dead_channel_keeps_its_bias():
 def test_a_removed_block_leaves_nothing_in_the_file(kind):
     model = built(kind)
     structure = analyse(model, images(2))
-    smaller = operate(model, structure.surgery({}, tuple(structure.blocks)))
+    smaller = apply_plan(model, structure.surgery({}, tuple(structure.blocks)))
     file = file_of(smaller, ())
     assert not {node.op_type for node in onnx.load_from_string(file).graph.node} & {"Add", "ConstantOfShape", "Clip"}
     assert error(file, smaller) < 1e-5
@@ -118,15 +118,15 @@ def test_a_removed_block_leaves_nothing_in_the_file(kind):
 
 def test_a_file_with_a_fixed_batch_predicts_any_number_of_examples():
     model = built(nets.ResNet)
-    assert error(serialise(export_float(model, images(4), Form(free_batch=False))), model) < 1e-5
+    assert error(serialise(export_float(model, images(4), ExportSpec(free_batch=False))), model) < 1e-5
 
 
 def test_timing_ranks_a_hundred_times_the_work_as_slower():
-    file, stopwatch = file_of(built(nets.ResNet), ()), Stopwatch(TargetConfig())
-    one, many = stopwatch.in_turn([(file, images(1)), (file, images(100))], 0.1)
+    file, timer = file_of(built(nets.ResNet), ()), LatencyTimer(TargetConfig())
+    one, many = timer.in_turn([(file, images(1)), (file, images(100))], 0.1)
     assert 0 < one.ms < many.ms
     kernels = [Kernel(width, width, 1, (3, 3), (1, 1), (16, 16), int8) for int8 in (False, True) for width in (16, 160)]
-    times = [time.work for time in stopwatch.kernels(kernels)]
+    times = [time.work for time in timer.kernels(kernels)]
     assert times[0] < times[1]
     assert times[2] < times[3]
 

@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 from torch import nn
 
 from automc.config import TargetConfig
-from automc.core import Form, InputError
+from automc.core import ExportSpec, InputError
 from automc.runtimes import Session, export_float, open_file, serialise, tflite_of
 from tests import nets
 from tests.nets import built, images
@@ -111,10 +111,10 @@ def test_the_file_has_a_signature_and_aligned_weights():
 @pytest.mark.parametrize(
     ("model", "form", "cause"),
     [
-        (nets.Recurrent(), Form(), "LSTM"),
-        (nn.ReflectionPad2d(1), Form(), "Pad that reflects"),
-        (nn.Sequential(nn.Flatten(2), nn.Conv1d(3, 2, 3)), Form(), "Conv in other than two dimensions"),
-        (nn.ReLU(), Form(free_axes=((0, 2),)), "fixed shape"),
+        (nets.Recurrent(), ExportSpec(), "LSTM"),
+        (nn.ReflectionPad2d(1), ExportSpec(), "Pad that reflects"),
+        (nn.Sequential(nn.Flatten(2), nn.Conv1d(3, 2, 3)), ExportSpec(), "Conv in other than two dimensions"),
+        (nn.ReLU(), ExportSpec(free_axes=((0, 2),)), "fixed shape"),
     ],
 )
 def test_anything_else_is_refused_by_name(model, form, cause):

@@ -9,10 +9,10 @@ from onnx import parser
 from torch import nn
 
 from automc.config import TargetConfig
-from automc.core import Form, InputError, LayerPolicy, Policy, Scheme
+from automc.core import ExportSpec, InputError, LayerPolicy, Policy, Scheme
 from automc.graph import analyse
-from automc.policies import Pruner, Shipment
-from automc.runtimes import Stopwatch, check_target, export_float, open_file, serialise, tflite_of
+from automc.policies import Exporter, Pruner
+from automc.runtimes import LatencyTimer, check_target, export_float, open_file, serialise, tflite_of
 from automc.runtimes._registry import RUNTIMES
 from tests import nets
 from tests.nets import NETS, built, images
@@ -47,9 +47,9 @@ def test_packed_weights_are_restored_alike(target, stored):
     structure = analyse(model, images(2))
     policy = Policy(layers={name: LayerPolicy(layer.outputs, *stored) for name, layer in structure.layers.items()})
     coded = Pruner(model, structure, images(16), Scheme()).apply(policy, {}, will_train=False).model
-    shipment = Shipment(coded, policy, images(1), Form())
-    found = open_file(shipment.file({}), target, 1).predict(images(5))[0]
-    assert distance(found, shipment.model(images(5))) < 0.005
+    exporter = Exporter(coded, policy, images(1), ExportSpec())
+    found = open_file(exporter.file({}), target, 1).predict(images(5))[0]
+    assert distance(found, exporter.model(images(5))) < 0.005
 
 
 def test_inputs_go_by_name_and_outputs_keep_their_order(target):
@@ -65,7 +65,7 @@ def test_inputs_go_by_name_and_outputs_keep_their_order(target):
 
 def test_a_file_with_a_fixed_batch_predicts_any_number_of_examples(target):
     model = built(nets.InlineBranch)
-    file = serialise(export_float(model, images(4), Form(free_batch=False)))
+    file = serialise(export_float(model, images(4), ExportSpec(free_batch=False)))
     assert distance(open_file(file, target, 1).predict(images(9))[0], model(images(9))) < 1e-5
 
 
@@ -77,20 +77,20 @@ def test_an_unknown_operator_is_named(target):
 
 def test_a_stopwatch_travels_and_times(target):
     check_target(target)
-    stopwatch = pickle.loads(pickle.dumps(Stopwatch(target)))
+    timer = pickle.loads(pickle.dumps(LatencyTimer(target)))
     file = files_of(nets.ResNet)[0]
     little, much = (file, images(1)), (file, images(200))
-    first, second = pickle.loads(pickle.dumps(stopwatch.in_turn([much, little], 0.1)))
+    first, second = pickle.loads(pickle.dumps(timer.in_turn([much, little], 0.1)))
     assert 0 < second.ms < first.ms
     assert second.ms <= second.median_ms <= second.p95_ms
     assert second.speedup_range[0] <= first.ms / second.ms <= second.speedup_range[1]
-    (much_ms, own_ms), (little_ms, _) = stopwatch.beside(little, [(much, 0.02), (little, 0)])
+    (much_ms, own_ms), (little_ms, _) = timer.beside(little, [(much, 0.02), (little, 0)])
     assert max(own_ms, little_ms) < much_ms
 
 
 def test_hardware_tells_the_runtimes_apart():
     names = [*RUNTIMES, "CPUExecutionProvider"]
-    assert len({Stopwatch(TargetConfig(runtime=name)).hardware() for name in names}) == len(names)
+    assert len({LatencyTimer(TargetConfig(runtime=name)).hardware() for name in names}) == len(names)
 
 
 def test_only_litert_has_a_second_file(target):

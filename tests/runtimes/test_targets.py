@@ -12,7 +12,7 @@ import pytest
 
 from automc.config import TargetConfig
 from automc.core import InputError
-from automc.runtimes import Stopwatch, check_target, stores_coded, tflite_of
+from automc.runtimes import LatencyTimer, check_target, stores_coded, tflite_of
 from tests import nets
 from tests.namespaces import isolated
 from tests.nets import built, images
@@ -33,7 +33,7 @@ def test_a_missing_provider_is_an_error(name):
     with pytest.raises(InputError, match="onnxruntime-gpu"):
         check_target(target)
     with pytest.raises(InputError, match="has no"):
-        Stopwatch(target).in_turn([(b"", images(1))], 0)
+        LatencyTimer(target).in_turn([(b"", images(1))], 0)
 
 
 @pytest.mark.parametrize(("name", "module"), [("openvino", "openvino"), ("litert", "ai_edge_litert.interpreter")])
@@ -51,21 +51,21 @@ def test_packed_weights_need_opset_18_and_onnx_runtime():
 def test_a_command_supplies_latencies_and_times_a_reference_once(tmp_path):
     target = script(tmp_path, 'echo "$1" >> calls; echo warming up; echo "$(wc -c < "$1") ms"')
     check_target(target)
-    stopwatch, (long, short) = Stopwatch(target), ((b"x" * size, images(1)) for size in (12, 3))
-    assert [stopwatch.beside(short, [(long, 1.0)]) for _ in range(2)] == [[(12, 3)]] * 2
+    timer, (long, short) = LatencyTimer(target), ((b"x" * size, images(1)) for size in (12, 3))
+    assert [timer.beside(short, [(long, 1.0)]) for _ in range(2)] == [[(12, 3)]] * 2
     calls = (tmp_path / "calls").read_text().split()
     assert [(Path(call).suffix, Path(call).exists()) for call in calls] == [(".onnx", False)] * 3
-    assert [(timing.ms, timing.speedup_range) for timing in stopwatch.in_turn([long, short], 0)] == [
+    assert [(timing.ms, timing.speedup_range) for timing in timer.in_turn([long, short], 0)] == [
         (12, None),
         (3, None),
     ]
-    assert target.command in stopwatch.hardware()
+    assert target.command in timer.hardware()
 
 
 def test_a_command_gets_the_tflite_file_and_the_settings(tmp_path):
     body = 'cp "$1" .; echo "$AUTOMC_THREADS.$AUTOMC_BATCH_SIZE"'
     target, file = script(tmp_path, body, runtime="litert", threads=4, batch_size=2), file_of(built(nets.Gated))
-    assert Stopwatch(target).in_turn([(file, images(2))], 0)[0].ms == 4.2
+    assert LatencyTimer(target).in_turn([(file, images(2))], 0)[0].ms == 4.2
     assert (tmp_path / "model.tflite").read_bytes() == tflite_of(file, target)
 
 
@@ -75,13 +75,13 @@ def test_a_command_gets_the_tflite_file_and_the_settings(tmp_path):
 )
 def test_a_failing_command_is_quoted(tmp_path, body, cause):
     with pytest.raises(InputError, match=cause):
-        Stopwatch(script(tmp_path, body)).in_turn([(b"", None)], 0)
+        LatencyTimer(script(tmp_path, body)).in_turn([(b"", None)], 0)
 
 
 def test_a_command_that_hangs_is_ended_with_its_children(tmp_path, monkeypatch):
     monkeypatch.setattr("automc.runtimes._command._TIMEOUT_SECONDS", 1)
     with pytest.raises(InputError, match="no answer"):
-        Stopwatch(script(tmp_path, "sleep 60 & echo $! > child; wait")).in_turn([(b"", None)], 0)
+        LatencyTimer(script(tmp_path, "sleep 60 & echo $! > child; wait")).in_turn([(b"", None)], 0)
     child = int((tmp_path / "child").read_text())
     _, alive = psutil.wait_procs([each for each in psutil.process_iter() if each.pid == child], timeout=1)
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)

@@ -3,10 +3,10 @@ import random
 import pytest
 
 from automc.config import SpaceConfig, TargetConfig
-from automc.core import Form, InputError, Metrics, Policy, Scheme
+from automc.core import ExportSpec, InputError, Metrics, Policy, Scheme
 from automc.graph import analyse, count_macs, count_params
-from automc.policies import RANKINGS, Pruner, Shipment
-from automc.runtimes import Stopwatch, export_float, serialise
+from automc.policies import RANKINGS, Exporter, Pruner
+from automc.runtimes import LatencyTimer, export_float, serialise
 from automc.search_spaces import CostModel, LatencyModel, build_menu, measure_latencies, measure_sensitivities
 from automc.tasks import TASKS
 from tests import nets
@@ -88,21 +88,21 @@ def test_predicted_costs_are_those_of_the_built_model(model, structure, space, s
     for _ in range(3):
         point = menu.canonical({knob.name: draw.choice(knob.options) for knob in menu.knobs})
         policy, predicted = menu.policy(point), costs.metrics(point, 0)
-        shipment = Shipment(pruner.apply(policy, rankings).model, policy, sample[:1], Form())
-        assert (predicted.macs, predicted.params) == (count_macs(shipment.model, sample), count_params(shipment.model))
-        assert predicted.size_bytes == pytest.approx(len(shipment.file(shipment.calibrate(sample))), abs=1500)
+        exporter = Exporter(pruner.apply(policy, rankings).model, policy, sample[:1], ExportSpec())
+        assert (predicted.macs, predicted.params) == (count_macs(exporter.model, sample), count_params(exporter.model))
+        assert predicted.size_bytes == pytest.approx(len(exporter.file(exporter.calibrate(sample))), abs=1500)
         assert menu.policy(menu.nearest(policy)) == policy
 
 
 def test_the_latency_model_charges_for_conversions_and_not_for_removed_blocks(structure):
     menu = build_menu(structure, SpaceConfig(channels=False), Scheme(), ["latency_ms"])
     latency = LatencyModel(
-        menu, measure_latencies(menu, Stopwatch(TargetConfig()), lambda: False), float_ms=50.0, int8_ms=30.0
+        menu, measure_latencies(menu, LatencyTimer(TargetConfig()), lambda: False), float_ms=50.0, int8_ms=30.0
     )
     whole = menu.fullest(int8=True)
     assert (latency(menu.shape({})), latency(menu.shape(whole))) == pytest.approx((50, 30))
     assert latency(menu.shape(whole | {"late.1.kept": 0})) < 30
-    bare = LatencyModel(menu, measure_latencies(menu, Stopwatch(TargetConfig()), lambda: False), 0, 0)
+    bare = LatencyModel(menu, measure_latencies(menu, LatencyTimer(TargetConfig()), lambda: False), 0, 0)
     mixed = [whole | {name: 32 for name in list(whole)[start::2] if name.endswith("bits")} for start in (0, 1)]
     assert sum(bare(menu.shape(point)) for point in mixed) > bare(menu.shape({})) + bare(menu.shape(whole))
 

@@ -17,9 +17,10 @@ from automc.core import (
     LayerPolicy,
     Manifest,
     Metrics,
+    ModelFile,
     Policy,
+    PruningPlan,
     Summary,
-    Surgery,
     Trial,
 )
 from automc.store import RunFolder, read_artifact
@@ -35,8 +36,10 @@ def trial(number, **changes):
 
 
 def artifact(number):
-    manifest = Manifest(surgery=Surgery(kept={"conv.weight": {0: (number,)}}))
-    return Artifact(b"onnx%d" % number, b"weights%d" % number, Policy(overrides={"n": number}), manifest)
+    manifest = Manifest(surgery=PruningPlan(kept={"conv.weight": {0: (number,)}}))
+    return Artifact(
+        ModelFile(b"onnx%d" % number), ModelFile(b"weights%d" % number), Policy(overrides={"n": number}), manifest
+    )
 
 
 @pytest.fixture
@@ -196,9 +199,13 @@ def test_a_kill_at_any_moment_leaves_a_run_that_resumes(tmp_path):
 
 
 def test_a_tflite_file_travels_with_its_model(folder):
-    folder.keep("a", replace(artifact(1), tflite=b"TFL3"))
+    folder.keep("a", replace(artifact(1), extras={"model.tflite": ModelFile(b"TFL3")}))
     folder.set_best("a")
-    assert (folder.path / "best/model.tflite").read_bytes() == read_artifact(folder.path / "best").tflite == b"TFL3"
+    assert (
+        (folder.path / "best/model.tflite").read_bytes()
+        == read_artifact(folder.path / "best").extras["model.tflite"].read()
+        == b"TFL3"
+    )
 
 
 def test_rows_are_appended_until_the_columns_would_change(folder):

@@ -12,7 +12,7 @@ import onnx
 import pytest
 import requests
 
-from automc.core import Artifact, Manifest, Policy
+from automc.core import Artifact, Manifest, ModelFile, Policy
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, write_report
 from tests.tracking.servers import automc_ui
@@ -44,7 +44,7 @@ def page(browser):
 def folder(tmp_path, trials):
     with (folder := RunFolder(tmp_path / "runs" / "resnet")).claim({}):
         file = onnx.parser.parse_model(MODEL).SerializeToString()
-        folder.keep("1", Artifact(file, b"weights", Policy(), Manifest(inputs="float32[1, 3]")))
+        folder.keep("1", Artifact(ModelFile(file), ModelFile(b"weights"), Policy(), Manifest(inputs="float32[1, 3]")))
         folder.set_best("1")
         for trial in trials:
             folder.append(trial)

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 from automc.config import dump_config, load_config
-from automc.core import Artifact, LayerPolicy, Manifest, MlflowRun, Policy, Summary
+from automc.core import Artifact, LayerPolicy, Manifest, MlflowRun, ModelFile, Policy, Summary
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, send_unsent
 from tests.tracking.servers import automc_ui
@@ -35,7 +35,7 @@ def folder(runs, request, tmp_path, monkeypatch):
     folder = RunFolder(runs / request.node.name)
     with folder.claim({}):
         onnx_file = onnx.parser.parse_model(MODEL).SerializeToString()
-        folder.keep("1", Artifact(onnx_file, b"weights", Policy(), Manifest()))
+        folder.keep("1", Artifact(ModelFile(onnx_file), ModelFile(b"weights"), Policy(), Manifest()))
         folder.set_best("1")
         folder.write_text("report.html", "<p>")
         yield folder

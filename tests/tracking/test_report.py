@@ -8,7 +8,7 @@ from html import unescape
 import onnx
 import pytest
 
-from automc.core import Artifact, LayerPolicy, Manifest, Policy, Summary
+from automc.core import Artifact, LayerPolicy, Manifest, ModelFile, Policy, Summary
 from automc.store import RunFolder
 from automc.tracking import render_report, write_report
 
@@ -87,7 +87,9 @@ def test_its_code_runs_the_file(runtime, inputs, trials, summary, tmp_path, monk
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
         net (float[N, 3] x, int64[N, 1] ids) => (float[N, 3] y) { z = Cast<to=1>(ids) e = Exp(z) y = Add(x, e) }""")
     folder = RunFolder(tmp_path)
-    folder.keep("1", Artifact(model.SerializeToString(), b"weights", Policy(), Manifest(inputs=inputs)))
+    folder.keep(
+        "1", Artifact(ModelFile(model.SerializeToString()), ModelFile(b"weights"), Policy(), Manifest(inputs=inputs))
+    )
     folder.set_best("1")
     folder.write_text("config.yaml", f"target: {{runtime: {runtime}}}")
     code = unescape(re.search(r'<pre id="code">(.*?)</pre>', write_report(folder, summary).read_text(), re.S)[1])

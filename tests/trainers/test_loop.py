@@ -11,10 +11,10 @@ from torch import nn
 
 from automc.core import AutomcError
 from automc.data import Split
-from automc.graph import analyse, operate
+from automc.graph import analyse, apply_plan
 from automc.runtimes import Session, export_float, serialise
 from automc.tasks import TASKS
-from automc.trainers import LEARNING_RATES, Distillation, Recipe, Stint, Teacher, choose_optimizer, train
+from automc.trainers import LEARNING_RATES, Distillation, Recipe, Teacher, TrainLimits, choose_optimizer, train
 from automc.trainers._lessons import lessons
 from tests import nets
 from tests.nets import built, images
@@ -42,7 +42,7 @@ def test_every_optimizer_learns_and_stops_at_the_number_of_examples(optimizer, b
     recipe = replace(
         RECIPE, optimizer=optimizer, lr=0.03 if "adam" in optimizer else 0.1, half=torch.bfloat16 if bfloat16 else None
     )
-    *_, report = train(model, split, task, None, recipe, Stint(600, examples=3200))
+    *_, report = train(model, split, task, None, recipe, TrainLimits(600, examples=3200))
     assert (report.examples, report.progress, model.training) == (3200, 1, False)
     assert task.score([model(images(256))], split.targets) > 85
 
@@ -55,7 +55,7 @@ def test_distillation_needs_no_true_labels_and_follows_the_kept_channels():
     teacher = Teacher(Session(serialise(export_float(original, images(1), features=kept))), split)
 
     def divergence(features):
-        student = operate(original, surgery)
+        student = apply_plan(original, surgery)
         if features:
             list(
                 train(
@@ -64,7 +64,7 @@ def test_distillation_needs_no_true_labels_and_follows_the_kept_channels():
                     task,
                     teacher,
                     replace(RECIPE, distillation=Distillation(4, features)),
-                    Stint(600, 4096),
+                    TrainLimits(600, 4096),
                 )
             )
         return task.divergence([student(images(256, 9))], [original(images(256, 9))])
@@ -89,7 +89,7 @@ def test_the_teacher_answers_for_the_very_inputs_that_the_student_sees(start, pr
 def test_a_diverging_loss_is_an_error_that_names_the_rate():
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 64), nn.Linear(64, 3))
     with pytest.raises(AutomcError, match=r"train\.lr"):
-        list(train(model, split_of(64), task, None, replace(RECIPE, optimizer="sgd", lr=1e20), Stint(600, 3200)))
+        list(train(model, split_of(64), task, None, replace(RECIPE, optimizer="sgd", lr=1e20), TrainLimits(600, 3200)))
 
 
 def test_muon_is_chosen_for_convolutions_and_not_for_wide_linear_layers():
@@ -100,7 +100,7 @@ def test_muon_is_chosen_for_convolutions_and_not_for_wide_linear_layers():
 def test_a_batch_in_parts_and_recomputed_activations_change_nothing():
     def trained(model, **settings):
         recipe = replace(RECIPE, optimizer="sgd", lr=0.1, **settings)
-        list(train(model, split_of(64), task, None, recipe, Stint(1e9, 128)))
+        list(train(model, split_of(64), task, None, recipe, TrainLimits(1e9, 128)))
         return model.state_dict()
 
     torch.testing.assert_close(trained(plain_net(), accumulate=5), trained(plain_net()))
@@ -129,7 +129,7 @@ def test_stop_rules_combine_and_patience_keeps_the_best_epoch(rules, epochs, kep
         weights.append(model[0].weight.clone())
         return next(scores)
 
-    *_, report = train(model, split_of(64), task, None, RECIPE, Stint(1e9, 6 * 64, **rules), validate)
+    *_, report = train(model, split_of(64), task, None, RECIPE, TrainLimits(1e9, 6 * 64, **rules), validate)
     assert (report.examples, report.progress) == (64 * epochs, 1)
     assert [seen for seen, _ in report.scores] == [64 * (at + 1) for at in range(len(weights))]
     assert kept is None or torch.equal(model[0].weight, weights[kept - 1])
@@ -137,7 +137,9 @@ def test_stop_rules_combine_and_patience_keeps_the_best_epoch(rules, epochs, kep
 
 def test_each_epoch_ends_in_a_checkpoint_from_which_the_schedule_goes_on(monkeypatch):
     monkeypatch.setattr("automc.trainers._course._CHECKPOINT_SECONDS", (0, 1e9))
-    reports = train(plain_net(), split_of(64), task, None, RECIPE, Stint(1e9, 256, progress=0.2, checkpoints=True))
+    reports = train(
+        plain_net(), split_of(64), task, None, RECIPE, TrainLimits(1e9, 256, progress=0.2, checkpoints=True)
+    )
     saved = [(report.examples, report.progress) for report in reports if report.weights]
     assert saved == [(64, pytest.approx(0.4)), (128, pytest.approx(0.6)), (192, pytest.approx(0.8))]
 
@@ -145,7 +147,7 @@ def test_each_epoch_ends_in_a_checkpoint_from_which_the_schedule_goes_on(monkeyp
 def trained_weights():
     model = plain_net()
     recipe = replace(RECIPE, optimizer="sgd", lr=0.1, batch_size=15)
-    list(train(model, split_of(61, ("crop", "flip")), task, None, recipe, Stint(1e9, 600)))
+    list(train(model, split_of(61, ("crop", "flip")), task, None, recipe, TrainLimits(1e9, 600)))
     return model.state_dict()
 
 

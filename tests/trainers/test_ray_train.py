@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ray import tune
 
 from automc.core import AutomcError
-from automc.engine._cluster import connect
+from automc.engine.cluster._connection import connect
 from automc.trainers import Workers
 from automc.trainers._ray_train import run_on_ray_train
 from tests.namespaces import add_interface, attempts_to_leave, isolated, listeners

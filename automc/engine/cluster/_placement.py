@@ -1,0 +1,74 @@
+"""Shares a cluster's cores, GPUs and memory among trials."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from automc.config import Config
+from automc.core import InputError
+from automc.engine.planning._requests import Placement
+
+RAY_TRAIN_START_SECONDS = 25.0
+"""Mostly imports, in Ray Train's controller and then in its workers."""
+
+# Most trials are only repaired, exported and timed, which leaves their GPU idle.
+_TRIALS_ON_A_GPU = 4
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: int
+    gpus: int
+    memory: int
+
+
+def place_search(config: Config, nodes: Sequence[Node], trial_bytes: int = 1) -> Placement:
+    """Many trials at once, each as narrow as the timing of its file allows."""
+    nodes, on_gpus = _usable(config, nodes)
+    workers, threads = _train_workers(config, 1, nodes, on_gpus), config.target.threads
+    if threads > (most := max(node.cpus for node in nodes)):
+        raise InputError(f"target.threads is {threads}, but no node has more than {most} CPUs")
+    gpus = on_gpus / (1 if workers or config.train.epochs != "auto" else _TRIALS_ON_A_GPU)
+    memory = min(trial_bytes, *(node.memory for node in nodes)) if config.search.parallel == "auto" else 0
+
+    def slots(node: Node) -> int:
+        needs = ((node.cpus, threads), (node.gpus, gpus), (node.memory, memory))
+        return min(int(has // needed) for has, needed in needs if needed)
+
+    room = max(sum(map(slots, nodes)) // max(workers, 1), 1)
+    parallel = room if config.search.parallel == "auto" else min(config.search.parallel, room)
+    return Placement(parallel, 1 if workers else threads, workers, gpus, memory)
+
+
+def place_finish(config: Config, nodes: Sequence[Node], alone: bool) -> Placement:
+    """One trial, on every core and GPU; or, if it must train `alone`, on those of one worker."""
+    nodes, on_gpus = _usable(config, nodes)
+    everywhere = sum(min(node.gpus, node.cpus) for node in nodes) if on_gpus else len(nodes)
+    workers = _train_workers(config, 1 if alone else everywhere, nodes, on_gpus)
+    sizes = range(1, max(node.cpus for node in nodes) + 1)
+    threads = max(each for each in sizes if _room(nodes, each, on_gpus) >= max(workers, 1))
+    return Placement(1, threads, workers, on_gpus)
+
+
+def _usable(config: Config, nodes: Sequence[Node]) -> tuple[list[Node], bool]:
+    """The nodes that trials can run on, and whether they train on GPUs."""
+    nodes, settings = [node for node in nodes if node.cpus], config.train
+    if not nodes:
+        raise InputError("No node of the cluster has a CPU for trials")
+    with_gpus = [node for node in nodes if node.gpus]
+    if settings.device == "cuda" and not with_gpus:
+        raise InputError("train.device is cuda, but there is no GPU")
+    return (with_gpus, True) if with_gpus and settings.device != "cpu" and settings.epochs != 0 else (nodes, False)
+
+
+def _room(nodes: Sequence[Node], threads: int, on_gpus: bool) -> int:
+    return sum(min(node.cpus // threads, node.gpus if on_gpus else node.cpus) for node in nodes)
+
+
+def _train_workers(config: Config, default: int, nodes: Sequence[Node], on_gpus: bool) -> int:
+    settings = config.train
+    workers = default if settings.workers == "auto" else settings.workers
+    if workers > (room := _room(nodes, 1, on_gpus)):
+        kind = "GPUs with a CPU each; train.device=cpu does without them" if on_gpus else "CPUs"
+        raise InputError(f"train.workers is {workers}, but there are only {room} {kind}")
+    on_ray = settings.backend == "ray" or (settings.backend == "auto" and workers > 1)
+    return workers if on_ray and settings.epochs != 0 else 0

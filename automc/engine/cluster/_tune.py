@@ -1,0 +1,163 @@
+"""Runs one phase of the search on Ray Tune: a planner's orders go out to reused actors, and outcomes come back."""
+
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import ray
+import torch
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from automc.engine.cluster._broadcast import SharedWorkload
+from automc.engine.cluster._dispatcher import Dispatcher, OneShotRef
+from automc.engine.planning._requests import Placement
+from automc.engine.trial._runner import TrialRunner
+
+_LOOK_SECONDS = 5.0
+
+
+def run_phase(
+    dispatcher: Dispatcher,
+    shared: SharedWorkload,
+    placement: Placement,
+    seconds: float,
+    scratch: Path,
+    spare_others: bool,
+) -> bool:
+    """Trials that are still running after `seconds` are stopped. Returns False if no node could hold a trial any more.
+
+    With `spare_others`, a node without CPUs gets no work at all.
+    """
+    trainable, resources = (
+        tune.with_parameters(_Trainable, shared=shared, placement=placement),
+        _resources(placement, spare_others),
+    )
+    tune.Tuner(
+        tune.with_resources(trainable, tune.PlacementGroupFactory([resources])),
+        tune_config=tune.TuneConfig(
+            search_alg=_Searcher(dispatcher, placement.parallel),
+            scheduler=_Scheduler(dispatcher),
+            num_samples=-1,
+            reuse_actors=True,
+        ),
+        run_config=tune.RunConfig(
+            storage_path=str(scratch),
+            verbose=0,
+            stop=(watchdog := _Watchdog(dispatcher, seconds, resources)),
+            callbacks=[watchdog],
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    ).fit()
+    if dispatcher.error:
+        raise dispatcher.error
+    return watchdog.has_room
+
+
+def _resources(placement: Placement, spare_others: bool) -> dict[str, float]:
+    if not placement.train_workers:
+        wanted = {"CPU": placement.threads, "GPU": placement.gpus, "memory": placement.memory}
+        return {name: amount for name, amount in wanted.items() if amount}
+    # A trial that starts Ray Train workers must leave them the cores. Beside the driver, it outlives their nodes.
+    here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    return here if placement.parallel == 1 or spare_others else {"memory": 1}
+
+
+class _Trainable(tune.Trainable):
+    def setup(self, config: dict[str, Any], shared: SharedWorkload, placement: Placement) -> None:
+        torch.set_num_threads(placement.threads)
+        workload = shared.fetch()
+        self._bench = TrialRunner(workload, placement, shared.timer(workload), shared.fetch)
+        self.reset_config(config)
+
+    def reset_config(self, config: dict[str, Any]) -> bool:
+        # The config goes back to the driver with every result.
+        self._steps = self._bench.attempt(config["order"].take())
+        return True
+
+    def step(self) -> dict[str, Any]:
+        return {"outcome": OneShotRef(next(self._steps))}
+
+
+class _Searcher(Searcher):
+    def __init__(self, dispatcher: Dispatcher, parallel: int) -> None:
+        super().__init__()
+        self._dispatcher, self._parallel = dispatcher, parallel
+
+    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+        dispatcher = self._dispatcher
+        if len(dispatcher.running) >= self._parallel:
+            return None
+        if not dispatcher.finished() and (order := dispatcher.start(trial_id)):
+            return {"order": order}
+        return Searcher.FINISHED if dispatcher.finished() else None
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+    def save(self, checkpoint_path: str) -> None:
+        pass
+
+
+class _Scheduler(FIFOScheduler):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        return self.CONTINUE if self._dispatcher.goes_on(trial.trial_id, result["outcome"].take()) else self.STOP
+
+    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
+        self._dispatcher.end(trial.trial_id, _cause_of_death(trial))
+
+
+def _cause_of_death(trial: Any) -> str:
+    path = Path(trial.error_file or "")
+    text = path.read_text().strip() if path.is_file() else ""
+    if "OutOfMemoryError" in text or "low on memory" in text:
+        return "Its node ran out of memory. Lower search.parallel, or set train.accumulate or train.recompute."
+    if "node has died" in text or "node was terminated" in text:
+        return "Its node was lost."
+    if "SYSTEM_ERROR" in text:
+        return "Its worker died: it crashed, or was killed, as for taking too much memory."
+    return f"Its worker died. {text.rpartition(chr(10))[2]}"
+
+
+class _Watchdog(tune.Callback, tune.Stopper):
+    """Kills the actor of a trial that hangs or is out of time. Asked to stop, it would first finish its step."""
+
+    def __init__(self, dispatcher: Dispatcher, seconds: float, resources: dict[str, float]) -> None:
+        self._dispatcher, self._end = dispatcher, monotonic() + seconds
+        self._actors: dict[str, Any] = {}
+        self._resources, self._looked, self.has_room = resources, monotonic(), True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        self._actors = {key: actor for key, actor in self._actors.items() if key in self._dispatcher.running}
+        self._actors[trial.trial_id] = trial.temporary_state.ray_actor
+        self._dispatcher.heard(trial.trial_id)
+
+    def stop_all(self) -> bool:
+        dispatcher = self._dispatcher
+        if monotonic() > self._looked + _LOOK_SECONDS:
+            nodes, self._looked = [node["Resources"] for node in ray.nodes() if node["Alive"]], monotonic()
+            self.has_room = any(
+                all(node.get(key, 0) >= each for key, each in self._resources.items()) for node in nodes
+            )
+        over = monotonic() > self._end or dispatcher.error is not None or not self.has_room
+        for key in dispatcher.running.keys() & self._actors.keys() if over else ():
+            ray.kill(self._actors.pop(key))
+        for key in () if over else dispatcher.hung():
+            seconds = dispatcher.running[key].timeout
+            dispatcher.end(key, f"It hung: it showed no progress for {seconds:.0f} s. See search.timeout.")
+            ray.kill(self._actors.pop(key))
+        if over and not dispatcher.error:
+            for key in list(dispatcher.running):
+                dispatcher.end(key)
+        return over

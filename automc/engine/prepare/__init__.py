@@ -1,0 +1,1 @@
+"""Loads and checks the inputs, measures the baseline, and profiles the model."""

@@ -1,0 +1,1 @@
+"""The run's record: the front, the final measurements and the conclusion."""

@@ -1,0 +1,1 @@
+"""Detached searches: Ray Jobs, status and stopping."""
