@@ -10,7 +10,8 @@ from automc.config._goal import GoalConfig
 from automc.config._hyperparameters import default_of
 from automc.config._json_schema import json_schema
 from automc.config._load import load_config
-from automc.config._sections import ClusterConfig, MethodsConfig, ModelConfig, SearchConfig, SpaceConfig, TrackingConfig
+from automc.config._model import ModelConfig
+from automc.config._sections import ClusterConfig, MethodsConfig, SearchConfig, SpaceConfig, TrackingConfig
 from automc.config._target import TargetConfig
 from automc.config._train import TrainConfig
 from automc.config._units import Limit

@@ -9,8 +9,9 @@ from automc.config._document import Document, assign
 from automc.config._fields import Reference, Section, Text, Whole, expecting
 from automc.config._goal import GoalConfig
 from automc.config._hyperparameters import default_of, extremes_of, find_dimensions
+from automc.config._model import ModelConfig
 from automc.config._problems import validated
-from automc.config._sections import ClusterConfig, MethodsConfig, ModelConfig, SearchConfig, SpaceConfig, TrackingConfig
+from automc.config._sections import ClusterConfig, MethodsConfig, SearchConfig, SpaceConfig, TrackingConfig
 from automc.config._target import TargetConfig
 from automc.config._train import PretrainConfig, TrainConfig
 from automc.config._yaml import plain

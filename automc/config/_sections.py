@@ -1,7 +1,7 @@
 """The sections that need no checks of their own."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
@@ -9,7 +9,6 @@ from automc.config._fields import (
     ActivationBits,
     Count,
     CountOrAuto,
-    ModelSource,
     OneOrMore,
     Positive,
     Ratios,
@@ -21,21 +20,6 @@ from automc.config._fields import (
     Whole,
     expecting,
 )
-
-
-class ModelConfig(Section):
-    """The model to compress: `source(**args)`, with `weights` loaded."""
-
-    source: ModelSource | None = None
-    """Code that returns an `nn.Module`, or `timm:NAME`, `torchvision:NAME` or `hf:NAME`."""
-    args: dict[str, Any] = Field(default_factory=dict)
-    """Its keyword arguments, any of which can be searched."""
-    weights: Path | None = None
-    """A state dict, bare or inside a checkpoint, or safetensors."""
-    decode: Reference | None = None
-    """For a detector that is not torchvision's: code that turns its outputs into boxes, scores and labels."""
-    nms_iou: Annotated[Positive, Field(le=1)] = 0.45
-    """The overlap beyond which a box of `decode`'s suppresses a weaker one of its class."""
 
 
 class SpaceConfig(Section):
