@@ -64,3 +64,7 @@ class Summary:
     standard_error: float | None = None
     """That of a score on the validation set."""
     higher_is_better: bool = True
+    int8: Entry | None = None
+    """Plain int8 of the whole model. Its folder is kept even when it is not on the front."""
+    left_float: dict[str, str] = field(default_factory=dict)
+    """Why each part of the model that cannot be quantized cannot be."""

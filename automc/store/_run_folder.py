@@ -124,7 +124,7 @@ class RunFolder:
         if not path.exists():
             return None
         summary = from_json(Summary, path.read_bytes(), path)
-        for entry in (summary.baseline, summary.best, *summary.front):
+        for entry in (summary.baseline, summary.int8, summary.best, *summary.front):
             if entry:
                 self._inside(entry.path)
         return summary

@@ -1,6 +1,8 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from threading import Event, Thread
+from time import monotonic
 from typing import Self, TextIO
 
 from rich.console import Console, Group
@@ -13,6 +15,8 @@ from automc.store import REPORT, TFLITE
 from automc.tracking import _wording as wording
 
 _RECENT_TRIALS = 6
+# Half of the longest silence that is allowed, since a library's call may hold the interpreter's lock for the rest.
+_HEARTBEAT_SECONDS = 15.0
 
 
 class Progress:
@@ -26,7 +30,10 @@ class Progress:
         self._err = _console(sys.stderr)
         self._out = _console(sys.stdout)
         self._phase = "Starting"
+        self._step = ""
         self._standing = ""
+        self._last_line_at = monotonic()
+        self._closed = Event()
         self._recent: tuple[str, ...] = ()
         self._live = Live(
             console=self._err,
@@ -40,14 +47,21 @@ class Progress:
     def __enter__(self) -> Self:
         if self._err.is_interactive:
             self._live.start(refresh=True)
+        else:
+            Thread(target=self._beat, name="automc-heartbeat", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed.set()
         self._live.stop()
 
     def phase(self, text: str) -> None:
-        self._phase = wording.one_line(text)
+        self._phase, self._step = wording.one_line(text), ""
         self._announce(self._phase)
+
+    def step(self, done: int, total: int) -> None:
+        """Notes how far the phase has come. It prints nothing, so it may be called often."""
+        self._step = f", {done} of {total}"
 
     def warn(self, text: str) -> None:
         _print(self._err, f"Warning: {text}", "yellow")
@@ -61,18 +75,28 @@ class Progress:
         self._announce(f"{line} | {self._standing}")
 
     def close(self, summary: Summary) -> None:
-        self._live.stop()
+        self.__exit__()
         _print_result(self._out, summary, self._folder)
+
+    def _beat(self) -> None:
+        """Repeats the phase whenever plain lines have been silent for a while. The live view ticks by itself."""
+        while not self._closed.wait(self._last_line_at + _HEARTBEAT_SECONDS - monotonic()):
+            if monotonic() >= self._last_line_at + _HEARTBEAT_SECONDS:
+                self._announce(f"{self._phase}{self._step} ...")
 
     def _time_left(self) -> str:
         return f"{wording.duration(self._budget - self._spent())} left"
 
     def _announce(self, line: str) -> None:
+        self._last_line_at = monotonic()
         if not self._live.is_started:
             _print(self._err, f"[{self._time_left()}] {line}")
 
     def _view(self) -> Group:
-        lines = [(f"{self._phase} | {self._time_left()}", "bold"), *((f"  {line}", "dim") for line in self._recent)]
+        lines = [
+            (f"{self._phase}{self._step} | {self._time_left()}", "bold"),
+            *((f"  {line}", "dim") for line in self._recent),
+        ]
         lines += [(self._standing, "")] if self._standing else []
         return Group(*(Text(line, style, no_wrap=True, overflow="ellipsis") for line, style in lines))
 

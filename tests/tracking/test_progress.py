@@ -42,6 +42,19 @@ def test_on_a_terminal_the_clock_ticks_by_itself(capsys, monkeypatch, trials, su
     assert "[bold]" in shown and "best: trial 1" in shown and "left]" not in shown
 
 
+def test_a_long_phase_is_repeated_with_its_step(capsys, monkeypatch):
+    monkeypatch.setattr("automc.tracking._progress._HEARTBEAT_SECONDS", 0.05)
+    shown, deadline = "", time.monotonic() + 10
+    with Progress(60, lambda: 0, Path("run")) as progress:
+        progress.phase("Ranking")
+        progress.step(3, 20)
+        while shown.count("[1m 00s left] Ranking, 3 of 20 ...") < 2:
+            assert time.monotonic() < deadline
+            shown += capsys.readouterr().err
+        progress.phase("Searching")
+    assert capsys.readouterr().err.rpartition("left] ")[2] in ("Searching\n", "Searching ...\n")
+
+
 def test_close_works_alone(capsys, summary, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     RunFolder(Path("run")).write_text("report.html", "")
