@@ -35,20 +35,15 @@ def bench(
         shapes = dict(_parse_shape(text, batch_size) for text in shape or ())
         if not 0 < seconds < math.inf:
             raise InputError(f"--seconds must be above 0, not {seconds:g}")
+        if not runtime:
+            raise InputError("--runtime needs a name")
         if missing := [file for file in files if not file.is_file()]:
             raise InputError(f"{missing[0]} is not a file")
 
-        from pydantic import ValidationError
-
         from automc.config import TargetConfig
-
-        try:
-            target = TargetConfig(runtime=runtime, threads=threads)
-        except ValidationError as error:
-            raise InputError(f"--runtime {runtime}: {error.errors()[0]['msg']}") from None
-
         from automc.runtimes import compare_files
 
+        target = TargetConfig(runtime=runtime, threads=threads)
         results = compare_files(files, target, shapes, batch_size, seconds)
     if as_json:
         typer.echo(json.dumps([asdict(result) for result in results], indent=2))

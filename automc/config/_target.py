@@ -1,5 +1,5 @@
 import shlex
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -12,11 +12,7 @@ Shape = Annotated[tuple[Count, ...], Field(min_length=1)]
 class TargetConfig(Section):
     """How the exported file is run and timed."""
 
-    runtime: Annotated[
-        Literal["onnxruntime", "openvino", "litert", "cuda", "tensorrt"]
-        | Annotated[str, Field(pattern=r"^\w+ExecutionProvider$")],
-        expecting("onnxruntime, openvino, litert, cuda, tensorrt, or the name of an ExecutionProvider"),
-    ] = "onnxruntime"
+    runtime: Text = "onnxruntime"
     """Or `openvino`, `litert`, `cuda`, `tensorrt`, or any of ONNX Runtime's execution providers by its name."""
     threads: Count = 1
     """The threads that a file is timed with."""

@@ -1,17 +1,18 @@
 """Export, run and time a file."""
 
-from automc.runtimes._calibration import Ranges, calibrate
-from automc.runtimes._coding import WEIGHT_LEVELS, InputGrid, QuantizedWeight
-from automc.runtimes._comparison import Comparison, compare_files
-from automc.runtimes._export import ONNX_SIZE_LIMIT, export_float
-from automc.runtimes._kernels import time_kernels
-from automc.runtimes._quantize import ACTIVATION_LEVELS, quantize
-from automc.runtimes._registry import check_target, open_file, stores_coded, tflite_of
-from automc.runtimes._runner import Runner
-from automc.runtimes._serialise import serialise
-from automc.runtimes._session import Session
-from automc.runtimes._stopwatch import LatencyTimer, Timed
-from automc.runtimes._timing import Timing
+from automc.runtimes.backends._onnxruntime import Session
+from automc.runtimes.backends._registry import check_target, open_file, runtime_of, stores_coded, tflite_of
+from automc.runtimes.backends._runner import Runner
+from automc.runtimes.backends._runtime import Runtime
+from automc.runtimes.export._export import ONNX_SIZE_LIMIT, export_float
+from automc.runtimes.export._serialise import serialise
+from automc.runtimes.quantize._calibration import Ranges, calibrate
+from automc.runtimes.quantize._formats import WEIGHT_LEVELS, InputGrid, QuantizedWeight
+from automc.runtimes.quantize._writer import ACTIVATION_LEVELS, quantize
+from automc.runtimes.timing._comparison import Comparison, compare_files
+from automc.runtimes.timing._kernels import time_kernels
+from automc.runtimes.timing._statistics import Timing
+from automc.runtimes.timing._timer import LatencyTimer, Timed
 
 __all__ = [
     "ACTIVATION_LEVELS",
@@ -23,6 +24,7 @@ __all__ = [
     "QuantizedWeight",
     "Ranges",
     "Runner",
+    "Runtime",
     "Session",
     "Timed",
     "Timing",
@@ -32,6 +34,7 @@ __all__ = [
     "export_float",
     "open_file",
     "quantize",
+    "runtime_of",
     "serialise",
     "stores_coded",
     "tflite_of",

@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto
 
+PACKING_OPSET = 18
+"""The first with BitwiseAnd, which unpacks low-bit weights."""
 _LAYER_MARK, _SEQUENCE_MARK = "layer:", "@sequence"
 
 

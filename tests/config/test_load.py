@@ -157,7 +157,6 @@ def test_the_dump_of_a_custom_reward_loads_back_to_the_same_constraints(tmp_path
         ("data.train={annotations: a.json}", "images: FOLDER"),
         ("data.memory=4", "data.memory: expected a size"),
         ("target.opset=11", "target.opset: "),
-        ("target.runtime=tvm", "target.runtime: expected onnxruntime"),
         ("target={batch_size: 4, shapes: [2, 8]}", "target.shapes: each must begin with the one batch size"),
         ("target.command=it's", "target.command: cannot be split"),
         ("model.decode=a.py:f", "model.decode: is for"),

@@ -81,7 +81,7 @@ def test_free_axes_take_any_length():
 def test_a_narrow_padded_shortcut_becomes_a_convolution_with_the_very_same_result(tmp_path, monkeypatch):
     model = built(nets.PaddedShortcut)
     projected = file_of(model)
-    monkeypatch.setattr("automc.runtimes._projection._MOST_WEIGHTS", 0)
+    monkeypatch.setattr("automc.runtimes.quantize._projection._MOST_WEIGHTS", 0)
     moved = file_of(model)
     assert ("Pad" in kernels_of(moved, tmp_path), "Pad" in kernels_of(projected, tmp_path)) == (True, False)
     assert torch.equal(*(Session(file).predict(images(9, 9))[0] for file in (projected, moved)))

@@ -13,7 +13,7 @@ from automc.core import ExportSpec, InputError, LayerPolicy, Policy, Scheme
 from automc.graph import analyse
 from automc.policies import Exporter, Pruner
 from automc.runtimes import LatencyTimer, check_target, export_float, open_file, serialise, tflite_of
-from automc.runtimes._registry import RUNTIMES
+from automc.runtimes.backends._registry import RUNTIMES
 from tests import nets
 from tests.nets import NETS, built, images
 from tests.runtimes.files import distance, file_of

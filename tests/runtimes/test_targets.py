@@ -43,6 +43,11 @@ def test_a_missing_extra_is_named(name, module, monkeypatch):
         check_target(TargetConfig(runtime=name))
 
 
+def test_an_unknown_runtime_is_refused_with_the_known_ones():
+    with pytest.raises(InputError, match=r"target.runtime: expected onnxruntime, openvino.*'tvm'"):
+        check_target(TargetConfig(runtime="tvm"))
+
+
 def test_packed_weights_need_opset_18_and_onnx_runtime():
     targets = [{}, {"runtime": "cuda", "opset": 20}, {"opset": 17}, {"runtime": "litert"}, {"runtime": "openvino"}]
     assert [stores_coded(TargetConfig(**keys)) for keys in targets] == [True, True, False, False, False]
@@ -79,7 +84,7 @@ def test_a_failing_command_is_quoted(tmp_path, body, cause):
 
 
 def test_a_command_that_hangs_is_ended_with_its_children(tmp_path, monkeypatch):
-    monkeypatch.setattr("automc.runtimes._command._TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("automc.runtimes.backends._command._TIMEOUT_SECONDS", 1)
     with pytest.raises(InputError, match="no answer"):
         LatencyTimer(script(tmp_path, "sleep 60 & echo $! > child; wait")).in_turn([(b"", None)], 0)
     child = int((tmp_path / "child").read_text())
@@ -99,7 +104,7 @@ import sys, threading, torch
 from pathlib import Path
 from automc.config import TargetConfig
 from automc.runtimes import open_file
-from automc.runtimes._registry import RUNTIMES
+from automc.runtimes.backends._registry import RUNTIMES
 from tests.namespaces import attempts_to_leave
 
 for name in RUNTIMES:

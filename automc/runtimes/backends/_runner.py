@@ -1,0 +1,48 @@
+"""What every runtime does alike with an open file: name its inputs, and cut any number of examples into batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+Feed = dict[str, NDArray[Any]]
+
+_PREDICTION_BATCH = 16
+
+
+class Runner(ABC):
+    """An open file. A runtime implements `run`, for one batch of named arrays."""
+
+    def __init__(self, names: Sequence[str], batch_size: int | None) -> None:
+        """`batch_size` is None for a file that takes any."""
+        self._names, self._batch_size = names, batch_size
+
+    @abstractmethod
+    def run(self, feed: Feed) -> list[NDArray[Any]]: ...
+
+    def feed(self, inputs: Any) -> Feed:
+        # The exporter drops an input that nothing reads, as a mask is once all attention has gone.
+        by_name = isinstance(inputs, Mapping) and all(name in inputs for name in self._names)
+        tensors = [inputs[name] for name in self._names] if by_name else tree_leaves(inputs)
+        return {name: tensor.contiguous().numpy() for name, tensor in zip(self._names, tensors, strict=True)}
+
+    def batches(self, inputs: Any) -> Iterator[list[NDArray[Any]]]:
+        """The outputs for each batch. A file with a fixed batch size gets a last batch filled up with repeats."""
+        feed, count = self.feed(inputs), len(tree_leaves(inputs)[0])
+        size = self._batch_size or _PREDICTION_BATCH
+        order = np.arange(count + (-count % size if self._batch_size else 0)) % count
+        for start in range(0, count, size):
+            rows = order[start : start + size]
+            outputs = self.run({name: array[rows] for name, array in feed.items()})
+            # A bare `squeeze()` in the model takes the batch axis from a batch of one.
+            yield [output[None] if len(rows) == 1 and output.shape[:1] != (1,) else output for output in outputs]
+
+    def predict(self, inputs: Any) -> list[Tensor]:
+        """Every output of the file, for any number of examples."""
+        count = len(tree_leaves(inputs)[0])
+        return [torch.from_numpy(np.concatenate(output)[:count]) for output in zip(*self.batches(inputs), strict=True)]

@@ -1,0 +1,120 @@
+"""The seam for runtimes: what a value of `target.runtime` provides."""
+
+import platform
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar
+
+import onnx
+
+from automc.config import TargetConfig
+from automc.core import InputError, ModelFile
+from automc.runtimes.backends._command import check_command
+from automc.runtimes.backends._runner import Runner
+
+_LONGEST_CAUSE = 400
+
+
+class Runtime(ABC):
+    """An inference library that scores and times files. A new one implements `version` and `load`."""
+
+    file_name: ClassVar[str] = "model.onnx"
+    """The file that ships. A runtime with a format of its own names another, and writes it in `convert`."""
+
+    def __init__(self, target: TargetConfig) -> None:
+        self.target = target
+
+    @abstractmethod
+    def version(self) -> str:
+        """The library's name and version. Raises InputError if this machine lacks it."""
+
+    @abstractmethod
+    def load(self, file: ModelFile, threads: int, batch: Any) -> Runner:
+        """Opens an ONNX file. Unless `batch` is None, it will only be given inputs of those shapes."""
+
+    def convert(self, file: ModelFile) -> ModelFile:
+        """The file that ships, from the ONNX one."""
+        return file
+
+    @property
+    def packs_weights(self) -> bool:
+        """Whether the file that ships can hold packed low-bit or sparse weights."""
+        return False
+
+    @property
+    def has_own_latency_table(self) -> bool:
+        """Whether single layers are timed on this very target. Otherwise ONNX Runtime's times are only a guide."""
+        return False
+
+    def check(self) -> None:
+        """Raises InputError if this machine lacks the runtime, or `target.command`."""
+        self.version()
+        # With a resource, only the node that has it needs the command.
+        if self.target.command and not self.target.resource:
+            check_command(self.target.command)
+
+    def hardware(self) -> str:
+        """What a latency was measured on."""
+        return f"{_processor()}, {self.version()}"
+
+    def open(self, file: ModelFile, threads: int = 1, batch: Any = None) -> Runner:
+        """As `load`, but a failure is an InputError that names its cause."""
+        with self.explaining_failures():
+            return self.load(file, threads, batch)
+
+    def shipped(self, file: ModelFile) -> ModelFile:
+        """As `convert`, but a failure is an InputError that names its cause."""
+        with self.explaining_failures():
+            return self.convert(file)
+
+    def extra_files(self, file: ModelFile) -> dict[str, ModelFile]:
+        """What a model's folder holds for this runtime beside the ONNX file, by name."""
+        return {} if self.file_name == Runtime.file_name else {self.file_name: self.shipped(file)}
+
+    def size_bytes(self, file: ModelFile) -> int:
+        """The size of the file that ships."""
+        return self.shipped(file).size_bytes
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # Each runtime has many kinds of its own.
+            # OpenVINO begins with the places in its source that the error passed through.
+            lines = [line for line in str(error).splitlines() if not line.startswith(("Exception from ", "Check '"))]
+            cause = " ".join(" ".join(lines).split())[:_LONGEST_CAUSE] or type(error).__name__
+            raise InputError(f"{self.target.runtime} cannot run the model: {cause}") from error
+
+    def import_extra(self, module: str) -> ModuleType:
+        """Imports a module that comes with the extra of the runtime's own name."""
+        try:
+            return import_module(module)
+        except ImportError as error:
+            name = self.target.runtime
+            raise InputError(f"The runtime {name} needs an extra: pip install 'automc[{name}]' ({error})") from None
+
+
+def content_of(file: ModelFile) -> bytes:
+    """An ONNX file, with any external data inside."""
+    if isinstance(file.source, Path):
+        return onnx.load(file.source, format="protobuf").SerializeToString()
+    return file.source
+
+
+@cache
+def _processor() -> str:
+    """The instruction sets tell apart virtual CPUs that share a name."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    flags = fields.get("flags", fields.get("Features", "")).split()
+    useful = [flag for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp") if flag in flags]
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    return f"{name} ({', '.join(useful) or platform.machine()})"

@@ -1,0 +1,1 @@
+"""Latency: of whole files, and of single layers."""

@@ -1,0 +1,77 @@
+"""Is it really faster? Times any ONNX files side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from automc.config import TargetConfig
+from automc.core import InputError, ModelFile
+from automc.runtimes.backends._registry import runtime_of
+from automc.runtimes.timing._inputs import BenchmarkInput, Shapes, benchmark_inputs
+from automc.runtimes.timing._timer import LatencyTimer
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One file's row in `automc bench`."""
+
+    file: str
+    latency_ms: float
+    """At the machine's quietest moments."""
+    median_ms: float
+    p95_ms: float
+    speedup: float
+    """The first file's `latency_ms` over this one's."""
+    speedup_range: tuple[float, float] | None
+    throughput: float
+    """Examples a second, at the median."""
+    size_bytes: int
+    shapes: dict[str, list[int]]
+    assumed_shapes: tuple[str, ...]
+    threads: int
+    hardware: str
+
+
+def compare_files(
+    paths: Sequence[Path], target: TargetConfig, shapes: Shapes, batch_size: int | None, seconds: float
+) -> list[Comparison]:
+    """Without a `batch_size`, each file's own shapes give it."""
+    runtime, timer = runtime_of(target), LatencyTimer(target)
+    runtime.check()
+    files = benchmark_inputs(paths, shapes, batch_size)
+    sizes = [_shipped_size(file, target) for file in files]
+    timings = timer.in_turn([(ModelFile(file.path), file.batch) for file in files], seconds)
+    return [
+        Comparison(
+            str(file.path),
+            timing.ms,
+            timing.median_ms,
+            timing.p95_ms,
+            timings[0].ms / timing.ms,
+            timing.speedup_range,
+            1000 * _examples(file) / timing.median_ms,
+            size,
+            {name: list(tensor.shape) for name, tensor in file.batch.items()},
+            file.assumed,
+            target.threads,
+            timer.hardware(),
+        )
+        for file, timing, size in zip(files, timings, sizes, strict=True)
+    ]
+
+
+def _examples(file: BenchmarkInput) -> int:
+    return next((len(tensor) for tensor in file.batch.values() if tensor.ndim), 1)
+
+
+def _shipped_size(file: BenchmarkInput, target: TargetConfig) -> int:
+    """It also runs the file once, so that an error can name it."""
+    runtime = runtime_of(target.model_copy(update={"batch_size": _examples(file)}))
+    try:
+        with runtime.explaining_failures():
+            runner = runtime.open(ModelFile(file.path), target.threads, file.batch)
+            runner.run(runner.feed(file.batch))
+            converted = runtime.extra_files(ModelFile(file.path))
+            return converted[runtime.file_name].size_bytes if converted else file.size_bytes
+    except InputError as error:
+        raise InputError(f"{file.path}: {error}") from None

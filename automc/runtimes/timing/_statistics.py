@@ -1,0 +1,95 @@
+"""Times files in turn, so that whatever else the machine is doing touches them all alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Call = Callable[[], object]
+"""One run of a file on its batch."""
+Rounds = list[list[list[float]]]
+"""For each round and each file, the milliseconds of the runs in its turn."""
+
+# A busy neighbour slows int8 and float code unequally, so even a ratio of medians drifts by a tenth.
+_QUIET_QUANTILE = 0.02
+_RUNS_IN_A_TURN = 5
+_LONGEST_TURN_MS = 50
+_FEWEST_ROUNDS = 3
+_STRETCHES = 20
+_RESAMPLES = 200
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A file's latency, in milliseconds."""
+
+    ms: float
+    """At the machine's quietest moments."""
+    speedup_range: tuple[float, float] | None
+    """The 95% interval of the first file's `ms` over this one's. None if a command had time for too few rounds."""
+    median_ms: float
+    p95_ms: float
+
+
+def time_copies(copies: Sequence[Sequence[Call]], seconds: float) -> list[Timing]:
+    """Each of `copies` has a session of every file."""
+    return summarise(_rounds(copies, seconds, _RUNS_IN_A_TURN), len(copies))
+
+
+def time_pair(reference: Call, file: Call, seconds: float) -> tuple[float, float]:
+    """For a window too short to hold a quiet moment: typical times, from runs that closely follow each other.
+
+    Their ratio is steady, but it is the quiet one only between files of the same kind, int8 or float.
+    """
+    reference_ms, own_ms = np.array(_rounds([[reference, file]], seconds, 1))[..., 0].T
+    return float(np.median(reference_ms)), float(np.median(own_ms / reference_ms) * np.median(reference_ms))
+
+
+def summarise(rounds: Rounds, copies: int = 1) -> list[Timing]:
+    turns = np.array([[np.median(runs) for runs in each] for each in rounds])
+    ranges = _speedup_ranges(turns, copies) if len(turns) >= _FEWEST_ROUNDS else [None] * turns.shape[1]
+    return [
+        Timing(float(quiet), interval, *np.quantile(list(chain(*runs)), [0.5, 0.95]).tolist())
+        for quiet, interval, runs in zip(_quiet(turns), ranges, zip(*rounds, strict=True), strict=True)
+    ]
+
+
+def _quiet(turns: NDArray[Any]) -> NDArray[Any]:
+    return np.quantile(turns, _QUIET_QUANTILE, axis=0)
+
+
+def _speedup_ranges(turns: NDArray[Any], copies: int) -> list[tuple[float, float]]:
+    """A bootstrap over sessions and over stretches of time, since neighbouring rounds are not independent."""
+    random, by_copy = np.random.default_rng(0), turns.reshape(-1, copies, turns.shape[1])
+    stretches = np.array_split(by_copy, min(_STRETCHES, len(by_copy)))
+    ratios = []
+    for _ in range(_RESAMPLES):
+        drawn = np.concatenate([stretches[at] for at in random.integers(len(stretches), size=len(stretches))])
+        sessions = random.integers(copies, size=(1, *by_copy.shape[1:]))
+        quiet = _quiet(np.take_along_axis(drawn, sessions, 1).reshape(-1, turns.shape[1]))
+        ratios.append(quiet[0] / quiet)
+    measured = _quiet(turns)[0] / _quiet(turns)
+    lows, highs = np.quantile(ratios, [0.025, 0.975], axis=0)
+    return list(zip(np.minimum(lows, measured).tolist(), np.maximum(highs, measured).tolist(), strict=True))
+
+
+def _rounds(copies: Sequence[Sequence[Call]], seconds: float, runs: int) -> Rounds:
+    rounds: Rounds = []
+    end = perf_counter() + seconds
+    while perf_counter() < end or len(rounds) < _FEWEST_ROUNDS:
+        rounds += [[_turn(call, runs) for call in calls] for calls in copies]
+    return rounds
+
+
+def _turn(call: Call, most: int) -> list[float]:
+    call()  # The file before has just evicted this one from the caches.
+    runs: list[float] = []
+    while len(runs) < most and sum(runs) < _LONGEST_TURN_MS:
+        start = perf_counter()
+        call()
+        runs.append(1000 * (perf_counter() - start))
+    return runs
