@@ -15,7 +15,7 @@ from automc.core._request import ApplyRequest
 from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Group, Layer, Structure, narrowing
 from automc.core._summary import Entry, MlflowRun, Summary, TrialCounts
-from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Point, Trial
+from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
 
 __all__ = [
     "FLOAT_BITS",
@@ -46,6 +46,7 @@ __all__ = [
     "Metrics",
     "MlflowRun",
     "ModelFile",
+    "Origin",
     "Point",
     "Policy",
     "PruningPlan",

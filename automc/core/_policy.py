@@ -1,7 +1,8 @@
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from operator import not_
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, with_config
+from pydantic import ConfigDict, Field, with_config
 
 INT8, FLOAT_BITS = 8, 32
 
@@ -12,6 +13,8 @@ _WRITTEN_BY_HAND = with_config(ConfigDict(extra="forbid"))
 @_WRITTEN_BY_HAND
 @dataclass(frozen=True)
 class LayerPolicy:
+    """The width and the number format of one layer."""
+
     channels: int
     """The number of output channels that stay."""
     bits: int = FLOAT_BITS
@@ -29,6 +32,8 @@ class Policy:
     removed_blocks: tuple[str, ...] = ()
     overrides: dict[str, Any] = field(default_factory=dict)
     """The values of searched hyperparameters, by dotted config key."""
+    settings: Annotated[dict[str, int], Field(exclude_if=not_)] = field(default_factory=dict)
+    """Choices that concern the whole model, such as `resolution`. Where there are none, the key is not written."""
 
     @property
     def int8(self) -> set[str]:

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Literal
 
 from automc.core._metrics import Metrics
@@ -14,6 +15,18 @@ Fidelity = Literal["untouched", "repaired", "short", "long"]
 """The original model; pruned and refitted but not trained; briefly trained; given the long fine-tune."""
 
 
+class Origin(StrEnum):
+    """Who proposed a trial, other than a controller."""
+
+    BASELINE = "baseline"
+    INT8 = "int8"
+    EARLIER_RUN = "earlier run"
+    SOLVER = "solver"
+    PROMOTED = "promoted"
+    FINISH = "finish"
+    APPLIED = "applied"
+
+
 @dataclass(frozen=True)
 class Trial:
     """One finished attempt, as the trial log keeps it."""
@@ -25,7 +38,7 @@ class Trial:
     policy: Policy
     point: Point = field(default_factory=dict)
     origin: str = ""
-    """Who proposed it: `baseline`, `solver`, `earlier run` or a controller's name."""
+    """An `Origin`, or a controller's name."""
     parent: int | None = None
     """The trial whose trained weights it started from."""
     metrics: Metrics | None = None
@@ -52,6 +65,8 @@ class Trial:
     """The validation scores during training, at the ends of epochs, by the examples seen in this trial."""
     speedup_range: tuple[float, float] | None = None
     """The 95% interval of its speed-up, once it has been timed alone."""
+    traceback: str | None = None
+    """Of the exception that it failed with."""
 
     @property
     def speedup(self) -> float | None:
