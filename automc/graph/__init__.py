@@ -1,9 +1,9 @@
 """A model's structure: its layers, its groups of coupled channels and its residual blocks."""
 
+from automc.graph._analysis import analyse
 from automc.graph._count import count_macs, count_params
 from automc.graph._layers import LAYER_FUNCTIONS
-from automc.graph._structure import analyse
-from automc.graph._surgery import apply_plan
+from automc.graph._plan import apply_plan
 from automc.graph._trace import function_name
 
 __all__ = [

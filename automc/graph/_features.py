@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from automc.graph._lanes import LaneMap
+from automc.graph._channels import LaneMap
 from automc.graph._trace import Call, Value
 
 _MOST = 2

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from automc.core import Group
-from automc.graph._lanes import Ids, LaneMap
+from automc.graph._channels import Ids, LaneMap
 
 Key = TypeVar("Key")
 

@@ -1,11 +1,9 @@
 """Applying a Policy: pruning, repair, quantization and sparsity."""
 
-from automc.policies._hooks import training_hooks
+from automc.policies._exporter import Exporter
 from automc.policies._pruner import Pruned, Pruner
-from automc.policies._ranking import RANKINGS, Ranking
-from automc.policies._rounding import outputs_with_int8
-from automc.policies._shipping import Exporter
-from automc.policies._simulation import convert, restore
+from automc.policies.importance import RANKINGS, Ranking
+from automc.policies.quantization import convert, outputs_with_int8, restore, training_hooks
 
 __all__ = [
     "RANKINGS",

@@ -13,13 +13,9 @@ from torch import Tensor, nn
 from automc.core import Policy, PruningPlan, Scheme, Structure
 from automc.graph import apply_plan
 from automc.models import forward
-from automc.policies._affine import Affine
-from automc.policies._gptq import round_weights
-from automc.policies._quantizer import Quantizer
-from automc.policies._ranking import Ranking
-from automc.policies._repair import Reconstructor
-from automc.policies._simulation import attach, new_quantizers
-from automc.policies._tap import tappable
+from automc.policies.importance import Ranking
+from automc.policies.pruning import Affine, Reconstructor, tappable
+from automc.policies.quantization import Quantizer, attach, new_quantizers, round_weights
 
 # This much of a layer's sparsity costs next to nothing at once, and the gradual schedule starts from there.
 _SPARSITY_BEFORE_TRAINING = 2 / 3

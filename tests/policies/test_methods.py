@@ -16,8 +16,8 @@ from automc.data import Split
 from automc.graph import analyse
 from automc.models import save_weights
 from automc.policies import Exporter, Pruner, convert, restore, training_hooks
-from automc.policies._hooks import GradualSparsity
-from automc.policies._quantizer import Quantizer
+from automc.policies.quantization._hooks import GradualSparsity
+from automc.policies.quantization._quantizer import Quantizer
 from automc.runtimes import Session
 from automc.tasks import TASKS
 from automc.trainers import Distillation, Recipe, TrainLimits, train
@@ -189,9 +189,9 @@ def test_dampening_clears_the_edges_between_levels(trained, monkeypatch):
         layer = fine_tune(applied(trained, (2, 8, 0.0), Scheme())[0], 9600)[3]
         return float(((layer.weight.flatten(1) / layer.quantizer.steps() + 1) % 2 - 1).abs().lt(0.2).float().mean())
 
-    monkeypatch.setattr("automc.policies._hooks._SETTLING_PULL", 0.05)
+    monkeypatch.setattr("automc.policies.quantization._hooks._SETTLING_PULL", 0.05)
     dampened = on_an_edge()
-    monkeypatch.setattr("automc.policies._hooks._DAMPENING", 0.0)
+    monkeypatch.setattr("automc.policies.quantization._hooks._DAMPENING", 0.0)
     assert dampened < on_an_edge() / 2
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automc.policies._simulation import quantized_layers
-from automc.policies._sparsity import keep_most_important
+from automc.policies.quantization._simulation import quantized_layers
+from automc.policies.quantization._sparsity import keep_most_important
 from automc.trainers import Hook
 
 _THINNING_ENDS, _THINNINGS = 0.4, 40

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from automc.core import Structure
-from automc.policies._affine import Affine
-from automc.policies._tap import LayerCapture, capture_layers, tappable
+from automc.policies.pruning._affine import Affine
+from automc.policies.pruning._capture import LayerCapture, capture_layers, tappable
 
 Rounder = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a layer's weight, its outputs' gains and a sample of its centred inputs, the weight that can be stored."""

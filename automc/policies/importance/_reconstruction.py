@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from automc.core import Group, Structure
-from automc.policies._rank_readers import MOST_ROUNDS, Reader, rank_by_readers
-from automc.policies._rank_types import Loss, Ranking
+from automc.policies.importance._ranking import Loss, Ranking
+from automc.policies.importance._readers import MOST_ROUNDS, Reader, rank_by_readers
 
 
 def by_reconstruction(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) -> dict[str, Ranking]:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from automc.core import ExportSpec, Policy
-from automc.policies._simulation import convert
+from automc.policies.quantization import convert
 from automc.runtimes import Ranges, calibrate, export_float, quantize, serialise
 
 

@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 from automc.core import Block, Group, PruningPlan, Structure, first_line, narrowing
 from automc.graph._blocks import Branch, find_branches
+from automc.graph._channels import LaneMap
 from automc.graph._features import find_features
 from automc.graph._groups import find_groups
-from automc.graph._lanes import LaneMap
 from automc.graph._layers import find_layers
-from automc.graph._surgery import apply_plan
+from automc.graph._plan import apply_plan
 from automc.graph._trace import stored_tensors, trace
 from automc.models import forward
 

@@ -1,10 +1,25 @@
+"""The order in which a group's channels are pruned, and the simplest way to choose it: by magnitude."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from automc.core import Group, Structure
-from automc.policies._rank_types import Loss, Ranking
+
+Loss = Callable[[list[Tensor]], Tensor]
+"""The task's loss against the true targets of the whole sample, for outputs shaped like the model's."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A group's channels, from the first to go to the last. One order serves every width."""
+
+    order: tuple[int, ...]
+    losses: tuple[float, ...]
+    """The method's own measure of what is lost, once each channel and those before it are gone."""
 
 
 def by_magnitude(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) -> dict[str, Ranking]:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from automc.core import Group, Structure
-from automc.policies._rank_readers import (
+from automc.policies.importance._ranking import Loss, Ranking
+from automc.policies.importance._readers import (
     MOST_ROUNDS,
     Reader,
     affordable_steps,
@@ -12,7 +13,6 @@ from automc.policies._rank_readers import (
     rank_by_readers,
     with_refitted_losses,
 )
-from automc.policies._rank_types import Loss, Ranking
 
 _STEPS_IN_A_ROUND = 24
 _FEWEST_ROUNDS = 4

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from automc.policies._quantizer import Quantizer, midpoints
-from automc.policies._sparsity import keep_most_important
+from automc.policies.quantization._quantizer import Quantizer, midpoints
+from automc.policies.quantization._sparsity import keep_most_important
 
 _MOST_UNKNOWNS = 5000
 _COLUMNS_AT_ONCE = 64

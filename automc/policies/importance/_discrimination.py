@@ -7,16 +7,16 @@ from torch import Tensor, nn
 
 from automc.core import Group, Layer, Structure
 from automc.models import forward
-from automc.policies._rank_heads import head_loss
-from automc.policies._rank_readers import (
+from automc.policies.importance._auxiliary_heads import head_loss
+from automc.policies.importance._ranking import Loss, Ranking
+from automc.policies.importance._readers import (
     MOST_ROUNDS,
     Reader,
     affordable_steps,
     rank_by_readers,
     with_refitted_losses,
 )
-from automc.policies._rank_types import Loss, Ranking
-from automc.policies._tap import LayerCapture
+from automc.policies.pruning import LayerCapture
 
 _STEPS_IN_A_ROUND = 3
 _FEWEST_ROUNDS = 8

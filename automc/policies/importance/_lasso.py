@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from automc.core import Group, Structure
-from automc.policies._rank_readers import Reader, order_of_vanishing, rank_by_readers, with_refitted_losses
-from automc.policies._rank_types import Loss, Ranking
+from automc.policies.importance._ranking import Loss, Ranking
+from automc.policies.importance._readers import Reader, order_of_vanishing, rank_by_readers, with_refitted_losses
 
 _PENALTIES = np.geomspace(1, 1e-4, 200)
 """As shares of the least penalty that removes every channel."""

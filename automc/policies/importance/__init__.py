@@ -6,12 +6,11 @@ from typing import Any
 from torch import nn
 
 from automc.core import Structure
-from automc.policies._rank_discrimination import by_discrimination
-from automc.policies._rank_lasso import by_lasso
-from automc.policies._rank_magnitude import by_magnitude
-from automc.policies._rank_proximal import by_proximal_gradient
-from automc.policies._rank_reconstruct import by_reconstruction
-from automc.policies._rank_types import Loss, Ranking
+from automc.policies.importance._discrimination import by_discrimination
+from automc.policies.importance._lasso import by_lasso
+from automc.policies.importance._proximal import by_proximal_gradient
+from automc.policies.importance._ranking import Loss, Ranking, by_magnitude
+from automc.policies.importance._reconstruction import by_reconstruction
 
 __all__ = ["RANKINGS", "Loss", "Ranking"]
 

@@ -8,11 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from automc.core import Group, Layer, Structure
-from automc.policies._affine import Affine
-from automc.policies._rank_magnitude import magnitude
-from automc.policies._rank_types import Ranking
-from automc.policies._repair import sample_positions
-from automc.policies._tap import LayerCapture, capture_layers, tappable
+from automc.policies.importance._ranking import Ranking, magnitude
+from automc.policies.pruning import Affine, LayerCapture, capture_layers, sample_positions, tappable
 
 MOST_ROUNDS = 32
 """The channels of a wider group are decided several at a time."""

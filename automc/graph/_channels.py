@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from automc.graph._layers import layer_of
-from automc.graph._rearranging import REARRANGEMENTS, keeps_order, layout, marked, rearranged
+from automc.graph._reshapes import REARRANGEMENTS, keeps_order, layout, marked, rearranged
 from automc.graph._trace import Call, Value
 
 Ids = NDArray[np.int64]

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from automc.policies._rank_readers import Reader, centred
-from automc.policies._rank_types import Loss
-from automc.policies._tap import LayerCapture
+from automc.policies.importance._ranking import Loss
+from automc.policies.importance._readers import Reader, centred
+from automc.policies.pruning import LayerCapture
 
 _MOST_VALUES = 2_000_000
 """Bounds a head's patches, by pooling over only some positions of each example."""

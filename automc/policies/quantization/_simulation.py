@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from automc.core import Artifact, Policy, Scheme
 from automc.graph import apply_plan
-from automc.models import load_weights
-from automc.policies._quantizer import Quantizer
-from automc.runtimes import QuantizedWeight
+from automc.models import forward, load_weights
+from automc.policies.quantization._quantizer import Quantizer
+from automc.runtimes import ACTIVATION_LEVELS, WEIGHT_LEVELS, QuantizedWeight
 
 
 def new_quantizers(model: nn.Module, policy: Policy, scheme: Scheme) -> dict[str, Quantizer]:
@@ -64,3 +64,22 @@ def restore(original: nn.Module, artifact: Artifact) -> nn.Module:
     attach(model, new_quantizers(model, artifact.policy, artifact.manifest.scheme))
     load_weights(model, artifact.safetensors.read())
     return model
+
+
+@torch.no_grad()
+def outputs_with_int8(model: nn.Module, name: str, inputs: Any) -> list[Tensor]:
+    """The model's outputs when this layer's weights and input are rounded. The model is left as it was."""
+    layer: Any = model.get_submodule(name)
+    weight = layer.weight.data
+    steps = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True).clamp_min(1e-12) / WEIGHT_LEVELS
+    layer.weight.data = (weight / steps).round() * steps
+    try:
+        with layer.register_forward_pre_hook(lambda _, args: (_rounded(args[0]), *args[1:])):
+            return forward(model, inputs)
+    finally:
+        layer.weight.data = weight
+
+
+def _rounded(tensor: Tensor) -> Tensor:
+    step = (tensor.max().clamp_min(0) - tensor.min().clamp_max(0)).clamp_min(1e-6) / ACTIVATION_LEVELS
+    return (tensor / step).round() * step
