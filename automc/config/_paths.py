@@ -46,13 +46,14 @@ def _uri(text: str, folder: Path) -> str:
 
 
 _SPLITS = ("data.train", "data.validation", "data.test")
+_PARTS = ("annotations", "images", "masks", "labels", "inputs")
 _KINDS = {
     "task": _code,
     "model.source": _model,
     "model.weights": _path,
     "model.decode": _code,
     **dict.fromkeys(_SPLITS, _pattern),
-    **{f"{split}.{part}": _path for split in _SPLITS for part in ("annotations", "images")},
+    **{f"{split}.{part}": _path for split in _SPLITS for part in _PARTS},
     "data.augment": _code,
     "data.source": _code,
     "goal.reward": _code,
