@@ -44,8 +44,6 @@ class ModelAdapter:
     """A detector's number of classes, with the background if it has one."""
     class_names: tuple[str, ...] | None = None
     """The names that a detector gives its labels."""
-    decode: Callable[..., tuple[Tensor, Tensor, Tensor]] | None = None
-    """The default for `model.decode`, where the family's file gives raw predictions."""
     nms_iou: float | None = None
     """The default for `model.nms_iou`."""
     free_batch = True
@@ -87,6 +85,10 @@ class ModelAdapter:
     def file_outputs(self, inputs: Any) -> list[Tensor]:
         """The outputs of the exported file."""
         return self.training_outputs(inputs)
+
+    def decoder(self, batch: Any) -> Callable[..., tuple[Tensor, Tensor, Tensor]] | None:
+        """The default for `model.decode`, for a detector whose file gives raw predictions."""
+        return None
 
     def input_names(self, batch: Any) -> list[str]:
         """The names of the exported file's inputs."""

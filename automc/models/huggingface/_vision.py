@@ -1,5 +1,6 @@
 """The heads of image models."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -50,7 +51,9 @@ class ImageDetectorAdapter(HeadAdapter):
         super().__init__(model)
         self.class_count = model.config.num_labels
         self.class_names = tuple(model.config.id2label[label] for label in range(model.config.num_labels))
-        self.decode = partial(_decode_queries, model.config.num_labels)
+
+    def decoder(self, batch: Any) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+        return partial(_decode_queries, self.model.config.num_labels)
 
     def training_outputs(self, inputs: Any) -> list[Tensor]:
         outputs = call(self.model, inputs)
