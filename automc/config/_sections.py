@@ -29,6 +29,11 @@ class SpaceConfig(Section):
     """Whether layers may be narrowed."""
     blocks: bool = True
     """Whether residual blocks may be removed."""
+    resolution: Annotated[
+        Literal["auto", False] | Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore],
+        expecting("auto, false, or sizes in pixels"),
+    ] = "auto"
+    """The sizes at which an image model may run, by the shorter side. The file resizes inside itself."""
     bits: Annotated[Literal["auto"] | WeightBits, expecting("auto, or bit-widths from 2 to 8, or 32")] = "auto"
     """The widths that a layer's weights may take: 2 to 8, or 32 for float. `auto` is whatever can help the goal."""
     activation_bits: Annotated[

@@ -34,11 +34,14 @@ class Policy:
     """The values of searched hyperparameters, by dotted config key."""
     settings: Annotated[dict[str, int], Field(exclude_if=not_)] = field(default_factory=dict)
     """Choices that concern the whole model, such as `resolution`. Where there are none, the key is not written."""
+    other_int8: Annotated[tuple[str, ...], Field(exclude_if=not_)] = ()
+    """The modules outside `layers` that are int8, such as embedding tables and recurrent layers. Likewise."""
 
     @property
     def int8(self) -> set[str]:
         """The layers that run in int8 kernels, however few bits their weights are stored in."""
-        return {name for name, layer in self.layers.items() if layer.activation_bits != FLOAT_BITS}
+        layers = {name for name, layer in self.layers.items() if layer.activation_bits != FLOAT_BITS}
+        return layers | (set(self.other_int8) - self.layers.keys())
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """`automc inspect`: each layer's cost, and what a search could do to it."""
 
+from collections.abc import Collection
+
 from automc.config import Config
 from automc.core import FLOAT_BITS, Inspection, Kernel, LayerFacts
-from automc.engine._phases import reaching_the_target
+from automc.engine.cluster._target import reaching_the_target
 from automc.engine.prepare._baseline import measure_baseline
+from automc.engine.prepare._cache import model_key
 from automc.engine.prepare._inputs import load_inputs
-from automc.engine.prepare._space import find_menu
+from automc.engine.prepare._space import find_space, find_structure, other_weights
 from automc.runtimes import LatencyTimer
 from automc.search_spaces import DENSE, CompressionSpace, excluded_layers
 
@@ -19,9 +22,10 @@ def inspect(config: Config) -> Inspection:
 
 def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
     inputs = load_inputs(config)
-    measured = measure_baseline(inputs, timer)
-    menu = find_menu(inputs, measured)
-    structure = menu.structure
+    measured, graph = measure_baseline(inputs, timer)
+    structure = find_structure(inputs, model_key(inputs, measured.baseline), None, lambda: False)
+    others = other_weights(graph, structure)
+    space = find_space(inputs, structure, others, measured.goal.costs)
     kernels = {
         (name, int8): Kernel.of(layer, layer.inputs, layer.outputs, int8)
         for name, layer in structure.layers.items()
@@ -29,15 +33,21 @@ def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
     }
     distinct = list(dict.fromkeys(kernels.values()))
     times = dict(zip(distinct, timer.kernels(distinct), strict=True))
-    options = {(knob.layer, knob.kind): knob.options for knob in menu.knobs if knob.kind != "width"}
-    widths = {knob.group: knob.options for knob in menu.knobs if knob.group}
-    blocks = {layer: knob.block for knob in menu.knobs if knob.block for layer in structure.blocks[knob.block].layers}
+    options = {(choice.layer, choice.kind): choice.options for choice in space.formats}
+    activation_bits = {choice.layer: choice.activation_bits for choice in space.formats if choice.kind == "bits"}
+    widths = {choice.group: choice.options for choice in space.widths if choice.group}
+    blocks = {
+        layer: choice.block
+        for choice in space.widths
+        if choice.block
+        for layer in structure.blocks[choice.block].layers
+    }
 
     def facts(name: str) -> LayerFacts:
         layer = structure.layers[name]
         group = next((structure.groups[each] for each in widths if name in structure.groups[each].producers), None)
         bits = options.get((name, "bits"), (FLOAT_BITS,))
-        narrow = options.get((name, "activation_bits"), (menu.activation_bits,)) if bits[0] != FLOAT_BITS else ()
+        narrow = options.get((name, "activation_bits"), (activation_bits[name],)) if bits[0] != FLOAT_BITS else ()
         return LayerFacts(
             name=name,
             inputs=layer.inputs,
@@ -52,26 +62,28 @@ def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
             bits=bits,
             activation_bits=tuple(sorted({*narrow, *(each for each in bits if each == FLOAT_BITS)})),
             sparsities=tuple((DENSE - each) / DENSE for each in reversed(options.get((name, "density"), (DENSE,)))),
-            left_whole=None if group else _why_whole(name, config, menu),
+            left_whole=None if group else _why_whole(name, config, space, others),
         )
 
     layers = tuple(map(facts, structure.layers))
     warnings = measured.warnings + ((_NOT_PRETRAINED,) if config.pretrain else ())
-    return Inspection(inputs.task.metric, measured.hardware, measured.goal.baseline, layers, menu.left_out, warnings)
+    return Inspection(
+        inputs.task.metric, measured.baseline.hardware, measured.goal.baseline, layers, space.left_out, warnings
+    )
 
 
-def _why_whole(name: str, config: Config, menu: CompressionSpace) -> str:
+def _why_whole(name: str, config: Config, space: CompressionSpace, others: Collection[str]) -> str:
     if config.space is None:
         return "`space` is none"
     if not config.space.channels:
         return "space.channels is false"
-    excluded = excluded_layers(menu.structure, config.space.exclude)
+    excluded = excluded_layers([*space.structure.layers, *others], config.space.exclude)
     if name in excluded:
         return "space.exclude names it"
-    for group in menu.structure.groups.values():
+    for group in space.structure.groups.values():
         if name in group.producers:
             partner = min(excluded.intersection(group.producers), default=None)
             return (
                 f"it shares its channels with {partner}, which is excluded" if partner else "it is too narrow to gain"
             )
-    return menu.structure.left_whole.get(name, "it shares its channels with a layer that must stay whole")
+    return space.structure.left_whole.get(name, "it shares its channels with a layer that must stay whole")

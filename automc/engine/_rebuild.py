@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from automc.config import ModelConfig, TargetConfig
-from automc.core import InputError
+from automc.core import InputError, ModelFile
 from automc.engine._signature import zeros_like_described
 from automc.models import build_model, unwrapped
-from automc.policies import Exporter, restore
-from automc.runtimes import check_target, tflite_of
+from automc.policies import Exporter
+from automc.policies.methods import replay
+from automc.runtimes import runtime_of
 from automc.store import read_artifact, write_file
 
 _ORIGIN = "_automc_origin"
@@ -32,7 +33,7 @@ def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Modul
     elif not isinstance(model, nn.Module):
         raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}")
     try:
-        rebuilt = restore(unwrapped(model), artifact).cpu()
+        rebuilt = replay(unwrapped(model), artifact).cpu()
     except (KeyError, IndexError, AttributeError, RuntimeError) as error:
         raise InputError(f"The model is not the architecture that {folder} was compressed from: {error}") from None
     setattr(rebuilt, _ORIGIN, (artifact.policy, manifest))
@@ -58,8 +59,7 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
         raise InputError("The model's layers have changed since it was loaded. Pass a batch as `calibration`") from None
     if path.suffix == ".tflite":
         target = TargetConfig(runtime="litert", batch_size=len(tree_leaves(example)[0]))
-        check_target(target)
-        file = tflite_of(file, target)
+        file = runtime_of(target).shipped(ModelFile(file)).read()
     try:
         write_file(path, file)
     except OSError as error:

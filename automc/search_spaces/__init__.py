@@ -1,32 +1,23 @@
-"""What may be chosen, with its costs and sensitivities."""
+"""What may be chosen for a model, and the solver that chooses. Plain values only: no model and no torch."""
 
-from automc.search_spaces._costs import CostModel, useless_widths
-from automc.search_spaces._damage import DivergenceModel
-from automc.search_spaces._latency import LatencyModel, LatencyTable, measure_latencies
-from automc.search_spaces._menu import CompressionSpace, LayerChoice, build_menu, excluded_layers
-from automc.search_spaces._offer import DENSE
-from automc.search_spaces._recovery import RecoveryModel
+from automc.search_spaces._choices import DENSE, REMOVED, CompressionChoice, Edits, FormatChoice, WidthChoice
 from automc.search_spaces._requested import requested_policy
-from automc.search_spaces._sensitivity import Sensitivities, measure_sensitivities
-from automc.search_spaces._solver import solve
-from automc.search_spaces._toll import ScoreDropModel
+from automc.search_spaces._solver import Prices, pareto_front, price_options, solve
+from automc.search_spaces._space import Architecture, CompressionSpace, excluded_layers
 
 __all__ = [
     "DENSE",
+    "REMOVED",
+    "Architecture",
+    "CompressionChoice",
     "CompressionSpace",
-    "CostModel",
-    "DivergenceModel",
-    "LatencyModel",
-    "LatencyTable",
-    "LayerChoice",
-    "RecoveryModel",
-    "ScoreDropModel",
-    "Sensitivities",
-    "build_menu",
+    "Edits",
+    "FormatChoice",
+    "Prices",
+    "WidthChoice",
     "excluded_layers",
-    "measure_latencies",
-    "measure_sensitivities",
+    "pareto_front",
+    "price_options",
     "requested_policy",
     "solve",
-    "useless_widths",
 ]

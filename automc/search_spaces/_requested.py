@@ -1,16 +1,20 @@
 """Turns what a user asks to have applied into a whole Policy, or says why the model cannot take it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from difflib import get_close_matches
 
 from automc.config import SpaceConfig
 from automc.core import FLOAT_BITS, INT8, ApplyRequest, InputError, LayerPolicy, Policy, Scheme, Structure
-from automc.search_spaces._menu import excluded_layers
+from automc.search_spaces._space import excluded_layers
 
 
-def requested_policy(request: ApplyRequest, structure: Structure, space: SpaceConfig, scheme: Scheme) -> Policy:
-    given, excluded = request.policy, excluded_layers(structure, space.exclude)
+def requested_policy(
+    request: ApplyRequest, structure: Structure, others: Collection[str], space: SpaceConfig, scheme: Scheme
+) -> Policy:
+    """`others` are the modules that can be int8 and are no layers."""
+    given, excluded = request.policy, excluded_layers([*structure.layers, *others], space.exclude)
+    _check_names("module that can be int8", given.other_int8, others)
     _check_names("layer", given.layers, structure.layers)
     _check_names("removable block", given.removed_blocks, structure.blocks)
     gone = {layer for name in given.removed_blocks for layer in structure.blocks[name].layers}
@@ -38,6 +42,9 @@ def requested_policy(request: ApplyRequest, structure: Structure, space: SpaceCo
         _check_storage(name, layer, scheme)
         if name not in gone:
             layers[name] = layer
+    if request.bits is not None:
+        quantized = [name for name in others if name not in excluded and request.bits != FLOAT_BITS]
+        given = replace(given, other_int8=tuple(quantized))
     return replace(given, layers=layers, removed_blocks=tuple(dict.fromkeys(given.removed_blocks)))
 
 

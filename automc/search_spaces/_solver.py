@@ -1,67 +1,83 @@
-"""Finds the least damaging point at every cost: a multiple-choice knapsack, by dynamic programming."""
+"""Finds the point of least divergence at every cost: a multiple-choice knapsack, by dynamic programming."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from automc.core import Point
 
+Prices = Mapping[str, Mapping[int, float]]
+"""A number for each option of each choice."""
+
 _BUCKETS = 2000
 _MOST_POINTS = 100
+# Where on its first front the solver prices the options again, from the cheapest end.
 _SECOND_REFERENCES = 0.15, 0.4
 
 
 def solve(
-    shares: Mapping[str, Mapping[int, float]], cost: Callable[[Point], float], around: Sequence[Point]
+    sensitivities: Prices, cost: Callable[[Point], float], first_prices: Sequence[Prices], refine: bool = True
 ) -> list[Point]:
-    """The points that none beats on both cost and damage, cheapest first. `shares` lists the options to choose from.
+    """The Pareto front of cost and summed sensitivity, cheapest first, over the options in `sensitivities`.
 
-    Choices interact: a layer's cost depends on two widths and on its neighbours' precision. So the knapsack takes
-    each choice's cost as it is near one of the points in `around`, and then near some of its own answers.
-    All answers are priced in full.
+    Choices interact: a layer's cost depends on two widths and on its neighbours' precision. So the knapsack is solved
+    with each of `first_prices`, and, to `refine` it, with the prices near some of its own answers. All answers are
+    costed in full.
     """
-    first = _front(shares, cost, [point for reference in around for point in _knapsack(shares, cost, reference)])
-    nearer = [first[int(place * len(first))] for place in _SECOND_REFERENCES]
-    return _front(shares, cost, first + [point for reference in nearer for point in _knapsack(shares, cost, reference)])
+
+    def summed(point: Point) -> float:
+        return sum(sensitivities[name][option] for name, option in point.items())
+
+    answers = [point for prices in first_prices for point in _knapsack(sensitivities, prices)]
+    front = pareto_front(answers, cost, summed)
+    if not refine:
+        return front
+    answers = list(front)
+    for place in _SECOND_REFERENCES:
+        answers += _knapsack(sensitivities, price_options(sensitivities, cost, front[int(place * len(front))]))
+    return pareto_front(answers, cost, summed)
 
 
-def _front(
-    shares: Mapping[str, Mapping[int, float]], cost: Callable[[Point], float], points: list[Point]
+def price_options(options: Mapping[str, Iterable[int]], cost: Callable[[Point], float], reference: Point) -> Prices:
+    """The cost of `reference` with each option in turn."""
+    own = cost(reference)
+    return {
+        name: {option: own if option == reference[name] else cost(reference | {name: option}) for option in each}
+        for name, each in options.items()
+    }
+
+
+def pareto_front(
+    points: Iterable[Point], cost: Callable[[Point], float], loss: Callable[[Point], float]
 ) -> list[Point]:
-    found = {tuple(point.values()): point for point in points}
-    priced = [
-        (cost(point), sum(shares[name][option] for name, option in point.items()), at, point)
-        for at, point in enumerate(found.values())
-    ]
+    """The points that none beats on both, cheapest first."""
+    distinct = {tuple(point.values()): point for point in points}.values()
     front, least = [], np.inf
-    for _, damage, _, point in sorted(priced):
-        if damage < least:
+    for _, lost, _, point in sorted((cost(point), loss(point), at, point) for at, point in enumerate(distinct)):
+        if lost < least:
             front.append(point)
-            least = damage
+            least = lost
     return front
 
 
-def _knapsack(
-    shares: Mapping[str, Mapping[int, float]], cost: Callable[[Point], float], reference: Point
-) -> list[Point]:
-    prices = {name: np.array([cost(reference | {name: option}) for option in shares[name]]) for name in shares}
+def _knapsack(sensitivities: Prices, all_prices: Prices) -> list[Point]:
+    prices = {name: np.array([all_prices[name][each] for each in options]) for name, options in sensitivities.items()}
     unit = sum(np.ptp(price) for price in prices.values()) / _BUCKETS or 1.0
     sizes = {name: np.round((price - price.min()) / unit).astype(int) for name, price in prices.items()}
-
-    # least[b] is the least damage of the knobs so far, within b buckets.
+    # least[b] is the least summed sensitivity of the choices so far, within b buckets.
     least = np.zeros(sum(size.max() for size in sizes.values()) + 1)
     picks = {}
-    for name, options in shares.items():
+    for name, options in sensitivities.items():
         tried = np.full((len(options), len(least)), np.inf)
-        for row, size, share in zip(tried, sizes[name], options.values(), strict=True):
-            row[size:] = least[: len(least) - size] + share
+        for row, size, sensitivity in zip(tried, sizes[name], options.values(), strict=True):
+            row[size:] = least[: len(least) - size] + sensitivity
         picks[name], least = tried.argmin(0), tried.min(0)
 
     budgets = np.flatnonzero(np.diff(least, prepend=np.inf) < 0)
     budgets = budgets[np.unique(np.linspace(0, len(budgets) - 1, _MOST_POINTS).round().astype(int))]
     chosen = {}
-    for name in reversed(list(shares)):
+    for name in reversed(list(sensitivities)):
         pick = picks[name][budgets]
-        chosen[name] = np.array(list(shares[name]))[pick].tolist()
+        chosen[name] = np.array(list(sensitivities[name]))[pick].tolist()
         budgets = budgets - sizes[name][pick]
-    return [{name: chosen[name][at] for name in shares} for at in range(len(budgets))]
+    return [{name: chosen[name][at] for name in sensitivities} for at in range(len(budgets))]

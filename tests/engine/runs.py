@@ -2,23 +2,25 @@
 
 import csv
 import json
+import math
 import subprocess
 import sys
-import time
+from dataclasses import replace
 
 import onnxruntime
 from typer.testing import CliRunner
 
 from automc.cli._app import app
-from automc.core import ApplyRequest, Policy, Trial
-from automc.engine._clock import Clock
-from automc.engine._search import _prepare
-from automc.engine.planning._requests import Placement, TrialRequest
+from automc.core import ApplyRequest, Policy
+from automc.engine.planning import Placement, TrialRequest
+from automc.engine.prepare._baseline import measure_baseline
 from automc.engine.prepare._inputs import load_inputs
-from automc.engine.prepare._profiling import survey
-from automc.engine.trial._runner import TrialRunner
+from automc.engine.prepare._space import applied_policy
+from automc.engine.prepare._training_setup import set_up_training
+from automc.engine.trial._runner import Assignment, TrialRunner
+from automc.engine.trial._workload import InputFormat, Workload
+from automc.graph import analyse
 from automc.runtimes import LatencyTimer
-from automc.tracking import Progress
 
 AUTOMC = [sys.executable, "-m", "automc"]
 
@@ -38,16 +40,18 @@ def call(*arguments, expect=0):
 
 def tried_here(config, given, prune, epochs):
     """The baseline's metrics and one trial, without the time that Ray takes to start."""
-    clock, timer = Clock(600, time.monotonic()), LatencyTimer(config.target)
-    progress = Progress(600, clock.spent, config.output)
-    ready = _prepare(load_inputs(config, given), ApplyRequest(Policy(), prune), None, clock, timer, progress)
-    workload = survey(ready.inputs, ready.measured, ready.menu, clock, timer, ready.applied).workload
-    order = TrialRequest(
-        Trial(1, "stopped", "long" if epochs else "repaired", ready.applied), seconds=600, epochs=epochs
-    )
-    *_, outcome = TrialRunner(workload, Placement(1, 1), timer).attempt(order)
-    assert outcome.trial.error is None
-    return ready.measured.goal.baseline, outcome.trial
+    inputs, timer = load_inputs(config, given), LatencyTimer(config.target)
+    baseline, original = measure_baseline(inputs, timer)[0].baseline, inputs.original
+    structure = analyse(original.model, original.inputs(2))
+    workload = Workload(config, inputs.task, original, None, structure, baseline, InputFormat({}, (), {}), None)
+    rankings = original.rank(config.methods.prune, structure, inputs.task, workload.sample_size)
+    training = set_up_training(inputs, workload, set())
+    workload = replace(workload, rankings={config.methods.prune: rankings}, training=training)
+    policy = applied_policy(config, ApplyRequest(Policy(), prune), structure, ())
+    request = TrialRequest(1, "long" if epochs else "repaired", policy, "applied", seconds=600, epochs=epochs)
+    *_, report = TrialRunner(workload, Placement(1, 1), timer).run(Assignment(request, None, 0.0, math.inf))
+    assert report.trial.error is None, report.trial.traceback
+    return baseline.metrics, report.trial
 
 
 def summary_of(run):

@@ -24,7 +24,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def validation_of(name):
-    return load_inputs(load_config(EXAMPLES / name / "config.yaml")).subject.validation
+    return load_inputs(load_config(EXAMPLES / name / "config.yaml")).original.validation
 
 
 @pytest.mark.parametrize(("name", "least"), [("multilabel", 90), ("regression", 85), ("embedding", 80)])

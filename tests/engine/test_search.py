@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import automc
 from automc.config import load_config
-from automc.engine import _tune
+from automc.engine.cluster import _phases
 from tests.engine import toy
 from tests.engine.runs import AUTOMC, accuracy_of, call, outputs_of, rows_of, search, summary_of
 from tests.namespaces import isolated, two_nodes
@@ -53,19 +53,19 @@ def test_python_objects_a_closure_and_a_default_split(net, project):
         automc.search(config, model=net, data=data, reward=lambda candidate, baseline: candidate.score)
 
 
-def test_tune_is_left_with_no_order_or_outcome_to_write_into_its_snapshot(project, monkeypatch):
+def test_tune_is_left_with_no_request_or_report_to_write_into_its_snapshot(project, monkeypatch):
     """They hold whole models, and writing a large one as hex took a search past its time."""
-    snapshots, run_phase = [], _tune.run_phase
+    snapshots, run_phase = [], _phases.run_phase
 
     def watched(dispatcher, shared, placement, seconds, scratch, spared):
         whole = run_phase(dispatcher, shared, placement, seconds, scratch, spared)
         snapshots.extend(file.read_text() for file in scratch.glob("*/experiment_state*.json"))
         return whole
 
-    monkeypatch.setattr(_tune, "run_phase", watched)
+    monkeypatch.setattr(_phases, "run_phase", watched)
     call("search", "toy.yaml", "search.trials=4", "train.epochs=0", "goal.minimize=size")
     (snapshot,) = snapshots
-    assert [name.encode().hex() in snapshot for name in ("OneShotRef", "TrialRequest", "TrialReport")] == [
+    assert [name.encode().hex() in snapshot for name in ("OneShotRef", "Assignment", "TrialReport")] == [
         True,
         False,
         False,
@@ -100,10 +100,15 @@ def test_an_impossible_goal_keeps_the_nearest_miss_and_no_other_host_is_contacte
         assert float(row["reward"]) == pytest.approx(reward, abs=1e-3)
 
 
-def test_too_little_time_says_how_much_is_needed(project):
+def test_too_little_time_gives_int8_and_says_how_much_pruning_needs(project):
     result = automc.search({**load_config("toy.yaml").model_dump(include={"model", "data"}), "search": {"time": "1s"}})
-    assert (result.status, result.best.trial) == ("unmet", 0)
-    assert "search.time=" in result.reason
+    assert (result.int8.trial, result.trials.completed) == (1, 1)
+    assert "Pruning needs about search.time=" in result.warnings[-1]
+    assert (project / "runs/search" / result.int8.path / "model.onnx").stat().st_size < result.baseline.size_bytes / 2
+
+    in_macs = call("search", "toy.yaml", "search.time=1s", "goal.minimize=macs", expect=3)
+    assert "No trial fitted in the time. It needs about search.time=" in in_macs.output
+    assert summary_of(project / "runs/toy")["int8"] is None
 
 
 def test_an_interrupted_search_resumes_with_every_finished_trial(project):

@@ -55,14 +55,17 @@ def run(home, searched):
 def test_the_summary_tells_the_truth_about_every_file(run):
     summary, data = summary_of(run), load()
     assert (summary["status"], summary["format"]) == ("met", 1)
-    for entry in (summary["baseline"], summary["best"], *summary["front"]):
+    for entry in (summary["baseline"], summary["best"], summary["int8"], *summary["front"]):
         file = run / entry["path"] / "model.onnx"
         assert entry["size_bytes"] == file.stat().st_size
         for key, split in (("score", "validation"), ("test_score", "test")):
             assert entry[key] == pytest.approx(accuracy_of(file, data[split].images, data[split].labels))
     assert summary["best"]["score"] >= summary["baseline"]["score"] - 2
     assert summary["best"]["macs"] < summary["baseline"]["macs"] / 2
-    assert {path.name for path in (run / "front").iterdir()} == {Path(each["path"]).name for each in summary["front"]}
+    assert {path.name for path in (run / "front").iterdir()} == {
+        Path(each["path"]).name for each in (summary["int8"], *summary["front"])
+    }
+    assert summary["best"]["latency_ms"] <= summary["int8"]["latency_ms"]
     assert "met" in (run / "report.html").read_text()
 
 
@@ -77,7 +80,7 @@ def test_every_trial_is_a_row_and_a_child_run(run):
     summary, rows = summary_of(run), rows_of(run)
     assert len(rows) == sum(summary["trials"].values()) >= 5
     assert summary["trials"]["failed"] == 0
-    assert {row["origin"] for row in rows} >= {"solver", "auto", "finish"}
+    assert {row["origin"] for row in rows} >= {"int8", "solver", "auto", "finish"}
     client = MlflowClient(summary["mlflow"]["uri"])
     parent = client.get_run(summary["mlflow"]["run_id"])
     children = client.search_runs([parent.info.experiment_id], f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'")

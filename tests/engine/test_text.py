@@ -138,5 +138,5 @@ def test_an_image_model_brings_its_own_preprocessing(project):
         (210, 150), 3
     )
     given = {"train": [(picture, 0)], "validation": [(picture, 0)]}
-    found = load_inputs(load_config({"model": {"source": "hf:tiny"}}), UserObjects(data=given)).subject.inputs(1)
+    found = load_inputs(load_config({"model": {"source": "hf:tiny"}}), UserObjects(data=given)).original.inputs(1)
     assert (found - processor(picture, return_tensors="pt")["pixel_values"]).abs().mean() < 0.05

@@ -19,29 +19,33 @@ from automc.engine.trial._workload import Workload
 from automc.runtimes import LatencyTimer
 
 _PIECE_BYTES = 64_000_000
-_own_shelves: list["_Shelf"] = []
+_own_copies: list["_NodeCopy"] = []
 """Those that must last as long as this process."""
 
 
 class SharedWorkload:
+    """The workload, where every node can fetch it."""
+
     def __init__(self, workload: Workload, timer: LatencyTimer, store: Callable[[bytes], BlobRef] | None) -> None:
         """Without a `store` it goes into Ray's object store, from which each node reads its arrays without a copy."""
         # Ray's own pickler does not know which of the user's modules must travel by value.
         buffers: list[pickle.PickleBuffer] = []
         pickled = cloudpickle.dumps(workload, protocol=5, buffer_callback=None if store else buffers.append)
         self._parts: Any = store(pickled) if store else ray.put((pickled, buffers))
-        self._pinned = timer if isinstance(timer, RemoteLatencyTimer) else RemoteLatencyTimer.of(workload.config.target)
+        self._remote_timer = (
+            timer if isinstance(timer, RemoteLatencyTimer) else RemoteLatencyTimer.of(workload.config.target)
+        )
         self._home = ray.get_runtime_context().get_node_id()
         others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         self._pieces: list[BlobRef] = []
-        self._shelves: dict[str, Any] = {}
+        self._copies: dict[str, Any] = {}
         if disk_cache := workload.disk_cache:
             self._pieces = [
-                _ticket(disk_cache, at, self._home, store) for at in range(0, disk_cache.size, _PIECE_BYTES)
+                _piece_ref(disk_cache, at, self._home, store) for at in range(0, disk_cache.size, _PIECE_BYTES)
             ]
-            shelf = ray.remote(_Shelf)
-            self._shelves = {
-                node: shelf.options(**on_node(node)).remote(self._pieces) for node in others if node != self._home
+            copy = ray.remote(_NodeCopy)
+            self._copies = {
+                node: copy.options(**on_node(node)).remote(self._pieces) for node in others if node != self._home
             }
 
     def fetch(self) -> Workload:
@@ -54,20 +58,20 @@ class SharedWorkload:
     def timer(self, workload: Workload) -> LatencyTimer:
         """A trial times its own file, unless it runs on other hardware than the target."""
         target = workload.config.target
-        if target.resource or target.command or LatencyTimer(target).hardware() != workload.hardware:
-            return self._pinned
+        if target.resource or target.command or LatencyTimer(target).hardware() != workload.baseline.hardware:
+            return self._remote_timer
         return LatencyTimer(target)
 
     def _copy_on(self, node: str) -> Path:
         try:
-            return ray.get(self._shelves[node].path.remote())
+            return ray.get(self._copies[node].path.remote())
         except (KeyError, RayActorError):  # The node has joined since.
-            _own_shelves.append(_Shelf(self._pieces))
-            return _own_shelves[-1].path()
+            _own_copies.append(_NodeCopy(self._pieces))
+            return _own_copies[-1].path()
 
 
-class _Shelf:
-    """A copy of the spool. The file has no name, so it goes with this process however that ends."""
+class _NodeCopy:
+    """One node's copy of the disk cache. The file has no name, so it goes with this process however that ends."""
 
     def __init__(self, pieces: list[BlobRef]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -79,7 +83,7 @@ class _Shelf:
         return Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
 
 
-def _ticket(disk_cache: DiskCache, offset: int, home: str, store: Callable[[bytes], BlobRef] | None) -> BlobRef:
+def _piece_ref(disk_cache: DiskCache, offset: int, home: str, store: Callable[[bytes], BlobRef] | None) -> BlobRef:
     path, size = str(disk_cache.path), _PIECE_BYTES
 
     # A closure, so that the worker which runs it need not import automc.

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 from automc.config import Config
 from automc.core import InputError
-from automc.engine.planning._requests import Placement
-
-RAY_TRAIN_START_SECONDS = 25.0
-"""Mostly imports, in Ray Train's controller and then in its workers."""
+from automc.engine.planning import Placement
 
 # Most trials are only repaired, exported and timed, which leaves their GPU idle.
 _TRIALS_ON_A_GPU = 4
@@ -16,6 +13,8 @@ _TRIALS_ON_A_GPU = 4
 
 @dataclass(frozen=True)
 class Node:
+    """What one machine of a cluster has."""
+
     cpus: int
     gpus: int
     memory: int
@@ -27,7 +26,9 @@ def place_search(config: Config, nodes: Sequence[Node], trial_bytes: int = 1) ->
     workers, threads = _train_workers(config, 1, nodes, on_gpus), config.target.threads
     if threads > (most := max(node.cpus for node in nodes)):
         raise InputError(f"target.threads is {threads}, but no node has more than {most} CPUs")
-    gpus = on_gpus / (1 if workers or config.train.epochs != "auto" else _TRIALS_ON_A_GPU)
+    gpus = 0.0
+    if on_gpus:
+        gpus = 1.0 if workers or config.train.epochs != "auto" else 1 / _TRIALS_ON_A_GPU
     memory = min(trial_bytes, *(node.memory for node in nodes)) if config.search.parallel == "auto" else 0
 
     def slots(node: Node) -> int:
@@ -46,7 +47,7 @@ def place_finish(config: Config, nodes: Sequence[Node], alone: bool) -> Placemen
     workers = _train_workers(config, 1 if alone else everywhere, nodes, on_gpus)
     sizes = range(1, max(node.cpus for node in nodes) + 1)
     threads = max(each for each in sizes if _room(nodes, each, on_gpus) >= max(workers, 1))
-    return Placement(1, threads, workers, on_gpus)
+    return Placement(1, threads, workers, 1.0 if on_gpus else 0.0)
 
 
 def _usable(config: Config, nodes: Sequence[Node]) -> tuple[list[Node], bool]:

@@ -21,6 +21,8 @@ def on_node(node: str) -> dict[str, Any]:
 
 
 class RemoteLatencyTimer(LatencyTimer):
+    """A timer whose work is done by one actor, on the target's node."""
+
     def __init__(self, target: TargetConfig, node: str, name: str) -> None:
         self._arguments = target, node, name
         self._actor: Any = None
@@ -35,7 +37,7 @@ class RemoteLatencyTimer(LatencyTimer):
             )
         if not nodes:
             raise InputError(f"target.resource: no node of the cluster has the resource {target.resource!r}")
-        return cls(target, nodes[0], f"stopwatch-{uuid4().hex}")
+        return cls(target, nodes[0], f"timer-{uuid4().hex}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments

@@ -1,4 +1,4 @@
-"""Runs one phase of the search on Ray Tune: a planner's orders go out to reused actors, and outcomes come back."""
+"""Runs one phase of the search on Ray Tune: a planner's requests go out to reused actors, and reports come back."""
 
 from pathlib import Path
 from time import monotonic
@@ -12,7 +12,7 @@ from ray.tune.search import Searcher
 
 from automc.engine.cluster._broadcast import SharedWorkload
 from automc.engine.cluster._dispatcher import Dispatcher, OneShotRef
-from automc.engine.planning._requests import Placement
+from automc.engine.planning import Placement
 from automc.engine.trial._runner import TrialRunner
 
 _LOOK_SECONDS = 5.0
@@ -65,22 +65,26 @@ def _resources(placement: Placement, spare_others: bool) -> dict[str, float]:
 
 
 class _Trainable(tune.Trainable):
+    """A worker that runs one trial after another."""
+
     def setup(self, config: dict[str, Any], shared: SharedWorkload, placement: Placement) -> None:
         torch.set_num_threads(placement.threads)
         workload = shared.fetch()
-        self._bench = TrialRunner(workload, placement, shared.timer(workload), shared.fetch)
+        self._runner = TrialRunner(workload, placement, shared.timer(workload), shared.fetch)
         self.reset_config(config)
 
     def reset_config(self, config: dict[str, Any]) -> bool:
         # The config goes back to the driver with every result.
-        self._steps = self._bench.attempt(config["order"].take())
+        self._steps = self._runner.run(config["assignment"].take())
         return True
 
     def step(self) -> dict[str, Any]:
-        return {"outcome": OneShotRef(next(self._steps))}
+        return {"report": OneShotRef(next(self._steps))}
 
 
 class _Searcher(Searcher):
+    """Gives Tune the planner's requests."""
+
     def __init__(self, dispatcher: Dispatcher, parallel: int) -> None:
         super().__init__()
         self._dispatcher, self._parallel = dispatcher, parallel
@@ -89,8 +93,8 @@ class _Searcher(Searcher):
         dispatcher = self._dispatcher
         if len(dispatcher.running) >= self._parallel:
             return None
-        if not dispatcher.finished() and (order := dispatcher.start(trial_id)):
-            return {"order": order}
+        if not dispatcher.finished() and (assignment := dispatcher.start(trial_id)):
+            return {"assignment": assignment}
         return Searcher.FINISHED if dispatcher.finished() else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -101,12 +105,14 @@ class _Searcher(Searcher):
 
 
 class _Scheduler(FIFOScheduler):
+    """Stops a trial where the planner says so."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self._dispatcher = dispatcher
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        return self.CONTINUE if self._dispatcher.goes_on(trial.trial_id, result["outcome"].take()) else self.STOP
+        return self.CONTINUE if self._dispatcher.goes_on(trial.trial_id, result["report"].take()) else self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         self._dispatcher.end(trial.trial_id, _cause_of_death(trial))
@@ -151,13 +157,14 @@ class _Watchdog(tune.Callback, tune.Stopper):
                 all(node.get(key, 0) >= each for key, each in self._resources.items()) for node in nodes
             )
         over = monotonic() > self._end or dispatcher.error is not None or not self.has_room
-        for key in dispatcher.running.keys() & self._actors.keys() if over else ():
-            ray.kill(self._actors.pop(key))
-        for key in () if over else dispatcher.hung():
-            seconds = dispatcher.running[key].timeout
-            dispatcher.end(key, f"It hung: it showed no progress for {seconds:.0f} s. See search.timeout.")
-            ray.kill(self._actors.pop(key))
-        if over and not dispatcher.error:
-            for key in list(dispatcher.running):
-                dispatcher.end(key)
-        return over
+        if not over:
+            for key in dispatcher.hung():
+                seconds = dispatcher.running[key].timeout
+                dispatcher.end(key, f"It hung: it showed no progress for {seconds:.0f} s. See search.timeout.")
+                ray.kill(self._actors.pop(key))
+            return False
+        for key in list(dispatcher.running):
+            if key in self._actors:
+                ray.kill(self._actors.pop(key))
+            dispatcher.end(key)
+        return True

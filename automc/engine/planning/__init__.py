@@ -1,1 +1,29 @@
 """Which trial comes next, and the time budget. Plain values only: no model, torch or Ray."""
+
+from automc.engine.planning._clock import Clock
+from automc.engine.planning._fine_tune_planner import FineTunePlanner
+from automc.engine.planning._fixed_policy_planner import FixedPolicyPlanner
+from automc.engine.planning._history import BASELINE, TrialHistory
+from automc.engine.planning._hyperparameters import acts_before_training, defaults, shaping
+from automc.engine.planning._profile import ModelProfile, ProblemSize
+from automc.engine.planning._requests import Placement, Planner, TrialRequest
+from automc.engine.planning._search_planner import SearchPlanner
+from automc.engine.planning._time_budget import TimeBudget
+
+__all__ = [
+    "BASELINE",
+    "Clock",
+    "FineTunePlanner",
+    "FixedPolicyPlanner",
+    "ModelProfile",
+    "Placement",
+    "Planner",
+    "ProblemSize",
+    "SearchPlanner",
+    "TimeBudget",
+    "TrialHistory",
+    "TrialRequest",
+    "acts_before_training",
+    "defaults",
+    "shaping",
+]

@@ -1,35 +1,54 @@
-"""What the driver and a trial say to each other."""
+"""What a planner asks for, and the protocol that every planner follows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from automc.core import Artifact, Checkpoint, Trial
+from automc.core import Checkpoint, Fidelity, Point, Policy, Trial
 
 
 @dataclass(frozen=True)
 class TrialRequest:
-    trial: Trial
-    """As far as it is known beforehand: its number, fidelity, policy, point, origin and parent."""
-    parent: Artifact | None = None
+    """A trial to run. Its result is a `Trial`."""
+
+    number: int
+    fidelity: Fidelity
+    policy: Policy
+    origin: str
+    point: Point = field(default_factory=dict)
+    parent: int | None = None
+    """The trial whose trained weights it starts from."""
+    examples: int = 0
+    """The training examples that those weights have seen."""
     seconds: float = 0.0
     """The most that it may take, up to the end of its training."""
+    cutoff: float = math.inf
+    """The seconds from now by which its training must end, however long its worker takes to start."""
     epochs: float | None = None
-    latest: float = math.inf
-    """When its training must end, by `time.time`, however long its worker took to start."""
-    progress: float = 0.0
-    """Where its schedule stood, if `parent` is a checkpoint of this very trial."""
-
-
-@dataclass(frozen=True)
-class TrialReport:
-    """A trial's state at a moment where it could stop: half trained, estimated, or fully scored."""
-
-    trial: Trial
-    artifact: Artifact | None = None
-    final: bool = False
-    can_stop: bool = True
     checkpoint: Checkpoint | None = None
+    """Its own, where it was interrupted."""
+
+    @classmethod
+    def resuming(
+        cls, checkpoint: Checkpoint, number: int, seconds: float, cutoff: float, epochs: float | None
+    ) -> "TrialRequest":
+        trial = checkpoint.trial
+        asked = trial.fidelity, trial.policy, trial.origin, trial.point, trial.parent, trial.examples
+        return cls(number, *asked, seconds, cutoff, epochs, checkpoint)
+
+    def unfinished(self, started: float) -> Trial:
+        """The record that is logged if the trial is stopped before it has any result."""
+        return Trial(
+            self.number,
+            "stopped",
+            self.fidelity,
+            self.policy,
+            self.point,
+            self.origin,
+            self.parent,
+            started=started,
+            examples=self.examples,
+        )
 
 
 @dataclass(frozen=True)
@@ -46,17 +65,23 @@ class Placement:
     memory: int = 0
     """What each trial reserves."""
 
+    @property
+    def cores(self) -> int:
+        """Those that one trial trains on."""
+        return self.threads * max(self.train_workers, 1)
+
 
 class Planner(Protocol):
-    """Decides what a phase of the search tries."""
+    """Decides what one phase of the search tries."""
 
     def finished(self) -> bool:
-        """No more orders will come."""
+        """Whether no more requests will come."""
 
-    def next_order(self) -> TrialRequest | None:
-        """None waits for a running trial."""
+    def ask(self) -> TrialRequest | None:
+        """The next trial. None waits for a running one."""
 
-    def promising(self, trial: Trial) -> bool:
-        """Whether a trial that could stop here should go on."""
+    def should_continue(self, trial: Trial) -> bool:
+        """Whether a trial that could stop here, half trained or with an estimated score, should go on."""
 
-    def learn(self, outcome: TrialReport) -> None: ...
+    def tell(self, trial: Trial) -> None:
+        """Takes a finished trial, which the history already has."""

@@ -1,168 +1,219 @@
 """What a point would be worth after training, by all that the trials so far have shown."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from math import hypot, log1p, sqrt
+from itertools import product
+from math import exp, hypot, log1p, prod, sqrt
 from statistics import NormalDist, fmean, median
 
 from automc.core import LEAST_DIVERGENCE, Cost, Metrics, Point, Trial
 from automc.engine.planning._history import TrialHistory
-from automc.engine.prepare._profiling import ModelProfile
+from automc.engine.planning._profile import ModelProfile, ProblemSize
 from automc.reward import COSTS
-from automc.search_spaces import RecoveryModel, solve
+from automc.search_spaces import CompressionChoice, Prices, pareto_front, price_options, solve
+from automc.surrogates import FineTune, RecoveryModel, priors
 
 # Equally likely outcomes, in standard deviations.
-_OUTCOMES = [NormalDist().inv_cdf((index + 0.5) / 9) for index in range(9)]
-_DIVERGENCE_DOUBT, _LATENCY_DOUBT, _BYTES_DOUBT = 0.12, 0.02, 0.005
-# A training step takes this many times as long as scoring, and shrinks more slowly than its MACs do.
-TRAINING_TO_SCORING, _TIME_POWER = 4.5, 0.7
-_RECENT = 100
-_PASSES_WORTH, _PASSES_WORTH_AUGMENTED = 4, 16
+_QUANTILES = [NormalDist().inv_cdf((index + 0.5) / 9) for index in range(9)]
+_RECENT_TRIALS = 100
+# Pricing every option near a point costs options × layers. Beyond this, the prices of the unpruned model must do.
+_MOST_PRICING_WORK = 60_000
+_MOST_COMBINED_SETTINGS, _POINTS_FOR_EACH = 32, 40
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A point that could be fine-tuned."""
+
     point: Point
     parent: Trial | None = None
     """A trained model to prune further, in place of the original."""
 
 
 class Surrogate:
-    def __init__(self, survey: ModelProfile, standings: TrialHistory) -> None:
-        self._survey, self._standings, self._goal = survey, standings, standings.goal
-        self._names = [knob.name for knob in survey.menu.knobs]
-        scored = [
-            trial for trial in standings.attempts if trial.divergence is not None and not standings.is_foreign(trial)
-        ]
-        repaired = [trial for trial in scored if trial.fidelity == "repaired"]
-        self._repaired = {self._key(trial.point): trial for trial in repaired}
-        self._damage = survey.damage.fitted([(trial.point, trial.divergence or 0.0) for trial in repaired])
+    """The cost, divergence, recovery and score-drop models together, fitted to the history."""
+
+    def __init__(self, profile: ModelProfile, size: ProblemSize, history: TrialHistory, trains: bool = True) -> None:
+        self._profile, self._space, self._size = profile, profile.space, size
+        self._history, self._goal, self._trains = history, history.goal, trains
+        scored = [trial for trial in history.attempts if trial.divergence is not None and not history.is_foreign(trial)]
+        untrained = [trial for trial in scored if trial.fidelity == "repaired"]
         trained = [trial for trial in scored if trial.examples]
+        self._untrained = {self._key(trial.point): trial for trial in untrained}
+        self._divergence = profile.divergence.fitted([(trial.point, trial.divergence or 0.0) for trial in untrained])
         self._recovery = RecoveryModel.fit(
             [
-                (self.damage(trial.point), self._fresh(self._practice(trial)), trial.divergence or 0.0)
+                (self._fine_tune(trial.point, self._equivalent_examples(trial)), trial.divergence or 0.0)
                 for trial in trained
             ]
         )
-        recent = [(trial.point, standings.metrics(trial)) for trial in scored[-_RECENT:]]
-        self._costs = survey.costs.fitted([(point, metrics.latency_ms) for point, metrics in recent])
+        recent = [(trial.point, history.metrics(trial)) for trial in scored[-_RECENT_TRIALS:]]
+        self._costs = profile.costs.fitted([(point, metrics.latency_ms) for point, metrics in recent])
         self._scales: dict[Cost, float] = {
             cost: median([getattr(metrics, cost) / self._costs(point, cost) for point, metrics in recent] or [1.0])
             for cost in ("latency_ms", "size_bytes")
         }
-        speeds = [
-            trial.throughput * self._work(trial.point)
-            for trial in sorted(trained, key=lambda trial: trial.seconds)[-2:]
-            if trial.throughput
-        ]
-        self._speed = fmean(speeds or [1 / (TRAINING_TO_SCORING * survey.workload.baseline.seconds_per_example)])
+        longest = sorted(trained, key=lambda trial: trial.seconds)[-2:]
+        speeds = [trial.throughput * self._training_work(trial.point) for trial in longest if trial.throughput]
+        self._speed = fmean(speeds or [1 / (priors.TRAINING_TO_SCORING * size.seconds_per_example)])
+        """The examples a second that a core would train the unpruned model on."""
 
-    def damage(self, point: Point) -> float:
-        """The divergence after repair: measured if it has been, else predicted."""
-        trial = self._repaired.get(self._key(point))
-        return (
-            max(trial.divergence, LEAST_DIVERGENCE) if trial and trial.divergence is not None else self._damage(point)
-        )
+    def divergence(self, point: Point) -> float:
+        """Before training: measured if it has been, else predicted."""
+        trial = self._untrained.get(self._key(point))
+        if trial is None or trial.divergence is None:
+            return self._divergence(point)
+        return max(trial.divergence, LEAST_DIVERGENCE)
 
-    def points(self, within: Point | None = None, around: Point | None = None) -> list[Point]:
-        """The solver's best at every cost and the points already tried, cut from `within` and holding `around`."""
-        menu = self._survey.menu
-        shares = {
-            knob.name: {
-                option: self._damage.shares[knob.name][option]
-                for option in knob.options
-                if (within is None or knob.richness(option) <= knob.richness(within[knob.name]))
-                and (
-                    around is None
-                    or option == around[knob.name]
-                    or knob.richness(option) > knob.richness(around[knob.name])
-                )
-            }
-            for knob in menu.knobs
-        }
-        widest = {name: max(options) for name, options in shares.items()}
-        in_int8 = widest | {knob.name: max(shares[knob.name], key=knob.richness) for knob in menu.knobs}
-        costs: list[Callable[[Point], float]] = [partial(self._costs, cost=cost) for cost in self._goal.costs]
-        if len(self._goal.limits) > 1:
-            costs.append(lambda point: sum(self._loads(point)))
-        references = [widest, in_int8] if in_int8 != widest else [widest]
-        solved = [menu.canonical(point) for cost in costs for point in solve(shares, cost, references)]
-        tried = [dict(zip(self._names, key, strict=True)) for key in self._repaired]
-        return solved + [point for point in tried if all(point[name] in shares[name] for name in shares)]
+    def lasting_divergence(self, point: Point) -> float:
+        """The divergence before training, weighted by how hard its kind is to train away."""
+        return self.divergence(point) * self.persistence(point)
+
+    def persistence(self, point: Point) -> float:
+        """The divergence of cuts that would leave as much after training as a unit of this point's."""
+        if not self._trains:
+            return 1.0
+        return exp(self._recovery.of_settings / self._recovery.power * self._divergence.share_of_settings(point))
+
+    def cost(self, point: Point, cost: Cost) -> float:
+        return self._costs(point, cost) * self._scales.get(cost, 1)
 
     def load(self, point: Point) -> float:
         """The largest share of a limit that the point is predicted to take."""
         return max(self._loads(point), default=0.0)
 
-    def cost(self, point: Point, cost: Cost) -> float:
-        return self._costs(point, cost) * self._scales.get(cost, 1)
+    def score(self, candidate: Candidate, core_seconds: float, divergence: float | None = None) -> float:
+        """After so much training. `divergence` is that before it, where a trial has just measured it."""
+        examples = core_seconds * self._speed / self._training_work(candidate.point) + self._inherited(candidate)
+        fine_tune = self._fine_tune(candidate.point, examples)
+        if divergence is not None:
+            fine_tune = fine_tune._replace(divergence=divergence)
+        drop = self._history.expected_drop(self._recovery(fine_tune))
+        if candidate.parent:
+            # A child answers much as its parent does, so it inherits a score that was worse than expected.
+            drop -= min(self._history.residual(candidate.parent), 0.0)
+        return self._goal.score_after(drop)
 
-    def score(self, candidate: Candidate, core_seconds: float, damage: float | None = None) -> float:
-        point, parent, standings = candidate.point, candidate.parent, self._standings
-        examples = core_seconds * self._speed / self._work(point) + self._inherited(candidate)
-        drop = standings.toll(self._recovery(self.damage(point) if damage is None else damage, self._fresh(examples)))
-        # A child answers much as its parent does, so it keeps its bad luck. Good luck would not count.
-        return self._goal.score_after(drop - (min(standings.luck(parent), 0.0) if parent else 0.0))
-
-    def _metrics(self, candidate: Candidate, core_seconds: float) -> Metrics:
-        point, score, standings = candidate.point, self.score(candidate, core_seconds), self._standings
-        predicted = self._costs.metrics(point, score)
-        latency = predicted.latency_ms * self._scales["latency_ms"]
-        if tried := self._repaired.get(self._key(point)):
-            measured = standings.metrics(tried)
-            return replace(measured, score=score, latency_ms=sqrt(latency * measured.latency_ms))
-        return replace(
-            predicted, latency_ms=latency, size_bytes=round(predicted.size_bytes * self._scales["size_bytes"])
-        )
+    def points(self, within: Point | None = None, around: Point | None = None) -> list[Point]:
+        """The solver's best at every cost and the points already tried, cut from `within` and holding `around`."""
+        allowed = {
+            choice.name: {
+                option: self._divergence.sensitivities[choice.name][option]
+                for option in choice.options
+                if _lies_between(choice, option, around, within)
+            }
+            for choice in self._space.choices
+        }
+        solved = [point for cost in self._goal.costs for point in self._solve(allowed, cost)]
+        if len(self._goal.limits) > 1:
+            solved += self._solve(allowed, None)
+        tried = [dict(zip(allowed, key, strict=True)) for key in self._untrained]
+        return solved + [point for point in tried if all(point[name] in allowed[name] for name in allowed)]
 
     def choose(self, candidates: Iterable[Candidate], core_seconds: float, to_beat: Trial | None = None) -> Candidate:
-        """The one with the greatest expected gain over `to_beat`. A miss gains nothing, so this leaves a margin."""
-        incumbent = self._goal.judge(self._standings.metrics(to_beat) if to_beat else self._goal.baseline)
+        """The one with the greatest expected improvement on `to_beat`. A miss gains nothing, which leaves a margin."""
+        incumbent = self._goal.judge(self._history.metrics(to_beat) if to_beat else self._goal.baseline)
 
         def worth(candidate: Candidate) -> tuple[float, ...]:
             likely = self._metrics(candidate, core_seconds)
-            verdicts = [self._goal.judge(self._worse(likely, deviations)) for deviations in _OUTCOMES]
-            gains = [max(verdict.reward - incumbent.reward, 0.0) * verdict.met * incumbent.met for verdict in verdicts]
+            verdicts = [self._goal.judge(self._worse(likely, deviations)) for deviations in _QUANTILES]
+            # Until some model meets the goal, only the nearness to it counts.
+            gains = [verdict.reward - incumbent.reward for verdict in verdicts if verdict.met and incumbent.met]
+            improvement = sum(gain for gain in gains if gain > 0) / len(verdicts)
             miss, reward = fmean(verdict.miss for verdict in verdicts), fmean(verdict.reward for verdict in verdicts)
-            return fmean(gains), -miss, reward, -self._goal.drop(likely.score)
+            return improvement, -miss, reward, -self._goal.drop(likely.score)
 
         return max(candidates, key=worth)
 
+    def _solve(self, allowed: Prices, cost: Cost | None) -> list[Point]:
+        """The Pareto front against one cost, or with None against the summed shares of all the limits."""
+        space = self._space
+        cost_of: Callable[[Point], float] = (
+            partial(self._costs, cost=cost) if cost else lambda point: sum(self._loads(point))
+        )
+        # A setting multiplies the cost of all the rest, which a knapsack cannot express, so each meets the front.
+        settings = {choice.name: allowed[choice.name] for choice in space.settings}
+        if prod(map(len, settings.values())) > _MOST_COMBINED_SETTINGS:
+            settings = {}
+        rest = {name: options for name, options in allowed.items() if name not in settings}
+
+        work = sum(map(len, rest.values())) * len(space.structure.layers)
+        if cost and work > _MOST_PRICING_WORK:
+            front = solve(rest, cost_of, [self._costs.prices(cost, int8) for int8 in (False, True)], refine=False)
+        else:
+            front = solve(rest, cost_of, [price_options(rest, cost_of, each) for each in self._references(rest)])
+        front = [space.canonical(point) for point in front]
+        if not settings:
+            return front
+        step = -(-len(front) // _POINTS_FOR_EACH)
+        combinations = [dict(zip(settings, options, strict=True)) for options in product(*settings.values())]
+        combined = [combination | point for combination in combinations for point in front[::-step]]
+        return pareto_front(combined, cost_of, lambda point: self._divergence(point) * self.persistence(point))
+
+    def _references(self, allowed: Prices) -> list[Point]:
+        """The least compressed points, in float and in int8."""
+        in_float = {name: max(options) for name, options in allowed.items()}
+        in_int8 = in_float | {
+            choice.name: max(allowed[choice.name], key=choice.capacity) for choice in self._space.formats
+        }
+        return [in_float] if in_int8 == in_float else [in_float, in_int8]
+
+    def _metrics(self, candidate: Candidate, core_seconds: float) -> Metrics:
+        point, score = candidate.point, self.score(candidate, core_seconds)
+        predicted = self._costs.metrics(point, score)
+        latency = predicted.latency_ms * self._scales["latency_ms"]
+        if tried := self._untrained.get(self._key(point)):
+            measured = self._history.metrics(tried)
+            return replace(measured, score=score, latency_ms=sqrt(latency * measured.latency_ms))
+        size = round(predicted.size_bytes * self._scales["size_bytes"])
+        return replace(predicted, latency_ms=latency, size_bytes=size)
+
     def _worse(self, metrics: Metrics, deviations: float) -> Metrics:
-        drop = self._goal.drop(metrics.score)
+        drop, error = self._goal.drop(metrics.score), self._history.standard_error
         # The closer a model is to the original, the fewer answers are left to chance.
-        chance = min(self._standings.standard_error / 2, sqrt(max(drop, 0.0) * self._standings.standard_error))
+        chance = min(error / 2, sqrt(max(drop, 0.0) * error))
         return replace(
             metrics,
-            score=self._goal.score_after(drop + deviations * hypot(chance, _DIVERGENCE_DOUBT * drop)),
-            latency_ms=metrics.latency_ms * (1 + deviations * _LATENCY_DOUBT),
-            size_bytes=round(metrics.size_bytes * (1 + deviations * _BYTES_DOUBT)),
+            score=self._goal.score_after(drop + deviations * hypot(chance, priors.FORECAST_DROP_DEVIATION * drop)),
+            latency_ms=metrics.latency_ms * (1 + deviations * priors.FORECAST_LATENCY_DEVIATION),
+            size_bytes=round(metrics.size_bytes * (1 + deviations * priors.FORECAST_SIZE_DEVIATION)),
         )
 
     def _key(self, point: Point) -> tuple[int, ...]:
-        return tuple(point[name] for name in self._names)
+        return tuple(point.get(choice.name, choice.uncompressed) for choice in self._space.choices)
 
     def _loads(self, point: Point) -> list[float]:
         return [self.cost(point, COSTS[name]) / limit for name, limit in self._goal.limits.items()]
 
-    def _work(self, point: Point) -> float:
-        return (self._survey.costs(point, "macs") / max(self._goal.baseline.macs, 1)) ** _TIME_POWER
+    def _training_work(self, point: Point) -> float:
+        """The time of a training step, as a share of the unpruned model's."""
+        return (self._profile.costs(point, "macs") / max(self._goal.baseline.macs, 1)) ** priors.TRAINING_TIME_POWER
 
-    def _fresh(self, examples: float) -> float:
-        """Later passes over the same data teach less and less."""
-        train = self._survey.workload.subject.train
-        worth = len(train) * (_PASSES_WORTH_AUGMENTED if train.augmentations else _PASSES_WORTH)
-        return worth * log1p(examples / worth)
+    def _fine_tune(self, point: Point, examples: float) -> FineTune:
+        # Later passes over the same data teach less and less.
+        passes = priors.USEFUL_PASSES_AUGMENTED if self._size.augmented else priors.USEFUL_PASSES
+        useful = self._size.train_examples * passes
+        return FineTune(
+            self.divergence(point), useful * log1p(examples / useful), self._divergence.share_of_settings(point)
+        )
 
-    def _practice(self, trial: Trial) -> float:
-        """The examples that would have taught it as much, had it been trained in one go."""
-        parent = None if trial.parent is None else self._standings.trials[trial.parent]
-        return trial.examples - (parent.examples if parent else 0) + self._inherited(Candidate(trial.point, parent))
+    def _equivalent_examples(self, trial: Trial) -> float:
+        """Those that would have taught it as much, had it been trained in one go."""
+        if trial.parent is None:
+            return trial.examples
+        parent = self._history.trials[trial.parent]
+        return trial.examples - parent.examples + self._inherited(Candidate(trial.point, parent))
 
     def _inherited(self, candidate: Candidate) -> float:
         """The more that is cut from a parent, the less of its training carries over."""
         if candidate.parent is None:
             return 0.0
-        share = min(self._damage(candidate.parent.point) / self._damage(candidate.point), 1.0)
-        return 0.9 * share**2 * self._practice(candidate.parent)
+        share = min(self._divergence(candidate.parent.point) / self._divergence(candidate.point), 1.0)
+        return priors.INHERITED_TRAINING * share**2 * self._equivalent_examples(candidate.parent)
+
+
+def _lies_between(choice: CompressionChoice, option: int, least: Mapping[str, int] | None, most: Point | None) -> bool:
+    if most and choice.capacity(option) > choice.capacity(most.get(choice.name, choice.uncompressed)):
+        return False
+    return not least or option == least[choice.name] or choice.capacity(option) > choice.capacity(least[choice.name])

@@ -1,49 +1,59 @@
-"""How the search's time and its number of trials are shared between exploring and finishing."""
-
 from dataclasses import dataclass
 from statistics import median_low
 
 from automc.config import Config
-from automc.engine.cluster._placement import RAY_TRAIN_START_SECONDS
-from automc.engine.planning._history import FRONT_SIZE
-from automc.engine.planning._requests import Placement
-from automc.engine.planning._surrogate import TRAINING_TO_SCORING
-from automc.engine.prepare._profiling import ModelProfile
-from automc.engine.results._recorder import RunRecorder
+from automc.core import Origin
+from automc.engine.planning._clock import Clock
+from automc.engine.planning._history import BASELINE, FRONT_SIZE, TrialHistory
+from automc.engine.planning._profile import ProblemSize
+from automc.engine.planning._requests import Placement, TrialRequest
+from automc.surrogates import priors
 
-ACTOR_START_SECONDS = 8.0
-# Training is what turns into accuracy, so exploring gets the smaller share: up to the second, until enough is tried.
-_EXPLORING_SHARES = 0.19, 0.4
+RAY_START_SECONDS, ACTOR_START_SECONDS = 5.0, 8.0
+# Mostly imports, in Ray Train's controller and then in its workers.
+_RAY_TRAIN_START_SECONDS = 25.0
+_CLOSING_SECONDS = 6.0
+
+# Training is what turns into accuracy, so exploring gets the smaller share, or the extended one until enough is tried.
+_EXPLORING_SHARE, _EXTENDED_SHARE = 0.19, 0.4
 _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
 _ENOUGH_TRIALS = 50
-_CLOSING_SECONDS = 6.0
-_LEAST_TIMEOUT, _DEVICE_SECONDS = 45.0, 660.0
+_MOST_ROUNDS, _TRIALS_FOR_A_ROUND = 3, 12
+# The share of the time that profiling leaves, and the trials that must then fit for pruning to be worth starting.
+_SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 3
+_LEAST_TIMEOUT, _DEVICE_TIMEOUT = 45.0, 660.0
 
 
 @dataclass(frozen=True)
 class TimeBudget:
+    """How the search's time and its number of trials are shared between exploring and the long fine-tune."""
+
     config: Config
-    survey: ModelProfile
-    ledger: RunRecorder
-    test_examples: int
+    size: ProblemSize
+    history: TrialHistory
+    clock: Clock
     cores_here: int
+    compresses: bool
+    """Whether there is any compression to choose."""
 
     @property
     def every_trial_trains(self) -> bool:
         epochs = self.config.train.epochs
-        return epochs != 0 and (epochs != "auto" or not self.survey.menu.knobs)
+        return epochs != 0 and (epochs != "auto" or not self.compresses)
 
     @property
     def has_finish(self) -> bool:
         """A search of hyperparameters alone, for a set number of epochs, returns just what it measured."""
         epochs = self.config.train.epochs
-        trains = epochs == "auto" or (epochs != 0 and bool(self.survey.menu.knobs))
+        trains = epochs == "auto" or (epochs != 0 and self.compresses)
         return trains and self.config.search.trials != 1
 
     @property
     def trials_for_the_finish(self) -> int:
+        if not self.has_finish:
+            return 0
         cap = self.config.search.trials
-        return min(1 + cap // 12 if cap else 3, 3) if self.has_finish else 0
+        return min(1 + cap // _TRIALS_FOR_A_ROUND, _MOST_ROUNDS) if cap else _MOST_ROUNDS
 
     @property
     def final_timing_seconds(self) -> float:
@@ -56,30 +66,44 @@ class TimeBudget:
 
     def trials_left(self) -> float:
         cap = self.config.search.trials
-        return float("inf") if cap is None else cap - len(self.ledger.standings.attempts)
+        return float("inf") if cap is None else cap - len(self.history.attempts)
 
     def seconds_left(self) -> float:
-        """For trials: what remains once the closing measurements have their time."""
-        share = sum(1 / (trial.speedup or 1.0) for trial in self.ledger.front if trial.number)
-        files = 1 + share * min(FRONT_SIZE / max(len(self.ledger.front), 1), 1.3)
-        each = self.test_examples * self.survey.workload.baseline.seconds_per_example / self.cores_here
+        """For trials: what remains once the final measurements have their time."""
+        front = self.history.front
+        compressed = sum(1 / (trial.speedup or 1.0) for trial in front if trial.number != BASELINE)
+        baselines = 1 + compressed * min(FRONT_SIZE / max(len(front), 1), 1.3)
+        each = self.size.test_examples * self.size.seconds_per_example / self.cores_here
         # The baseline and the best are tested whatever it takes.
-        testing = min(files * each, max(0.1 * self.config.search.time, 2 * each))
-        closing = _CLOSING_SECONDS + self.final_timing_seconds + testing
-        return self.ledger.clock.left() - closing
+        testing = min(baselines * each, max(0.1 * self.config.search.time, 2 * each))
+        return self.clock.left() - _CLOSING_SECONDS - self.final_timing_seconds - testing
+
+    def seconds_lacking(self) -> float:
+        """How much more time it would take to profile the model, start Ray and run a few trials, if any."""
+        before, after = self.overhead(Placement(1, 1))
+        needed = RAY_START_SECONDS + ACTOR_START_SECONDS + _FEWEST_TRIALS * before + after
+        return max(needed / _SHARE_AFTER_PROFILING - self.seconds_left(), 0.0)
+
+    def has_time_for_a_phase(self, ray_is_running: bool) -> bool:
+        """A checkpoint is made into a model however late it is."""
+        starting = ACTOR_START_SECONDS if ray_is_running else RAY_START_SECONDS + ACTOR_START_SECONDS
+        return self.history.checkpoint is not None or self.seconds_left() > starting
 
     def exploring_seconds_left(self, extended: bool = False) -> float:
         left = self.seconds_left()
         if not self.has_finish:
             return left
-        phases = self.ledger.clock.phases()
-        explored, total = phases.get("search", 0.0), left + phases.get("search", 0.0) + phases.get("finish", 0.0)
-        share = _EXPLORING_SHARE_WHEN_ALL_TRAIN if self.every_trial_trains else _EXPLORING_SHARES[extended]
-        return min(ACTOR_START_SECONDS + share * total - explored, left)
+        if self.every_trial_trains:
+            share = _EXPLORING_SHARE_WHEN_ALL_TRAIN
+        else:
+            share = _EXTENDED_SHARE if extended else _EXPLORING_SHARE
+        phases = self.clock.phases()
+        explored, finishing = phases.get("search", 0.0), phases.get("finish", 0.0)
+        return min(ACTOR_START_SECONDS + share * (left + explored + finishing) - explored, left)
 
     def may_explore_for(self, seconds: float, parallel: int) -> bool:
-        """Trials so slow that even the larger share would not hold enough of them leave that time to training."""
-        lacking = _ENOUGH_TRIALS - len(self.ledger.standings.attempts)
+        """Trials so slow that even the extended share would not hold enough of them leave that time to training."""
+        lacking = _ENOUGH_TRIALS - len(self.history.attempts)
         extended = 0 < lacking * seconds / parallel < 1.5 * self.exploring_seconds_left(extended=True)
         return seconds <= self.exploring_seconds_left(extended)
 
@@ -87,25 +111,39 @@ class TimeBudget:
         """All that is left; but a search that its number of trials ends early does not then train for hours."""
         left = self.seconds_left()
         if self.config.search.trials and self.trials_left() <= self.trials_for_the_finish:
-            return min(left, ACTOR_START_SECONDS + 2 * self.ledger.clock.phases().get("search", 0.0))
+            return min(left, ACTOR_START_SECONDS + 2 * self.clock.phases().get("search", 0.0))
         return left
 
     def seconds_to_finish(self, placement: Placement) -> float:
-        needed = 2 * (ACTOR_START_SECONDS + sum(self.overhead(placement))) if self.ledger.checkpoint else 0.0
-        return max(self.seconds_left(), needed)
+        if self.history.checkpoint is None:
+            return max(self.seconds_left(), 0.0)
+        return max(self.seconds_left(), 2 * (ACTOR_START_SECONDS + sum(self.overhead(placement))))
 
     def timeout(self, placement: Placement) -> float:
         """The silence after which a trial has hung."""
         config = self.config
-        step = TRAINING_TO_SCORING * config.train.batch_size * self.survey.workload.baseline.seconds_per_example
-        waiting = _DEVICE_SECONDS if config.target.command or config.target.resource else _LEAST_TIMEOUT
+        step = priors.TRAINING_TO_SCORING * config.train.batch_size * self.size.seconds_per_example
+        waiting = _DEVICE_TIMEOUT if config.target.command or config.target.resource else _LEAST_TIMEOUT
         return config.search.timeout or waiting + 10 * (sum(self.overhead(placement)) + step)
+
+    def untrained_trial_seconds(self) -> float:
+        untrained = [trial for trial in self.history.attempts if trial.fidelity == "repaired"]
+        # Plain int8 needs no refit and no export, so it says little of the others.
+        return median_low(
+            [trial.seconds for trial in untrained if trial.origin != Origin.INT8] or [self.size.trial_seconds]
+        )
 
     def overhead(self, placement: Placement) -> tuple[float, float]:
         """The seconds that a trial which trains spends before its training, and after it."""
-        workload = self.survey.workload
-        cheap = [trial.seconds for trial in self.ledger.standings.attempts if trial.fidelity == "repaired"]
-        # A repair takes about as long as ten passes over its sample.
-        rest = median_low(cheap or [1 + 10 * workload.sample_size * workload.baseline.seconds_per_example])
-        scoring = len(workload.subject.validation) * workload.baseline.seconds_per_example / placement.threads
-        return rest + RAY_TRAIN_START_SECONDS * bool(placement.train_workers), 1.0 + rest / 2 + 0.7 * scoring
+        untrained = self.untrained_trial_seconds()
+        starting = _RAY_TRAIN_START_SECONDS if placement.train_workers else 0.0
+        scoring = self.size.validation_examples * self.size.seconds_per_example / placement.threads
+        return untrained + starting, 1.0 + untrained / 2 + 0.7 * scoring
+
+    def resumed_request(self, placement: Placement, all_the_time: bool, epochs: float | None = None) -> TrialRequest:
+        """Goes on with the history's checkpoint, for the time that it had left or for all that there is."""
+        checkpoint, number = self.history.take_checkpoint()
+        before, after = self.overhead(placement)
+        left = self.seconds_left() - after
+        seconds = left if all_the_time else min(checkpoint.seconds_left + before, left)
+        return TrialRequest.resuming(checkpoint, number, seconds, left, epochs)

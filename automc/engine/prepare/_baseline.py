@@ -7,55 +7,58 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
-from automc.core import AutomcError, ExportSpec, InputError, Metrics, first_line
+from automc.core import AutomcError, ExportSpec, InputError, Metrics, ModelFile, first_line
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.prepare._targets import why_only_imitation
 from automc.engine.trial._workload import Baseline
 from automc.graph import count_macs, count_params
 from automc.models import has_weights, is_detector, predict
 from automc.reward import Goal
-from automc.runtimes import LatencyTimer, Session, export_float, open_file, serialise, tflite_of
+from automc.runtimes import LatencyTimer, Session, export_float, runtime_of, serialise
 
 _TIMING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class BaselineResult:
+    """The baseline, and the goal as it stands against it."""
+
     baseline: Baseline
-    graph: ModelProto
     goal: Goal
     standard_error: float
     """0 where it is unknown."""
-    hardware: str
     warnings: tuple[str, ...]
 
 
-def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> BaselineResult:
-    config, subject, task, target = inputs.config, inputs.subject, inputs.task, inputs.config.target
-    graph, form = _export(inputs)
-    file, cores = serialise(graph), torch.get_num_threads()
-    runner = open_file(file, target, cores)
+def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResult, ModelProto]:
+    """Also returns the float graph, from which plain int8 is made."""
+    config, original, task, target = inputs.config, inputs.original, inputs.task, inputs.config.target
     started = perf_counter()
-    score, outputs = task.evaluate(runner.predict, subject.validation)
-    seconds_per_example = (perf_counter() - started) * cores / len(subject.validation)
+    graph, spec = _export(inputs)
+    file, export_seconds = ModelFile(serialise(graph)), perf_counter() - started
+    runtime, cores = runtime_of(target), torch.get_num_threads()
+    runner = runtime.open(file, cores)
+    started = perf_counter()
+    score, outputs = task.evaluate(runner.predict, original.validation)
+    seconds_per_example = (perf_counter() - started) * cores / len(original.validation)
 
     pretrained = _is_trained(inputs, outputs, score)
-    if not pretrained and (reason := why_only_imitation(task, subject)):
+    if not pretrained and (reason := why_only_imitation(task, original)):
         raise InputError(f"{reason}, and the model is untrained: there is nothing to learn from")
     if not pretrained and config.train.epochs == 0 and not config.pretrain:
         raise InputError("The model is untrained, and train.epochs=0 would leave it so")
-    (timing,) = timer.in_turn([(file, subject.timed(target.batch_size))], _TIMING_SECONDS)
-    macs, size = count_macs(subject.model, subject.timed(2)), len(tflite_of(file, target) or file)
-    metrics = Metrics(score, timing.ms, macs, count_params(subject.model), size)
+    (timing,) = timer.in_turn([(file, original.timed(target.batch_size))], _TIMING_SECONDS)
+    macs, size = count_macs(original.model, original.timed(2)), runtime.size_bytes(file)
+    metrics = Metrics(score, timing.ms, macs, count_params(original.model), size)
     goal = Goal(config.goal, metrics, inputs.reward, task.higher_is_better, task.out_of_100)
     try:
         goal.judge(metrics)
     except AutomcError as error:
         raise InputError(str(error)) from error
-    baseline = Baseline(file, form, score, outputs, pretrained, seconds_per_example)
-    error_of_score = task.standard_error(outputs, subject.validation.targets)
+    baseline = Baseline(file, spec, metrics, outputs, pretrained, timer.hardware(), seconds_per_example, export_seconds)
+    error_of_score = task.standard_error(outputs, original.validation.targets)
     warnings = _warnings(inputs, pretrained, goal, error_of_score)
-    return BaselineResult(baseline, graph, goal, error_of_score, timer.hardware(), warnings)
+    return BaselineResult(baseline, goal, error_of_score, warnings), graph
 
 
 def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
@@ -65,7 +68,7 @@ def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
         return True
     if config.pretrain and not inputs.trained_here:
         return False
-    near_chance = inputs.task.near_chance(outputs, inputs.subject.validation.targets)
+    near_chance = inputs.task.near_chance(outputs, inputs.original.validation.targets)
     if config.space is None and not inputs.trained_here and not (model and has_weights(model)):
         # Random weights can beat chance by luck, so only a model that was passed in is taken at its score.
         return not near_chance and not inputs.source
@@ -82,16 +85,16 @@ def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
 
 def _export(inputs: Inputs) -> tuple[ModelProto, ExportSpec]:
     """With a free batch axis, if the file then still computes what the model does."""
-    subject, target = inputs.subject, inputs.config.target
+    original, target = inputs.original, inputs.config.target
     # Unlike a sample's, these texts differ in length.
-    check = subject.train.batch(torch.arange(target.batch_size + 2) % len(subject.train))[0]
+    check = original.train.batch(torch.arange(target.batch_size + 2) % len(original.train))[0]
     with torch.no_grad():
-        wanted = predict(subject.model, check)
-    for free_batch in (False,) if is_detector(subject.model) else (True, False):
+        wanted = predict(original.model, check)
+    for free_batch in (False,) if is_detector(original.model) else (True, False):
         try:
             form = ExportSpec(free_batch, inputs.data.free_axes, target.opset)
-            graph = export_float(subject.model, subject.timed(target.batch_size), form)
-            if not inputs.task.are_alike(Session(serialise(graph)).predict(check), wanted):
+            graph = export_float(original.model, original.timed(target.batch_size), form)
+            if not inputs.task.are_alike(Session(ModelFile(serialise(graph))).predict(check), wanted):
                 raise ValueError("the file's outputs differ from the model's")
             return graph, form
         except Exception as error:  # The exporter and the runtime have many kinds of their own.
@@ -106,7 +109,7 @@ def _warnings(inputs: Inputs, pretrained: bool, goal: Goal, error: float) -> tup
             "The validation set is a share of the training data, which the pretrained model has probably seen. "
             "Its scores are then too high; set data.validation."
         )
-    examples, allowed = len(inputs.subject.validation), inputs.config.goal.max_drop
+    examples, allowed = len(inputs.original.validation), inputs.config.goal.max_drop
     if goal.minimized and not goal.out_of_100 and "max_drop" not in inputs.config.goal.model_fields_set:
         warnings.append(f"goal.max_drop is 1, in the units of {inputs.task.metric}. Set it, if that is too much.")
     if pretrained and allowed is not None and error > allowed:

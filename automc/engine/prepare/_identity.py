@@ -13,7 +13,7 @@ from automc.reward import Reward
 
 _MAY_CHANGE = {"workers", "backend", "device", "accumulate", "recompute", "resource"}
 # A folder from before these keys existed lacks them, and must match a config that leaves them alone.
-_ONLY_IF_CHANGED = {"shapes", "opset", "command", "stop"}
+_ONLY_IF_CHANGED = {"shapes", "opset", "command", "stop", "resolution"}
 _TASK_METHODS = ("loss", "score", "divergence", "train", "evaluate", "unpack")
 
 

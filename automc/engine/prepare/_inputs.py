@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from automc.config import Config, DataConfig, load_code
-from automc.core import Choice, InputError, UserObjects, first_line
+from automc.core import Choice, InputError, ModelFile, UserObjects, first_line
 from automc.data import Data, Split, load_data
 from automc.engine.prepare._identity import identity_of
 from automc.engine.prepare._shapes import with_timed_shapes
@@ -40,14 +40,15 @@ from automc.tasks import Task
 class Inputs:
     config: Config
     task: Task
-    subject: ModelAndData
+    original: ModelAndData
     source: Callable[..., nn.Module] | None
     data: Data
     reward: Reward | None
     identity: dict[str, str]
     """What a resumed search must share with the one before, by config key."""
     warnings: tuple[str, ...]
-    tokenizer: bytes
+    files: dict[str, ModelFile]
+    """What a deployer needs beside the model, by name."""
     trained_here: bool = False
     """Whether `pretrain` has been done."""
 
@@ -80,13 +81,12 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
         custom=custom,
     )
     data = _load_data(config, load)
-    subject = _in_a_layout_that_works(ModelAndData(model, data.train, data.validation), data.warnings)
-    subject, data = with_targets(config, task, with_timed_shapes(config, subject, data), data)
+    original = _in_a_layout_that_works(ModelAndData(model, data.train, data.validation), data.warnings)
+    original, data = with_targets(config, task, with_timed_shapes(config, original, data), data)
+    files = {"tokenizer.json": ModelFile(tokenizer.file())} if tokenizer else {}
     source = load_source(reference) if reference else None
     identity = identity_of(config, reference, model, data, reward, custom)
-    return Inputs(
-        config, task, subject, source, data, reward, identity, data.warnings, tokenizer.file() if tokenizer else b""
-    )
+    return Inputs(config, task, original, source, data, reward, identity, data.warnings, files)
 
 
 def _load_model(config: Config, given: nn.Module | None) -> nn.Module:
@@ -127,11 +127,11 @@ def _load_data(config: Config, load: Callable[[DataConfig], Data]) -> Data:
     return replace(data, **{name: split and split.resized(config.data.image.size) for name, split in splits.items()})
 
 
-def _in_a_layout_that_works(subject: ModelAndData, hints: tuple[str, ...]) -> ModelAndData:
+def _in_a_layout_that_works(original: ModelAndData, hints: tuple[str, ...]) -> ModelAndData:
     def plain(split: Split) -> Split:
         return replace(split, channels_last=False)
 
-    for candidate in (subject, replace(subject, train=plain(subject.train), validation=plain(subject.validation))):
+    for candidate in (original, replace(original, train=plain(original.train), validation=plain(original.validation))):
         inputs = candidate.inputs(2)
         try:
             with torch.no_grad():

@@ -12,17 +12,17 @@ _MOST_OF_THE_TIME = 0.5
 
 
 def pretrain(inputs: Inputs, saved: bytes | None, seconds_left: float) -> Inputs:
-    """Changes the subject's model in place. `saved` are the weights that an earlier invocation trained."""
-    config, subject, model = inputs.config, inputs.subject, inputs.subject.model
+    """Changes the original model in place. `saved` are the weights that an earlier invocation trained."""
+    config, original, model = inputs.config, inputs.original, inputs.original.model
     assert config.pretrain
     if saved:
         load_weights(model, saved)
         return replace(inputs, trained_here=True)
     epochs, device = config.pretrain.epochs, device_of(config)
-    recipe = recipe_of(config, optimizer_of(config, model, count_macs(model, subject.inputs(2))))
-    half = choose_half(model, subject.inputs(max(recipe.batch_size // recipe.accumulate, 2)), device)
-    limits = TrainLimits(_MOST_OF_THE_TIME * seconds_left, epochs * len(subject.train))
-    *_, report = train(model, subject.train, inputs.task, None, replace(recipe, half=half, device=device), limits)
-    done = report.examples / len(subject.train)
+    recipe = recipe_of(config, optimizer_of(config, model, count_macs(model, original.inputs(2))))
+    half = choose_half(model, original.inputs(max(recipe.batch_size // recipe.accumulate, 2)), device)
+    limits = TrainLimits(_MOST_OF_THE_TIME * seconds_left, epochs * len(original.train))
+    *_, report = train(model, original.train, inputs.task, None, replace(recipe, half=half, device=device), limits)
+    done = report.examples / len(original.train)
     warning = f"pretrain stopped after {done:.1f} of its {epochs:g} epochs, having used half of search.time."
     return replace(inputs, trained_here=True, warnings=inputs.warnings + (warning,) * (done < epochs))

@@ -13,10 +13,10 @@ from automc.models import input_names
 from automc.tasks import Task
 
 
-def with_timed_shapes(config: Config, subject: ModelAndData, data: Data) -> ModelAndData:
-    written, batch = config.target.shapes, subject.inputs(1)
+def with_timed_shapes(config: Config, original: ModelAndData, data: Data) -> ModelAndData:
+    written, batch = config.target.shapes, original.inputs(1)
     if not written:
-        return subject
+        return original
     names, tensors = input_names(batch), tree_leaves(batch)
     shapes = written if isinstance(written, dict) else dict.fromkeys(names, written)
     for name, shape in shapes.items():
@@ -30,12 +30,12 @@ def with_timed_shapes(config: Config, subject: ModelAndData, data: Data) -> Mode
                 "varies in the data can be set. For images, set data.image.size"
             )
     if not config.data.text:
-        return replace(subject, timed_shapes={names.index(name): shape[1:] for name, shape in shapes.items()})
+        return replace(original, timed_shapes={names.index(name): shape[1:] for name, shape in shapes.items()})
     lengths, longest = {shape[1] for shape in shapes.values()}, data.preprocessing["max_length"]
     if len(lengths) > 1 or max(lengths) > longest:
         raise InputError(f"target.shapes: a text's inputs have one length, of at most data.max_length ({longest})")
     length: dict[str, Any] = {"length": max(lengths)}
-    return replace(subject, train=replace(subject.train, **length))
+    return replace(original, train=replace(original.train, **length))
 
 
 def describe_timing(config: Config, batch: Any, task: Task) -> str:

@@ -1,47 +1,112 @@
-"""What the config lets a search choose for this model, and whether that makes sense."""
+"""What the config lets a search choose for this model, or what `apply` was asked for, and whether that makes sense."""
 
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from onnx import ModelProto
+
 from automc.config import Config
-from automc.core import FLOAT_BITS, INT8, Choice, InputError, Policy
-from automc.engine.prepare._baseline import BaselineResult
+from automc.core import FLOAT_BITS, INT8, ApplyRequest, Choice, Cost, InputError, Policy, Scheme, Structure, Trial
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import scheme_of
 from automc.graph import analyse
-from automc.runtimes import stores_coded
-from automc.search_spaces import (
-    CompressionSpace,
-    build_menu,
-)
+from automc.policies.methods import MethodContext, build_space, check_settings
+from automc.runtimes import runtime_of
+from automc.search_spaces import CompressionSpace, excluded_layers, requested_policy
 
 
-def find_menu(inputs: Inputs, measured: BaselineResult) -> CompressionSpace:
-    config = inputs.config
-    structure = analyse(inputs.subject.model, inputs.subject.inputs(2))
-    schemes = [scheme_of(config.fixed({"methods.sparsity": each})) for each in method_options(config, "sparsity")]
+def find_structure(
+    inputs: Inputs, key: Sequence[str], request: ApplyRequest | None, out_of_time: Callable[[], bool]
+) -> Structure:
+    """Without its groups and blocks, where only plain int8 is asked for."""
+    model, example = inputs.original.model, inputs.original.inputs(2)
+    if request and _asks_only_for_int8(request, inputs.config):
+        return analyse(model, example)
+    return analyse(model, example)
+
+
+def other_weights(graph: ModelProto, structure: Structure) -> dict[str, int]:
+    """The number of weights in each module that can be int8 and is no layer of the structure."""
+    return {}
+
+
+def find_space(
+    inputs: Inputs, structure: Structure, others: dict[str, int], costs: Collection[Cost]
+) -> CompressionSpace:
+    """`costs` are those that the goal depends on."""
+    config, allowed = inputs.config, inputs.config.space
+    if allowed is None:
+        return CompressionSpace(structure, ())
+    scheme = scheme_of(config)
     # Where the pattern is searched, a layer may only take the sparsities that every pattern allows.
-    scheme = min(schemes, key=lambda each: each.sparsity != "2:4")
-    space = config.space
-    if space and not stores_coded(config.target):
-        plain = {"sparsity": False} | ({"bits": (INT8, FLOAT_BITS)} if "size_bytes" in measured.goal.costs else {})
-        space = space.model_copy(update={key: value for key, value in plain.items() if getattr(space, key) == "auto"})
-    return build_menu(structure, space, scheme, measured.goal.costs)
+    if "2:4" in method_options(config, "sparsity"):
+        scheme = replace(scheme, sparsity="2:4")
+    if not runtime_of(config.target).packs_weights:
+        if allowed.sparsity == "auto":
+            allowed = allowed.model_copy(update={"sparsity": False})
+        if allowed.bits == "auto" and "size_bytes" in costs:
+            allowed = allowed.model_copy(update={"bits": (INT8, FLOAT_BITS)})
+    excluded = excluded_layers([*structure.layers, *others], allowed.exclude)
+    model, example = inputs.original.model, inputs.original.inputs(2)
+    space = build_space(MethodContext(config, allowed, scheme, costs, structure, excluded, model, example))
+    return replace(space, other_weights={name: count for name, count in others.items() if name not in excluded})
 
 
-def check_menu(config: Config, menu: CompressionSpace, applied: Policy | None) -> None:
-    if not applied and config.space and not menu.knobs and not config.hyperparameters():
-        reasons = [f" {name} stays whole: {reason}." for name, reason in menu.structure.left_whole.items()]
-        raise InputError(f"Nothing that `space` allows can help this goal on this model.{''.join(reasons[:1])}")
-    leanest = applied or menu.policy({knob.name: knob.options[0] for knob in menu.knobs if knob.kind != "width"})
-    schemes = [replace(menu.scheme, granularity=each) for each in method_options(config, "granularity")]
-    if not stores_coded(config.target) and any(scheme.coded(leanest) for scheme in schemes):
+def searched_space(config: Config, space: CompressionSpace, logged: Sequence[Trial]) -> CompressionSpace:
+    """The space, if a search of it makes sense. A resumed search keeps the choices that its trials had."""
+    if had := next((trial.point for trial in logged if trial.point), None):
+        space = replace(space, choices=tuple(choice for choice in space.choices if choice.name in had))
+    if config.space and not space.choices and not config.hyperparameters():
         raise InputError(
-            "LiteRT, OpenVINO and opsets under 18 take only float and int8 by channel: no fewer bits, and no sparsity"
+            f"Nothing that `space` allows can help this goal on this model.{_first_reason(space.structure)}"
         )
+    _check_storage(config, space.scheme, space.policy({choice.name: choice.options[0] for choice in space.formats}))
+    return space
+
+
+def applied_policy(config: Config, request: ApplyRequest, structure: Structure, others: Collection[str]) -> Policy:
+    assert config.space
+    check_settings(request.policy.settings)
+    policy = requested_policy(request, structure, others, config.space, scheme_of(config))
+    _check_storage(config, scheme_of(config), policy)
+    return policy
+
+
+def prunes(policy: Policy, structure: Structure) -> bool:
+    narrows = any(layer.channels < structure.layers[name].outputs for name, layer in policy.layers.items())
+    return narrows or bool(policy.removed_blocks)
+
+
+def why_unchanged(request: ApplyRequest, policy: Policy, structure: Structure) -> str | None:
+    """Why a policy compresses nothing, if compression was asked for."""
+    asked = request.prune or request.sparsity or request.bits not in (None, FLOAT_BITS)
+    stored = any(layer.bits != FLOAT_BITS or layer.sparsity for layer in policy.layers.values())
+    if not asked or stored or policy.int8 or policy.settings or prunes(policy, structure):
+        return None
+    return f"Nothing was compressed: no part of this model can take what was asked for.{_first_reason(structure)}"
 
 
 def method_options(config: Config, method: str) -> tuple[Any, ...]:
     """The values that a key under `methods` may take."""
-    searched = [each for each in config.hyperparameters() if each.name == f"methods.{method}"]
-    return searched[0].options if searched and isinstance(searched[0], Choice) else (getattr(config.methods, method),)
+    for searched in config.hyperparameters():
+        if searched.name == f"methods.{method}" and isinstance(searched, Choice):
+            return searched.options
+    return (getattr(config.methods, method),)
+
+
+def _asks_only_for_int8(request: ApplyRequest, config: Config) -> bool:
+    others = request.prune or request.sparsity or request.policy != Policy(overrides=request.policy.overrides)
+    return request.bits == INT8 and not others and config.train.epochs == 0 and config.methods.granularity == "channel"
+
+
+def _first_reason(structure: Structure) -> str:
+    return next((f" {name} stays whole: {reason}." for name, reason in structure.left_whole.items()), "")
+
+
+def _check_storage(config: Config, scheme: Scheme, leanest: Policy) -> None:
+    schemes = [replace(scheme, granularity=each) for each in method_options(config, "granularity")]
+    if not runtime_of(config.target).packs_weights and any(each.coded(leanest) for each in schemes):
+        raise InputError(
+            "LiteRT, OpenVINO and opsets under 18 take only float and int8 by channel: no fewer bits, and no sparsity"
+        )

@@ -13,18 +13,18 @@ from automc.models import predict
 from automc.tasks import Task
 
 
-def with_targets(config: Config, task: Task, subject: ModelAndData, data: Data) -> tuple[ModelAndData, Data]:
-    _check_training(config, task, subject)
-    task.setup(subject.model, subject.inputs(2))
+def with_targets(config: Config, task: Task, original: ModelAndData, data: Data) -> tuple[ModelAndData, Data]:
+    _check_training(config, task, original)
+    task.setup(original.model, original.inputs(2))
     with torch.enable_grad():
-        outputs = predict(subject.model, subject.inputs(2))
+        outputs = predict(original.model, original.inputs(2))
     if not outputs or any(output.shape[:1] != (2,) for output in outputs):
         raise InputError(
             f"Each of the model's outputs needs a row for each example, but for two they are "
             f"{[list(output.shape) for output in outputs]}. Wrap it in a module that puts the batch axis first"
         )
     # The baseline's are kept, beside each trial's own.
-    kept = len(subject.validation) * sum(output[0].nbytes for output in outputs)
+    kept = len(original.validation) * sum(output[0].nbytes for output in outputs)
     require_memory(2 * kept, "That is for the model's outputs on the validation set; use a smaller one.")
     if config.data.unlabelled:
         task.check(outputs, task.answers(outputs).detach(), 0)
@@ -33,27 +33,27 @@ def with_targets(config: Config, task: Task, subject: ModelAndData, data: Data) 
 
         def answered(split: Split) -> Split:
             with torch.no_grad():
-                laid_out = replace(split, channels_last=subject.train.channels_last)
-                found = laid_out.answered_by(partial(predict, subject.model))
+                laid_out = replace(split, channels_last=original.train.channels_last)
+                found = laid_out.answered_by(partial(predict, original.model))
             return replace(split, labels=task.answers(found).numpy())
 
-        subject = replace(subject, validation=answered(subject.validation))
-        data = replace(data, validation=subject.validation, test=data.test and answered(data.test))
+        original = replace(original, validation=answered(original.validation))
+        data = replace(data, validation=original.validation, test=data.test and answered(data.test))
     for split in (data.train, data.validation, data.test):
         if split and split.labelled:
             task.check(outputs, split.targets, len(data.classes))
     task.adapt(outputs, data.validation.targets)
-    return subject, data
+    return original, data
 
 
-def why_only_imitation(task: Task, subject: ModelAndData) -> str | None:
-    if not subject.train.labelled:
+def why_only_imitation(task: Task, original: ModelAndData) -> str | None:
+    if not original.train.labelled:
         return "The training data has no labels"
     return None if task.learns_from_labels else "The task has no loss"
 
 
-def _check_training(config: Config, task: Task, subject: ModelAndData) -> None:
-    if (reason := why_only_imitation(task, subject)) and config.pretrain:
+def _check_training(config: Config, task: Task, original: ModelAndData) -> None:
+    if (reason := why_only_imitation(task, original)) and config.pretrain:
         raise InputError(f"{reason}, so `pretrain` has nothing to learn from")
     if reason and config.train.epochs != 0 and not config.always_distils:
         raise InputError(f"{reason}, so methods.distill must be true")

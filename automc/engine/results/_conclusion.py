@@ -5,63 +5,78 @@ from typing import Any
 
 from automc.config import Config, dump_config
 from automc.controllers import importances
-from automc.core import AutomcError
-from automc.engine._hyperparameters import searched_hyperparameters
-from automc.engine.planning._history import BASELINE
-from automc.engine.planning._time_budget import TimeBudget
-from automc.engine.results._recorder import RunRecorder
+from automc.core import AutomcError, Choice, Origin, Range, Summary, Trial
+from automc.engine.planning import BASELINE, TimeBudget
 from automc.reward import explain_miss
 from automc.store import RunFolder
 from automc.tracking import write_report
 
-_SECONDS_FOR_A_TRIAL = 45
+# The least time that holds a trial at all leaves none to search or to train in.
+_TIME_TO_BE_USEFUL = 3
 
 
-def conclusion(schedule: TimeBudget) -> dict[str, Any]:
-    """The fields of the summary that are known only at the end."""
-    ledger, standings = schedule.ledger, schedule.ledger.standings
-    scored = [trial for trial in standings.attempts if trial.metrics]
-    if not scored and (failed := [trial for trial in standings.attempts if trial.error]):
+def enough_time(budget: TimeBudget) -> str:
+    """The setting with which a search that had no time for its trials would have."""
+    least = budget.clock.budget + budget.seconds_lacking()
+    return f"search.time={ceil(_TIME_TO_BE_USEFUL * least / 60)}m"
+
+
+def conclusion(
+    budget: TimeBudget, hyperparameters: tuple[Choice | Range, ...], unchanged: str | None
+) -> dict[str, Any]:
+    """The fields of the summary that are known only at the end. `unchanged` is why `apply` compressed nothing."""
+    history, best = budget.history, budget.history.best
+    scored = [trial for trial in history.attempts if trial.metrics]
+    if not scored and (failed := [trial for trial in history.attempts if trial.error]):
         raise AutomcError(f"Every trial failed. The last said: {failed[-1].error}")
-    if not scored or ledger.best is None:
-        needed = ceil((2 * ledger.clock.spent() + _SECONDS_FOR_A_TRIAL) / 60)
-        return {"status": "unmet", "reason": f"No trial fitted in the time. It needs about search.time={needed}m."}
+    if not scored or best is None:
+        return {"status": "unmet", "reason": f"No trial fitted in the time. It needs about {enough_time(budget)}."}
 
-    metrics = standings.metrics(ledger.best)
-    met = standings.goal.judge(metrics).met
-    dimensions = searched_hyperparameters(schedule.survey.workload)
+    reason = unchanged
+    if not history.goal.judge(history.metrics(best)).met:
+        reason = explain_miss(history.goal, history.metrics(best))
+    elif best.number == BASELINE and budget.compresses and history.goal.minimized:
+        reason = (
+            "Nothing was compressed: no trial both met the goal and beat the original. "
+            "Raise search.time, or relax the goal."
+        )
     tuned = [(trial.point, trial.reward or 0.0) for trial in scored if trial.fidelity == "short"]
     return {
-        "status": "met" if met else "unmet",
-        "reason": None if met else explain_miss(standings.goal, metrics),
-        "importances": importances(dimensions, tuned) if dimensions else {},
+        "status": "unmet" if reason else "met",
+        "reason": reason,
+        "importances": importances(hyperparameters, tuned) if hyperparameters else {},
     }
 
 
-def doubts(schedule: TimeBudget) -> list[str]:
+def closing_warnings(budget: TimeBudget) -> list[str]:
     """What went wrong without stopping the search."""
-    best, epochs = schedule.ledger.best, schedule.config.train.epochs
-    tuned = [trial for trial in schedule.ledger.standings.attempts if trial.fidelity != "repaired"]
-    found = []
-    if failed := [
-        trial for trial in tuned if trial.error and (trial.fidelity == "long" or not any(t.metrics for t in tuned))
-    ]:
-        found.append(f"Fine-tuning failed, in trial {failed[-1].number}: {failed[-1].error}")
-    if best and best.number == BASELINE and any(trial.metrics for trial in schedule.ledger.standings.attempts):
-        found.append("No trial did better for the goal than the baseline. Raise search.time, or relax the goal.")
-    if best and (best.fidelity == "short" or best.origin == "applied") and epochs != "auto":
-        done = best.examples / len(schedule.survey.workload.subject.train)
+    history, best, epochs = budget.history, budget.history.best, budget.config.train.epochs
+    searched = [trial for trial in history.attempts if trial.origin != Origin.INT8]
+    tuned = [trial for trial in searched if trial.fidelity != "repaired"]
+    failed = [trial for trial in tuned if trial.error and (trial.fidelity == "long" or not _any_scored(tuned))]
+    warnings = []
+    if history.int8 and searched and searched[-1].error and not _any_scored(searched):
+        warnings.append(f"Every trial but plain int8 failed. The last said: {searched[-1].error}")
+    elif failed:
+        warnings.append(f"Fine-tuning failed, in trial {failed[-1].number}: {failed[-1].error}")
+    if best and best.number == BASELINE and _any_scored(history.attempts):
+        warnings.append("No trial did better for the goal than the baseline. Raise search.time, or relax the goal.")
+    if best and (best.fidelity == "short" or best.origin == Origin.APPLIED) and epochs != "auto":
+        done = best.examples / budget.size.train_examples
         if done < 0.99 * epochs:
-            found.append(f"Time ran out for the best trial after {done:.1f} of its {epochs:g} epochs.")
-    return found
+            warnings.append(f"Time ran out for the best trial after {done:.1f} of its {epochs:g} epochs.")
+    return warnings
 
 
-def write_documents(config: Config, ledger: RunRecorder, folder: RunFolder) -> None:
-    policy = ledger.best.policy if ledger.best else None
-    write_report(folder, ledger.summary)
-    if policy and config.space is None:
+def write_documents(config: Config, summary: Summary, best: Trial | None, folder: RunFolder) -> None:
+    write_report(folder, summary)
+    if best and config.space is None:
         name = f"{config.name}-best"
-        winner = config.fixed(policy.overrides).model_copy(
-            update={"name": name, "output": config.output.with_name(name)}
+        renamed = {"name": name, "output": config.output.with_name(name)}
+        folder.write_text(
+            "best-config.yaml", dump_config(config.fixed(best.policy.overrides).model_copy(update=renamed))
         )
-        folder.write_text("best-config.yaml", dump_config(winner))
+
+
+def _any_scored(trials: list[Trial]) -> bool:
+    return any(trial.metrics for trial in trials)

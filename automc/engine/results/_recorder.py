@@ -1,169 +1,128 @@
-"""Records each trial in the log, and keeps all that derives from the log current."""
+from dataclasses import replace
+from time import time
 
-import re
-from collections import Counter
-from dataclasses import asdict, replace
-from typing import Any
-
-from automc.core import Artifact, AutomcError, Checkpoint, Entry, Summary, Trial, TrialCounts
-from automc.engine._clock import Clock
-from automc.engine.planning._history import BASELINE, TrialHistory
-from automc.reward import describe
+from automc.core import Artifact, Checkpoint, ModelFile, Trial
+from automc.engine.planning import BASELINE, Clock, TrialHistory, TrialRequest
+from automc.engine.results._summary import SummaryWriter, folder_name
+from automc.engine.trial._runner import Assignment
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, Progress
 
-_FAILURES_TO_GIVE_UP = 5
-
-
-def _folder_name(number: int) -> str:
-    return f"trial-{number}"
-
 
 class RunRecorder:
+    """Writes each trial into the history, the run folder and MLflow, and keeps the models that the history keeps."""
+
     def __init__(
         self,
         folder: RunFolder,
-        standings: TrialHistory,
+        history: TrialHistory,
         clock: Clock,
+        summary: SummaryWriter,
         mlflow: MlflowLog,
         progress: Progress,
-        summary: Summary,
     ) -> None:
-        self.standings, self.clock, self.summary = standings, clock, summary
-        self.best: Trial | None = None
-        self.front: list[Trial] = []
-        self.test_scores: dict[int, float] = {}
-        self._folder, self._mlflow, self._progress = folder, mlflow, progress
-        standings.add(*folder.trials())
-        self.checkpoint = folder.checkpoint()
-        """That of a long fine-tune which has not ended in a model."""
-        logged = self.checkpoint and standings.trials.get(self.checkpoint.trial.number)
-        if logged and logged.metrics:
-            self.checkpoint = None
+        """Replays the folder's trial log into `history`."""
+        self._folder, self._history, self._clock = folder, history, clock
+        self._summary, self._mlflow, self._progress = summary, mlflow, progress
+        self._best: int | None = None
+        self._latest: tuple[int, Artifact] | None = None
+        """The last long fine-tune's model, which the next may start from though it is not on the front."""
+        logged, on_disk = folder.trials(), folder.kept()
+        history.add(logged, with_models=[trial.number for trial in logged if folder_name(trial.number) in on_disk])
+        checkpoint = folder.checkpoint()
+        ended = history.trials.get(checkpoint.trial.number) if checkpoint else None
+        if ended and ended.metrics:
             folder.drop_checkpoint()
-        self._last_number = max(
-            [BASELINE, *standings.trials, *([self.checkpoint.trial.number] if self.checkpoint else [])]
-        )
-        self._failures_from_the_start = 0
-        self._choose()
-        self._folder.write_table(self.attempts())
-
-    def new_number(self) -> int:
-        self._last_number += 1
-        return self._last_number
-
-    def artifact(self, trial: Trial) -> Artifact:
-        return self._folder.artifact(_folder_name(trial.number))
-
-    def file(self, trial: Trial) -> bytes:
-        return (self._folder.baseline() if trial.number == BASELINE else self.artifact(trial).onnx).read()
-
-    def warn(self, *warnings: str) -> None:
-        for warning in warnings:
-            self._progress.warn(warning)
-        self.publish(warnings=self.summary.warnings + warnings)
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        self._folder.save_checkpoint(checkpoint)
-        self.checkpoint = checkpoint
-        self.publish()
-
-    def offer_checkpoint_again(self) -> None:
-        self.checkpoint = self._folder.checkpoint()
-
-    def record(self, trial: Trial, artifact: Artifact | None = None) -> Trial:
-        """Returns the trial as it was logged."""
-        # Files come before the record that promises them.
-        if artifact:
-            self._folder.keep(_folder_name(trial.number), artifact)
-            if trial.number == BASELINE:
-                self._folder.save_baseline(artifact)
-        (trial,) = self.amend(trial)
-        if artifact and trial.fidelity == "long":
-            self.checkpoint = None
-            self._folder.drop_checkpoint()
-        if trial.number != BASELINE:
-            self._progress.trial(self._comparable(trial), self.summary)
-        if trial.status == "failed" and not any(other.metrics for other in self.standings.attempts):
-            self._failures_from_the_start += 1
-            if self._failures_from_the_start == _FAILURES_TO_GIVE_UP:
-                raise AutomcError(f"The first {_FAILURES_TO_GIVE_UP} trials all failed. The last said: {trial.error}")
-        return trial
-
-    def amend(self, *trials: Trial) -> list[Trial]:
-        """Logs a new trial, or some again, with their verdicts. The baseline comes first, if it is among them."""
-        is_new = trials[0].number not in (BASELINE, *self.standings.trials)
-        if trials[0].number == BASELINE:
-            self.standings.add(trials[0])
-        judged = [self._judged(trial) for trial in trials]
-        self.standings.add(*judged)
-        for trial in judged:
-            self._folder.append(trial)
-            if trial.number != BASELINE:
-                self._mlflow.record(self._comparable(trial))
-        self._choose()
-        if not (is_new and self._folder.append_row(self._comparable(judged[0]))):
-            self._folder.write_table(self.attempts())
-        self.publish()
-        return judged
-
-    def publish(self, **changes: Any) -> Summary:
-        attempts = self.standings.attempts
-        baseline = self.standings.trials.get(BASELINE)
-        self.summary = replace(
-            self.summary,
-            goal=describe(self.standings.goal),
-            seconds=self.clock.spent(),
-            phases=self.clock.phases(),
-            baseline=replace(self._entry(baseline), path="baseline") if baseline else None,
-            best=replace(self._entry(self.best), path="best") if self.best else None,
-            front=tuple(map(self._entry, self.front)),
-            trials=TrialCounts(**Counter(str(trial.status) for trial in attempts)),
-            mlflow=self._mlflow.run,
-            **changes,
-        )
-        self._folder.write_summary(self.summary)
-        return self.summary
+        else:
+            history.offer_checkpoint(checkpoint)
+        self._store_the_front()
+        folder.write_table(self.attempts())
 
     def attempts(self) -> list[Trial]:
         """As they are shown."""
-        return [self._comparable(trial) for trial in self.standings.attempts]
+        return [self._shown(trial) for trial in self._history.attempts]
 
-    def _comparable(self, trial: Trial) -> Trial:
-        if trial.metrics is None or self.standings.is_foreign(trial):
-            return trial
-        baseline_ms = self.standings.goal.baseline.latency_ms
-        return replace(trial, metrics=self.standings.metrics(trial), baseline_latency_ms=baseline_ms)
+    def artifact(self, number: int) -> Artifact:
+        if self._latest and self._latest[0] == number:
+            return self._latest[1]
+        return self._folder.artifact(folder_name(number))
 
-    def _judged(self, trial: Trial) -> Trial:
-        if trial.metrics is None:
-            return trial
-        verdict = self.standings.goal.judge(self.standings.metrics(trial))
-        return replace(trial, reward=verdict.reward, met=verdict.met)
+    def file(self, number: int) -> ModelFile:
+        return self._folder.baseline() if number == BASELINE else self.artifact(number).onnx
 
-    def _choose(self) -> None:
-        kept = self._folder.kept()
-        numbers = self.standings.trials.keys() & {int(name[6:]) for name in kept if re.fullmatch(r"trial-[0-9]+", name)}
-        if numbers:
-            best, self.front = self.standings.front(numbers)
-            if self.best is None or best.number != self.best.number:
-                self._folder.set_best(_folder_name(best.number))
-            self.best = best
-        # The untouched model stays until the end, in case the final timing leaves nothing better.
-        for name in kept - {_folder_name(trial.number) for trial in self.front} - {_folder_name(BASELINE)}:
-            self._folder.drop(name)
+    def assign(self, request: TrialRequest) -> Assignment:
+        """The request, with the model that it starts from."""
+        start = None
+        if checkpoint := request.checkpoint:
+            start = Artifact(ModelFile(b""), ModelFile(checkpoint.weights), request.policy, checkpoint.manifest)
+            request = replace(request, checkpoint=replace(checkpoint, weights=b""))
+        elif request.parent is not None:
+            start = self.artifact(request.parent)
+        return Assignment(request, start, self._clock.spent(), time() + request.cutoff)
 
-    def _entry(self, trial: Trial) -> Entry:
-        return Entry(
-            **asdict(self.standings.metrics(trial)),
-            test_score=self.test_scores.get(trial.number),
-            trial=trial.number,
-            speedup=trial.speedup or 1.0,
-            path=f"front/{_folder_name(trial.number)}",
-            speedup_range=trial.speedup_range,
-        )
+    def record(self, trial: Trial, artifact: Artifact | None = None) -> Trial:
+        """Logs a finished trial, and returns it with its verdict."""
+        if trial.traceback:
+            with self._folder.log_path.open("a") as log:
+                log.write(f"Trial {trial.number} failed.\n{trial.traceback}\n")
+        if trial.number == BASELINE and not artifact:
+            return trial  # It will be trained again on resume.
+        # Files come before the record that promises them.
+        if artifact:
+            self._folder.keep(folder_name(trial.number), artifact)
+        if artifact and trial.number == BASELINE:
+            self._folder.save_baseline(self._folder.artifact(folder_name(BASELINE)))
+        (trial,) = self._history.add([trial], with_models=[trial.number] if artifact else [])
+        self._log(trial)
+        if trial.number != BASELINE and not self._folder.append_row(self._shown(trial)):
+            self._folder.write_table(self.attempts())
+        if artifact and trial.fidelity == "long":
+            self._latest = trial.number, artifact
+            self._history.offer_checkpoint(None)
+            self._folder.drop_checkpoint()
+        self._store_the_front()
+        self._summary.publish()
+        if trial.number != BASELINE:
+            self._progress.trial(self._shown(trial), self._summary.current)
+        return trial
+
+    def amend(self, trials: list[Trial]) -> None:
+        """Logs some trials again, with new measurements."""
+        for trial in self._history.add(trials):
+            self._log(trial)
+        self._folder.write_table(self.attempts())
+        self._store_the_front()
+        self._summary.publish()
+
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._folder.save_checkpoint(checkpoint)
+        self._history.offer_checkpoint(checkpoint)
+        self._summary.publish()
+
+    def offer_checkpoint_again(self) -> None:
+        self._history.offer_checkpoint(self._folder.checkpoint())
 
     def close(self) -> None:
-        """Leaves on disk only the front, and any checkpoint that a larger budget could go on from."""
-        if all(trial.number != BASELINE for trial in self.front):
-            self._folder.drop(_folder_name(BASELINE))
+        """Leaves on disk only the front, plain int8, and any checkpoint that a larger budget could go on from."""
+        if all(trial.number != BASELINE for trial in self._history.front):
+            self._folder.drop(folder_name(BASELINE))
+
+    def _log(self, trial: Trial) -> None:
+        self._folder.append(trial)
+        if trial.number != BASELINE:
+            self._mlflow.record(self._shown(trial))
+
+    def _shown(self, trial: Trial) -> Trial:
+        """With a latency that compares with the baseline's."""
+        if trial.metrics is None or self._history.is_foreign(trial):
+            return trial
+        baseline_ms = self._history.goal.baseline.latency_ms
+        return replace(trial, metrics=self._history.metrics(trial), baseline_latency_ms=baseline_ms)
+
+    def _store_the_front(self) -> None:
+        best = self._history.best
+        if best and best.number != self._best:
+            self._folder.set_best(folder_name(best.number))
+            self._best = best.number
+        for name in self._folder.kept() - {folder_name(number) for number in self._history.kept}:
+            self._folder.drop(name)

@@ -1,172 +1,213 @@
-"""One trial: prune and repair, fine-tune, quantize and export, score and time."""
+"""One trial: compress and refit, fine-tune, export, time and score."""
 
 import json
+import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from time import monotonic, time
 
 from torch import Tensor, nn
 
-from automc.core import Artifact, AutomcError, Checkpoint, Metrics, Policy, PruningPlan, Scheme, Trial
+from automc.core import Artifact, AutomcError, Checkpoint, Metrics, ModelFile, Policy, PruningPlan, Scheme, Trial
 from automc.data import spread_rows, take
-from automc.engine.planning._requests import Placement, TrialReport, TrialRequest
+from automc.engine.planning import Placement, TrialRequest, shaping
 from automc.engine.trial._fine_tune import FineTuner
-from automc.engine.trial._workload import ModelAndData, Workload, scheme_of, shaping
+from automc.engine.trial._workload import ModelAndData, Workload, scheme_of
 from automc.graph import analyse, apply_plan, count_macs, count_params
 from automc.models import save_weights
-from automc.policies import Exporter, Pruner, Ranking, convert, restore
-from automc.runtimes import LatencyTimer, Runner, open_file
+from automc.policies import Exporter, Pruner, Ranking, convert
+from automc.policies.methods import replay, with_settings
+from automc.runtimes import LatencyTimer, Runner, runtime_of
 
-_CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
-# A large model is repaired on few examples while many policies are tried, and on more once one is chosen.
-_SMALL_SAMPLE, _LONG_SAMPLE = 100, 160
+CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
+# A large model is refitted on few examples while many policies are tried, and on more once one is chosen.
+_SMALL_SAMPLE, _LONG_SAMPLE = 100, 160
+_LONGEST_ERROR, _LONGEST_TRACEBACK = 2000, 8000
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A request on its way to a worker."""
+
+    request: TrialRequest
+    start: Artifact | None
+    """The parent's model, or the checkpoint's."""
+    started: float
+    """The seconds of the search's time that had been spent."""
+    cutoff: float
+    """The request's, by `time.time`."""
+
+
+@dataclass(frozen=True)
+class TrialReport:
+    """A trial's result at a moment where it could stop: half trained, estimated, or fully scored."""
+
+    trial: Trial
+    artifact: Artifact | None = None
+    final: bool = False
+    can_stop: bool = True
+    checkpoint: Checkpoint | None = None
 
 
 class TrialRunner:
-    """Lives as long as its worker, so that what trials have in common is computed once."""
+    """Runs trials. It lives as long as its worker, so that what they have in common is computed once."""
 
     def __init__(
-        self,
-        workload: Workload,
-        placement: Placement,
-        timer: LatencyTimer,
-        fetch: Callable[[], Workload] | None = None,
+        self, workload: Workload, placement: Placement, timer: LatencyTimer, fetch: Callable[[], Workload] | None = None
     ) -> None:
-        self._workload, self._threads, self._stopwatch = workload, placement.threads, timer
-        self._config = workload.config
+        """`fetch` gives the workload on another node."""
+        self._workload, self._config, self._timer = workload, workload.config, timer
+        self._runtime, self._threads = runtime_of(workload.config.target), placement.threads
         self._tuner = FineTuner(workload, placement, fetch)
         self._last_pruner: tuple[str, Pruner, dict[str, Ranking]] | None = None
 
-    def attempt(self, order: TrialRequest) -> Iterator[TrialReport]:
-        """Yields wherever the trial could stop. A failure is an outcome too: raising would cost Tune its actor."""
-        started = monotonic()
+    def run(self, assignment: Assignment) -> Iterator[TrialReport]:
+        """Reports wherever the trial could stop. A failure is a report too: raising would cost Tune its actor."""
+        started, trial = monotonic(), assignment.request.unfinished(assignment.started)
         try:
-            for outcome in self._run(order):
-                yield replace(outcome, trial=replace(outcome.trial, seconds=monotonic() - started))
+            for report in self._steps(assignment, replace(trial, hardware=self._workload.baseline.hardware)):
+                yield replace(report, trial=replace(report.trial, seconds=monotonic() - started))
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"[:2000]
-            yield TrialReport(
-                replace(order.trial, status="failed", error=cause, seconds=monotonic() - started), final=True
+            failed = replace(
+                trial,
+                status="failed",
+                seconds=monotonic() - started,
+                error=f"{type(error).__name__}: {error}"[:_LONGEST_ERROR],
+                traceback=traceback.format_exc()[-_LONGEST_TRACEBACK:],
             )
+            yield TrialReport(failed, final=True)
 
-    def _run(self, order: TrialRequest) -> Iterator[TrialReport]:
-        trial = replace(order.trial, hardware=self._workload.hardware)
-        deadline = monotonic() + min(order.seconds, order.latest - time())
-        subject = self._workload.variant(trial.policy.overrides)
-        model, surgery = self._prune(subject, order)
+    def _steps(self, assignment: Assignment, trial: Trial) -> Iterator[TrialReport]:
+        workload, request = self._workload, assignment.request
+        deadline = monotonic() + min(request.seconds, assignment.cutoff - time())
+        variant = workload.variant(trial.policy.overrides)
+        model, plan = self._compress(variant, assignment)
         if trial.fidelity != "repaired":
-            for outcome in self._fine_tune(model, surgery, replace(order, trial=trial), deadline):
-                trial = outcome.trial
-                if not outcome.final:
-                    yield outcome
-        artifact, plain = self._export(subject, model, surgery, trial)
-        trial = self._time(subject, plain, artifact, trial)
-        runner, size = open_file(artifact.onnx.read(), self._config.target, self._threads), self._workload.estimate_size
-        if trial.fidelity == "repaired" and self._workload.task.can_estimate and len(subject.validation) > 1.5 * size:
-            estimate = self._score(subject, runner, trial, spread_rows(subject.validation, size))
+            for report in self._fine_tune(model, plan, request, trial, deadline):
+                trial = report.trial
+                if not report.final:
+                    yield report
+        artifact, plain_model = self._export(variant, model, plan, trial)
+        trial = self._time(variant, plain_model, artifact, trial)
+
+        runner, size = self._runtime.open(artifact.onnx, self._threads), workload.estimate_size
+        if trial.fidelity == "repaired" and workload.task.can_estimate and len(variant.validation) > 1.5 * size:
+            estimate = scored(trial, workload, runner, spread_rows(variant.validation, size))
             yield TrialReport(estimate)
-            # Repaired trials differ by less than two sets of examples do, so all keep the divergence of the same set.
-            trial = replace(self._score(subject, runner, trial), divergence=estimate.divergence)
+            # Untrained trials differ by less than two sets of examples do, so all keep the divergence of the same set.
+            trial = replace(scored(trial, workload, runner), divergence=estimate.divergence)
         else:
-            trial = self._score(subject, runner, trial)
+            trial = scored(trial, workload, runner)
         yield TrialReport(trial, artifact, final=True)
 
-    def _fine_tune(
-        self, model: nn.Module, surgery: PruningPlan, order: TrialRequest, deadline: float
-    ) -> Iterator[TrialReport]:
-        manifest = replace(self._workload.manifest(order.trial.policy.overrides), surgery=surgery)
-        for report in self._tuner.run(model, surgery, order, deadline - monotonic()):
-            trial = replace(
-                order.trial,
-                examples=order.trial.examples + report.examples,
-                throughput=report.examples / report.seconds / self._tuner.cores,
-                losses=report.losses,
-                scores=report.scores,
-            )
-            left = deadline - monotonic()
-            checkpoint = Checkpoint(trial, manifest, report.weights, report.progress, left) if report.weights else None
-            yield TrialReport(trial, final=report.progress == 1, can_stop=self._tuner.can_stop, checkpoint=checkpoint)
-
-    def _prune(self, subject: ModelAndData, order: TrialRequest) -> tuple[nn.Module, PruningPlan]:
-        policy, model, done = order.trial.policy, subject.model, PruningPlan()
-        scheme = scheme_of(self._config.fixed(policy.overrides))
-        if parent := order.parent:
-            model, done = restore(model, parent), parent.manifest.surgery
-            if _as_trained(parent.policy, parent.manifest.scheme) == _as_trained(policy, scheme):
+    def _compress(self, variant: ModelAndData, assignment: Assignment) -> tuple[nn.Module, PruningPlan]:
+        """A new model with the policy applied, and all that has been cut from the original."""
+        request, model, done = assignment.request, variant.model, PruningPlan()
+        scheme = scheme_of(self._config.fixed(request.policy.overrides))
+        if start := assignment.start:
+            model, done = replay(model, start), start.manifest.surgery
+            if _as_trained(start.policy, start.manifest.scheme) == _as_trained(request.policy, scheme):
                 return model, done
             model, _ = convert(model)
         if self._config.space is None:
             return apply_plan(model, PruningPlan()), done
-        pruner, rankings = self._pruner(replace(subject, model=model), order.trial, scheme)
-        pruned = pruner.apply(policy, rankings, will_train=order.trial.fidelity != "repaired")
+        pruner, rankings = self._pruner(replace(variant, model=model), assignment, scheme)
+        pruned = pruner.apply(request.policy, rankings, will_train=request.fidelity != "repaired")
         return pruned.model, done.then(pruned.surgery)
 
-    def _pruner(self, subject: ModelAndData, trial: Trial, scheme: Scheme) -> tuple[Pruner, dict[str, Ranking]]:
-        workload, method = self._workload, self._config.fixed(trial.policy.overrides).methods.prune
-        size = workload.sample_size
-        if trial.fidelity == "long" and size < _SMALL_SAMPLE:
-            size = min(_LONG_SAMPLE, len(subject.train))
-        key = json.dumps([trial.parent, size, method, repr(scheme), shaping(trial.policy.overrides)])
+    def _pruner(
+        self, variant: ModelAndData, assignment: Assignment, scheme: Scheme
+    ) -> tuple[Pruner, dict[str, Ranking]]:
+        workload, request, policy = self._workload, assignment.request, assignment.request.policy
+        method, size = self._config.fixed(policy.overrides).methods.prune, workload.sample_size
+        if request.fidelity == "long" and size < _SMALL_SAMPLE:
+            size = min(_LONG_SAMPLE, len(variant.train))
+        key = json.dumps([request.parent, size, method, repr(scheme), shaping(policy.overrides), policy.settings])
         if self._last_pruner is None or self._last_pruner[0] != key:
-            structure, sample = analyse(subject.model, subject.inputs(2)), subject.inputs(size)
-            rankings = workload.rankings[method]
-            if trial.parent is not None and rankings:
-                rankings = subject.rank(method, structure, workload.task, workload.sample_size)
-            self._last_pruner = key, Pruner(subject.model, structure, sample, scheme), rankings
+            self._last_pruner = None
+            sample, structure, rankings = variant.inputs(size), workload.structure, workload.rankings.get(method, {})
+            if assignment.start is None or assignment.start.policy.settings != policy.settings:
+                variant = replace(variant, model=with_settings(variant.model, policy.settings, sample))
+            if assignment.start or any(name.startswith("model.args.") for name in policy.overrides):
+                structure = analyse(variant.model, variant.inputs(2))
+            if assignment.start and rankings:
+                rankings = variant.rank(method, structure, workload.task, workload.sample_size)
+            self._last_pruner = key, Pruner(variant.model, structure, sample, scheme), rankings
         return self._last_pruner[1:]
 
+    def _fine_tune(
+        self, model: nn.Module, plan: PruningPlan, request: TrialRequest, trial: Trial, deadline: float
+    ) -> Iterator[TrialReport]:
+        manifest = self._workload.manifest(trial.policy.overrides, surgery=plan)
+        for step in self._tuner.run(model, plan, request, deadline - monotonic()):
+            trained = replace(
+                trial,
+                examples=request.examples + step.examples,
+                throughput=step.examples / step.seconds / self._tuner.cores,
+                losses=step.losses,
+                scores=step.scores,
+            )
+            checkpoint = None
+            if step.weights:
+                checkpoint = Checkpoint(trained, manifest, step.weights, step.progress, deadline - monotonic())
+            yield TrialReport(trained, final=step.progress == 1, can_stop=self._tuner.can_stop, checkpoint=checkpoint)
+
     def _export(
-        self, subject: ModelAndData, model: nn.Module, surgery: PruningPlan, trial: Trial
+        self, variant: ModelAndData, model: nn.Module, plan: PruningPlan, trial: Trial
     ) -> tuple[Artifact, nn.Module]:
         """Also returns the model without its quantizers."""
-        workload, target = self._workload, self._config.target
-        exporter = Exporter(model, trial.policy, subject.timed(target.batch_size), workload.baseline.form)
-        sample = subject.inputs(min(_CALIBRATION_EXAMPLES[trial.fidelity], 2 * workload.sample_size))
+        workload = self._workload
+        exporter = Exporter(model, trial.policy, variant.timed(self._config.target.batch_size), workload.baseline.spec)
+        sample = variant.inputs(min(CALIBRATION_EXAMPLES[trial.fidelity], 2 * workload.sample_size))
         ranges = exporter.calibrate(sample, self._threads)
-        manifest = replace(workload.manifest(trial.policy.overrides), surgery=surgery, activation_ranges=ranges)
-        file, weights = exporter.file(ranges), save_weights(model)
-        artifact = workload.artifact(file, weights, trial.policy, manifest)
-        return artifact, exporter.model
+        manifest = workload.manifest(trial.policy.overrides, surgery=plan, activation_ranges=ranges)
+        file, weights = ModelFile(exporter.file(ranges)), ModelFile(save_weights(model))
+        return workload.artifact(file, weights, trial.policy, manifest), exporter.model
 
-    def _time(self, subject: ModelAndData, model: nn.Module, artifact: Artifact, trial: Trial) -> Trial:
+    def _time(self, variant: ModelAndData, model: nn.Module, artifact: Artifact, trial: Trial) -> Trial:
         workload, batch_size, seconds = self._workload, self._config.target.batch_size, _TIMING_SECONDS[trial.fidelity]
+        int8, policy, batch = workload.int8, trial.policy, workload.original.timed(batch_size)
         # Other trials slow float code more than int8 code, so the int8 part of a file is measured against its like.
-        share = len(trial.policy.int8) / max(len(trial.policy.layers), 1)
-        references = [((workload.baseline.file, workload.subject.timed(batch_size)), seconds * (1 - share))]
-        references += [((workload.int8, workload.subject.timed(batch_size)), seconds * share)] if share else []
-        (baseline_ms, latency_ms), *others = self._stopwatch.beside(
-            (artifact.onnx.read(), subject.timed(batch_size)), references
-        )
-        for int8_ms, own_ms in others:
-            by_int8 = baseline_ms / workload.int8_speedup * own_ms / int8_ms
-            latency_ms = latency_ms ** (1 - share) * by_int8**share
-        size = artifact.extras.get("model.tflite", artifact.onnx).size_bytes
-        metrics = Metrics(0.0, latency_ms, count_macs(model, subject.timed(2)), count_params(model), size)
+        share = len(policy.int8 & policy.layers.keys()) / max(len(policy.layers), 1) if int8 else 0.0
+        references = [((workload.baseline.file, batch), seconds * (1 - share))]
+        if int8 and share:
+            references.append(((int8.file, batch), seconds * share))
+        times = self._timer.beside((artifact.onnx, variant.timed(batch_size)), references)
+        baseline_ms, latency_ms = times[0]
+        if int8 and share:
+            int8_ms, own_ms = times[1]
+            latency_ms = latency_ms ** (1 - share) * (baseline_ms / int8.speedup * own_ms / int8_ms) ** share
+        size = self._runtime.size_bytes(artifact.onnx)
+        metrics = Metrics(0.0, latency_ms, count_macs(model, variant.timed(2)), count_params(model), size)
         return replace(trial, metrics=metrics, baseline_latency_ms=baseline_ms)
 
-    def _score(self, subject: ModelAndData, runner: Runner, trial: Trial, rows: Tensor | None = None) -> Trial:
-        assert trial.metrics
-        task, baseline = self._workload.task, self._workload.baseline
 
-        def predict(inputs: object) -> list[Tensor]:
-            outputs = runner.predict(inputs)
-            if not all(output.isfinite().all() for output in outputs):
-                raise AutomcError("The exported file's outputs hold NaN or infinity")
-            return outputs
+def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None = None) -> Trial:
+    """A timed trial with its file's score and divergence. On some `rows` of the validation set, they are estimates."""
+    assert trial.metrics
+    task, baseline = workload.task, workload.baseline
+    validation = workload.original.resized(trial.policy.overrides).validation
 
-        if rows is None:
-            (score, outputs), original = task.evaluate(predict, subject.validation), baseline.outputs
-        else:
-            # The same examples are hard for both models, so the difference is steadier than the score.
-            outputs, original = subject.validation.answered_by(predict, rows), take(baseline.outputs, rows)
-            targets = take(subject.validation.targets, rows)
-            score = baseline.score - task.score(original, targets) + task.score(outputs, targets)
-        divergence = max(float(task.divergence(outputs, original)), 0.0) if baseline.pretrained else None
-        metrics = replace(trial.metrics, score=score)
-        return replace(trial, status="completed", metrics=metrics, divergence=divergence, estimate=rows is not None)
+    def predict(inputs: object) -> list[Tensor]:
+        outputs = runner.predict(inputs)
+        if not all(output.isfinite().all() for output in outputs):
+            raise AutomcError("The exported file's outputs hold NaN or infinity")
+        return outputs
+
+    if rows is None:
+        (score, outputs), original = task.evaluate(predict, validation), baseline.outputs
+    else:
+        # The same examples are hard for both models, so the difference is steadier than the score.
+        outputs, original = validation.answered_by(predict, rows), take(baseline.outputs, rows)
+        targets = take(validation.targets, rows)
+        score = baseline.metrics.score - task.score(original, targets) + task.score(outputs, targets)
+    divergence = max(float(task.divergence(outputs, original)), 0.0) if baseline.pretrained else None
+    metrics = replace(trial.metrics, score=score)
+    return replace(trial, status="completed", metrics=metrics, divergence=divergence, estimate=rows is not None)
 
 
 def _as_trained(policy: Policy, scheme: Scheme) -> object:
     """What training sees of a policy, to which plain int8 and float are the same."""
-    return {name: layer.channels for name, layer in policy.layers.items()}, scheme.coded(policy), scheme
+    widths = {name: layer.channels for name, layer in policy.layers.items()}
+    return widths, policy.settings, scheme.coded(policy), scheme

@@ -10,20 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from automc.config import Config
-from automc.core import Artifact, ExportSpec, Manifest, ModelFile, Policy, Scheme, Structure
+from automc.core import Artifact, ExportSpec, Manifest, Metrics, ModelFile, Policy, Scheme, Structure
 from automc.data import DiskCache, Split
 from automc.engine._signature import describe_inputs
 from automc.models import forward
 from automc.policies import RANKINGS, Ranking
-from automc.runtimes import tflite_of
+from automc.runtimes import runtime_of
 from automc.tasks import Task
 
-_SHAPING_KEYS = ("model.args.", "data.image.size")
-
-
-def shaping(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The hyperparameters that change the model or its input, and not only its training."""
-    return {key: value for key, value in overrides.items() if key.startswith(_SHAPING_KEYS)}
+# The larger the model, the fewer examples a refit and an estimate take.
+_SAMPLE_AT_ONE_MAC, _FEWEST_IN_A_SAMPLE, _MOST_IN_A_SAMPLE = 1.2e6, 32, 1024
+_ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
 
 
 def scheme_of(config: Config) -> Scheme:
@@ -36,7 +33,7 @@ def sized(split: Split, overrides: Mapping[str, Any]) -> Split:
 
 @dataclass(frozen=True)
 class ModelAndData:
-    """A model and its data."""
+    """A model, and the data that it is trained and validated on."""
 
     model: nn.Module
     train: Split
@@ -55,43 +52,63 @@ class ModelAndData:
     def resized(self, overrides: Mapping[str, Any]) -> "ModelAndData":
         return replace(self, train=sized(self.train, overrides), validation=sized(self.validation, overrides))
 
-    def rank(self, method: str, structure: Structure, task: Task, count: int) -> dict[str, Ranking]:
+    def rank(
+        self, method: str, structure: Structure, task: Task, count: int, out_of_time: Callable[[], bool] = lambda: False
+    ) -> dict[str, Ranking]:
+        """Each group's channels in order of importance, judged on about `count` examples."""
         # A wide linear layer has more inputs than a sample of short sequences has positions.
         linear = (layer for layer in structure.layers.values() if layer.over_sequence)
         needed = max((layer.inputs // prod(layer.positions) for layer in linear), default=0)
         inputs, targets = self.train.sample(min(max(count, needed), 4 * count))
         if task.has_loss and self.train.labelled:
-            return RANKINGS[method](self.model, structure, inputs, lambda outputs: task.loss(outputs, targets))
+            return RANKINGS[method](self.model, structure, inputs, lambda found: task.loss(found, targets))
         with torch.no_grad():
             original = forward(self.model, inputs)
-        return RANKINGS[method](self.model, structure, inputs, lambda outputs: task.divergence(outputs, original))
+        return RANKINGS[method](
+            self.model, structure, inputs, lambda found: task.divergence(found, original)
+        )
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """The untouched model's file, and what it does."""
+    """The untouched model's file, and what was measured of it."""
 
-    file: bytes
-    form: ExportSpec
-    score: float
+    file: ModelFile
+    spec: ExportSpec
+    metrics: Metrics
     outputs: list[Tensor]
     """On the validation set."""
     pretrained: bool
+    hardware: str
+    """What every latency must be measured on."""
     seconds_per_example: float
     """To score it, on one core."""
+    export_seconds: float
 
 
 @dataclass(frozen=True)
-class Workload:
-    config: Config
-    task: Task
-    subject: ModelAndData
-    source: Callable[..., nn.Module] | None
-    baseline: Baseline
-    int8: bytes
-    """The untouched model in int8, to time int8 files against."""
-    int8_speedup: float
-    teacher: bytes | None
+class Int8Reference:
+    """The untouched model in int8, which the int8 part of a trial's file is timed against."""
+
+    file: ModelFile
+    speedup: float
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """What a deployer must know, or have, in order to feed the model and to read its answers."""
+
+    preprocessing: dict[str, Any]
+    classes: tuple[int | str, ...]
+    files: dict[str, ModelFile]
+    """By name, such as a tokenizer."""
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    """What was decided once for all fine-tunes."""
+
+    teacher: ModelFile | None
     """The fastest file that answers as the original does, and gives its feature maps too."""
     features: dict[str, str]
     optimizer: str
@@ -99,47 +116,64 @@ class Workload:
     lr_scale: float
     """What the usual learning rates are multiplied by."""
     frozen_norms: bool
-    rankings: dict[str, dict[str, Ranking]]
-    """The subject's, by pruning method."""
-    sample_size: int
-    estimate_size: int
-    preprocessing: dict[str, Any]
-    classes: tuple[int | str, ...]
-    tokenizer: bytes
-    hardware: str
-    """What every latency must be measured on."""
     memory: int
-    """The bound on data in memory, and on the teacher's."""
-    disk_cache: DiskCache | None
-    trial_bytes: int
-    """About the memory that a trial takes."""
+    """The bound on the teacher's remembered answers."""
 
-    def manifest(self, overrides: Mapping[str, Any]) -> Manifest:
-        """That of the subject, or a variant of it, before any surgery."""
+
+@dataclass(frozen=True)
+class Workload:
+    """The model, its data and its baseline, with what preparing has found out about them."""
+
+    config: Config
+    task: Task
+    original: ModelAndData
+    source: Callable[..., nn.Module] | None
+    structure: Structure
+    baseline: Baseline
+    input_format: InputFormat
+    disk_cache: DiskCache | None
+    int8: Int8Reference | None = None
+    rankings: dict[str, dict[str, Ranking]] = field(default_factory=dict)
+    """The original's, by pruning method."""
+    training: TrainingSetup | None = None
+
+    @property
+    def sample_size(self) -> int:
+        """The examples that a refit takes."""
+        affordable = int(_SAMPLE_AT_ONE_MAC / max(self.baseline.metrics.macs, 1) ** 0.5)
+        return min(max(affordable, _FEWEST_IN_A_SAMPLE), _MOST_IN_A_SAMPLE, len(self.original.train))
+
+    @property
+    def estimate_size(self) -> int:
+        """The validation examples that a score is estimated on."""
+        return max(_FEWEST_FOR_AN_ESTIMATE, int(_ESTIMATE_MACS / max(self.baseline.metrics.macs, 1)))
+
+    def manifest(self, overrides: Mapping[str, Any], **compressed: Any) -> Manifest:
+        """That of the original, or of a variant of it. `compressed` are the fields that compression has set."""
         config = self.config.fixed(overrides)
-        size = config.data.image.size
-        return Manifest(
+        size, preprocessing = config.data.image.size, self.input_format.preprocessing
+        manifest = Manifest(
             source=config.model.source if config.model and self.source else None,
             args=config.model.args if config.model and self.source else {},
             scheme=scheme_of(config),
-            inputs=describe_inputs(self.subject.resized(overrides).timed(config.target.batch_size)),
-            **vars(self.baseline.form),
-            preprocessing=self.preprocessing | ({"size": [size, size]} if size else {}),
-            classes=self.classes,
+            inputs=describe_inputs(self.original.resized(overrides).timed(config.target.batch_size)),
+            **vars(self.baseline.spec),
+            preprocessing=preprocessing | ({"size": [size, size]} if size else {}),
+            classes=self.input_format.classes,
         )
+        return replace(manifest, **compressed)
 
-    def artifact(self, file: bytes, weights: bytes, policy: Policy, manifest: Manifest) -> Artifact:
-        extras = {"tokenizer.json": self.tokenizer, "model.tflite": tflite_of(file, self.config.target)}
-        present = {name: ModelFile(content) for name, content in extras.items() if content}
-        return Artifact(ModelFile(file), ModelFile(weights), policy, manifest, present)
+    def artifact(self, file: ModelFile, weights: ModelFile, policy: Policy, manifest: Manifest) -> Artifact:
+        extras = self.input_format.files | runtime_of(self.config.target).extra_files(file)
+        return Artifact(file, weights, policy, manifest, extras)
 
     def variant(self, overrides: Mapping[str, Any]) -> ModelAndData:
-        """The subject, with searched model arguments and a searched image size."""
-        config, subject = self.config.fixed(overrides), self.subject.resized(overrides)
+        """The original, with searched model arguments and a searched image size."""
+        config, variant = self.config.fixed(overrides), self.original.resized(overrides)
         if self.source and config.model and any(key.startswith("model.args.") for key in overrides):
             torch.manual_seed(config.seed)
             model = self.source(**deepcopy(config.model.args)).eval()
             if self.baseline.pretrained:
-                model.load_state_dict(subject.model.state_dict())
-            subject = replace(subject, model=model)
-        return subject
+                model.load_state_dict(variant.model.state_dict())
+            variant = replace(variant, model=model)
+        return variant

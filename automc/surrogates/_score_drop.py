@@ -7,16 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-# Standard deviations of the logarithms of the scale and the power before any trial, and of a trial about the curve.
-_DOUBT, _TRIAL_NOISE = np.array([0.8, 0.12]), 0.12
+from automc.surrogates import _priors as priors
 
 
 @dataclass(frozen=True)
 class ScoreDropModel:
-    """points lost = scale × divergence ^ power"""
+    """The power law points lost = scale × divergence ^ power."""
 
-    scale: float = 14.0
-    power: float = 1.15
+    scale: float = priors.DROP_SCALE
+    power: float = priors.DROP_POWER
 
     def __call__(self, divergence: float) -> float:
         return self.scale * divergence**self.power
@@ -28,11 +27,12 @@ class ScoreDropModel:
             return cls()
         divergences, drops, errors = np.array(scored).T
         # A model that has lost most of its score can lose little more, which says nothing about small losses.
-        noise = np.hypot(errors, _TRIAL_NOISE * drops * (1 + divergences))
+        noise = np.hypot(errors, priors.DROP_NOISE * drops * (1 + divergences))
         prior = np.array([cls.scale, cls.power])
+        deviations = np.array([priors.DROP_SCALE_DEVIATION, priors.DROP_POWER_DEVIATION])
 
-        def misfit(guess: NDArray[np.float64]) -> NDArray[np.float64]:
-            scale, power = prior * np.exp(guess)
-            return np.concatenate([(scale * divergences**power - drops) / noise, guess / _DOUBT])
+        def residuals(logs: NDArray[np.float64]) -> NDArray[np.float64]:
+            scale, power = prior * np.exp(logs)
+            return np.concatenate([(scale * divergences**power - drops) / noise, logs / deviations])
 
-        return cls(*(prior * np.exp(least_squares(misfit, np.zeros(2), max_nfev=20).x)).tolist())
+        return cls(*(prior * np.exp(least_squares(residuals, np.zeros(2), max_nfev=20).x)).tolist())

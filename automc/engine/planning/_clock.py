@@ -5,9 +5,9 @@ from time import monotonic
 class Clock:
     """The search's time, which adds up over invocations."""
 
-    def __init__(self, budget: float, started: float) -> None:
+    def __init__(self, budget: float, started: float, now: Callable[[], float] = monotonic) -> None:
         self.budget = budget
-        self._origin = started
+        self._origin, self._now = started, now
         self._phases: dict[str, float] = {}
         self._current: tuple[str, float] = "prepare", started
 
@@ -16,19 +16,19 @@ class Clock:
         self._phases = dict(phases)
 
     def spent(self) -> float:
-        return monotonic() - self._origin
+        return self._now() - self._origin
 
     def left(self) -> float:
         return self.budget - self.spent()
 
-    def timer(self, share: float) -> Callable[[], bool]:
-        """Tells whether this share of the time that is now left has gone."""
+    def deadline(self, share: float) -> Callable[[], bool]:
+        """A function that tells whether this share of the time that is now left has gone."""
         end = self.spent() + share * self.left()
         return lambda: self.spent() > end
 
     def enter(self, phase: str) -> None:
-        self._phases, self._current = self.phases(), (phase, monotonic())
+        self._phases, self._current = self.phases(), (phase, self._now())
 
     def phases(self) -> dict[str, float]:
         name, since = self._current
-        return self._phases | {name: self._phases.get(name, 0.0) + monotonic() - since}
+        return self._phases | {name: self._phases.get(name, 0.0) + self._now() - since}

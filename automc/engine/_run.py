@@ -1,0 +1,285 @@
+"""One invocation of a search or of `apply`, from its baseline to its report."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from automc.core import ApplyRequest, MlflowRun, ModelFile, Origin, Policy, Summary, Trial
+from automc.engine.planning import BASELINE, Clock, FixedPolicyPlanner, Placement, ProblemSize, TimeBudget, TrialHistory
+from automc.engine.prepare._baseline import measure_baseline
+from automc.engine.prepare._cache import model_key
+from automc.engine.prepare._inputs import Inputs
+from automc.engine.prepare._int8 import PlainInt8, int8_request, is_plain_int8
+from automc.engine.prepare._profiling import Profiler
+from automc.engine.prepare._shapes import describe_timing
+from automc.engine.prepare._space import (
+    applied_policy,
+    find_space,
+    find_structure,
+    other_weights,
+    prunes,
+    searched_space,
+    why_unchanged,
+)
+from automc.engine.prepare._training_setup import searched_hyperparameters, set_up_training, trial_bytes
+from automc.engine.results._conclusion import closing_warnings, conclusion, enough_time, write_documents
+from automc.engine.results._final_measurements import scores_on_test, time_again
+from automc.engine.results._recorder import RunRecorder
+from automc.engine.results._summary import SummaryWriter
+from automc.engine.trial._runner import TrialRunner
+from automc.engine.trial._workload import InputFormat, Workload
+from automc.models import save_weights
+from automc.runtimes import LatencyTimer
+from automc.search_spaces import CompressionSpace
+from automc.store import RunFolder
+from automc.tracking import MlflowLog, Progress
+
+_STRUCTURE_SHARE = 0.1
+"""The most that finding the structure may take of the time that is left."""
+_PASSES_IN_A_REFIT = 10
+_LEAST_WAIT_FOR_MLFLOW = 30.0
+
+
+class Run:
+    """The steps of a run, in order. Making one measures the baseline and finds the space, and writes nothing."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        request: ApplyRequest | None,
+        folder: RunFolder,
+        clock: Clock,
+        timer: LatencyTimer,
+        progress: Progress,
+    ) -> None:
+        self._inputs, self._config, self._folder = inputs, inputs.config, folder
+        self._clock, self._timer, self._progress = clock, timer, progress
+        progress.phase("Measuring the baseline")
+        self._measured, self._graph = measure_baseline(inputs, timer)
+        baseline, goal = self._measured.baseline, self._measured.goal
+        key = model_key(inputs, baseline)
+        self._profiler = Profiler(key, clock, timer, progress)
+
+        progress.phase("Finding what can be compressed")
+        structure = find_structure(inputs, key, request, clock.deadline(_STRUCTURE_SHARE))
+        others = other_weights(self._graph, structure)
+        self._applied = applied_policy(self._config, request, structure, others) if request else None
+        self._unchanged = why_unchanged(request, self._applied, structure) if request and self._applied else None
+        self._space = CompressionSpace(structure, ())
+        if request is None:
+            logged = folder.trials() if folder.is_a_run() else []
+            self._space = searched_space(self._config, find_space(inputs, structure, others, goal.costs), logged)
+
+        input_format = InputFormat(inputs.data.preprocessing, inputs.data.classes, inputs.files)
+        self._workload = Workload(
+            self._config,
+            inputs.task,
+            inputs.original,
+            inputs.source,
+            structure,
+            baseline,
+            input_format,
+            inputs.data.disk_cache,
+        )
+        distils = self._config.space is not None and self._config.always_distils and not inputs.task.own_training
+        self._history = TrialHistory(goal, baseline.hardware, self._measured.standard_error, distils)
+        self._budget = TimeBudget(
+            self._config, self._size(), self._history, clock, torch.get_num_threads(), bool(self._space.choices)
+        )
+
+    def execute(self, earlier: Sequence[Policy], previous: MlflowRun | None) -> Summary:
+        """Runs in a folder that has been claimed. However that ends, the summary, the report and MLflow say so."""
+        config, folder, history, clock = self._config, self._folder, self._history, self._clock
+        self._mlflow = MlflowLog(config.tracking.uri, config.output, config.name, previous)
+        self._mlflow_started = False
+        self._summary = summary = SummaryWriter(
+            self._first_summary(), folder, history, clock, self._mlflow, self._progress
+        )
+        self._recorder = RunRecorder(folder, history, clock, summary, self._mlflow, self._progress)
+        try:
+            summary.warn(*self._measured.warnings)
+            self._record_baseline()
+            self._quantize()
+            self._retime_after_a_move()
+            if self._applied:
+                self._apply(self._applied)
+            else:
+                self._search(earlier)
+            self._start_mlflow()
+            self._conclude()
+        except KeyboardInterrupt:
+            summary.publish(status="interrupted")
+            raise
+        except BaseException as error:
+            summary.publish(status="failed", reason=str(error))
+            raise
+        finally:
+            try:
+                write_documents(config, summary.current, history.best, folder)
+            finally:
+                warning = self._mlflow.finish(summary.current, max(clock.left(), _LEAST_WAIT_FOR_MLFLOW))
+            summary.warn(*filter(None, [warning]))
+        return summary.current
+
+    def _size(self) -> ProblemSize:
+        workload, baseline = self._workload, self._workload.baseline
+        refit_seconds = _PASSES_IN_A_REFIT * workload.sample_size * baseline.seconds_per_example
+        return ProblemSize(
+            train_examples=len(workload.original.train),
+            validation_examples=len(workload.original.validation),
+            test_examples=len(self._inputs.data.test or ()),
+            augmented=bool(workload.original.train.augmentations),
+            seconds_per_example=baseline.seconds_per_example,
+            # Calibrating and quantizing a graph take about as long as exporting it.
+            trial_seconds=1 + refit_seconds + 2 * baseline.export_seconds,
+        )
+
+    def _first_summary(self) -> Summary:
+        config, workload, error = self._config, self._workload, self._measured.standard_error
+        return Summary(
+            name=config.name,
+            metric=workload.task.metric,
+            budget_seconds=config.search.time,
+            budget_trials=config.search.trials,
+            hardware=workload.baseline.hardware,
+            left_whole=workload.structure.left_whole if config.space else {},
+            timed=describe_timing(config, workload.original.timed(config.target.batch_size), workload.task),
+            standard_error=error if workload.baseline.pretrained and error else None,
+            higher_is_better=workload.task.higher_is_better,
+        )
+
+    def _record_baseline(self) -> None:
+        """Again on resume, since its folder is dropped at the end unless it is on the front."""
+        workload, baseline, policy = self._workload, self._workload.baseline, self._space.policy({})
+        if not baseline.pretrained:
+            return
+        trial = self._history.trials.get(BASELINE) or Trial(
+            BASELINE,
+            "completed",
+            "untouched",
+            policy,
+            origin=Origin.BASELINE,
+            metrics=baseline.metrics,
+            divergence=0.0,
+            hardware=baseline.hardware,
+            baseline_latency_ms=baseline.metrics.latency_ms,
+        )
+        weights = ModelFile(save_weights(workload.original.model))
+        self._recorder.record(trial, workload.artifact(baseline.file, weights, policy, workload.manifest({})))
+        # From here on the file is read from the disk.
+        baseline = replace(baseline, file=self._recorder.file(BASELINE))
+        self._workload = replace(workload, baseline=baseline)
+        self._measured = replace(self._measured, baseline=baseline)
+
+    def _quantize(self) -> None:
+        """Plain int8 comes before all that pruning needs, so that it is in hand however short the time is."""
+        graph, history, started = self._graph, self._history, self._clock.spent()
+        del self._graph
+        if not (layers := self._int8_layers()):
+            return
+        self._progress.phase("Quantizing to int8")
+        int8 = PlainInt8(self._workload, graph, layers, self._timer)
+        self._workload = replace(self._workload, int8=int8.reference)
+
+        request = None
+        if self._applied and self._config.train.epochs == 0 and is_plain_int8(self._applied, self._workload):
+            planner = FixedPolicyPlanner(self._budget, Placement(1, 1), self._applied)
+            request = None if planner.finished() else planner.ask()
+        elif self._space.plain_int8() and not history.int8 and self._budget.trials_left() > 0:
+            request = int8_request(self._workload, self._space, history.new_number())
+        if request and self._workload.baseline.pretrained:
+            self._recorder.record(*int8.as_trial(request, started, self._recorder.artifact(BASELINE).safetensors))
+
+    def _int8_layers(self) -> set[str]:
+        return (self._applied or self._space.policy(self._space.unpruned(int8=True))).int8
+
+    def _retime_after_a_move(self) -> None:
+        history = self._history
+        if foreign := next(filter(history.is_foreign, (history.trials[number] for number in history.kept)), None):
+            self._summary.warn(
+                f"Earlier trials were timed on {foreign.hardware}. The front is timed again, and the rest set aside."
+            )
+            time_again(self._workload, self._recorder, self._budget, self._timer)
+
+    def _search(self, earlier: Sequence[Policy]) -> None:
+        budget, resumes = self._budget, self._history.checkpoint is not None
+        if budget.trials_left() <= 0 and not resumes:
+            return
+        if budget.seconds_lacking() and not resumes:
+            if all(trial.origin == Origin.INT8 for trial in self._history.attempts) and self._history.int8:
+                self._summary.warn(
+                    f"The time is too short to prune this model, so only plain int8 was tried. "
+                    f"Pruning needs about {enough_time(budget)}."
+                )
+            return
+
+        self._prepare_trials(ranks=any(choice.group for choice in self._space.widths))
+        profile = self._profiler.profile(self._workload, self._space, self._history.goal)
+        if self._profiler.hurried:
+            self._summary.warn(
+                "There was no time to measure every choice, so some were inferred. A longer search.time would help."
+            )
+        self._start_mlflow()
+        if budget.has_time_for_a_phase(ray_is_running=False):
+            self._progress.phase("Starting Ray")
+            with _logged_to(self._folder.log_path):
+                # Ray takes seconds to import, which a run without it need not wait for.
+                from automc.engine.cluster._phases import on_ray
+
+                with on_ray(self._workload, budget, self._recorder, self._timer) as phases:
+                    phases.search(profile, earlier, trial_bytes(self._workload), self._progress)
+
+    def _apply(self, policy: Policy) -> None:
+        budget, here = self._budget, Placement(1, self._budget.cores_here)
+        planner = FixedPolicyPlanner(budget, here, policy)
+        if planner.finished():
+            return
+        self._prepare_trials(ranks=prunes(policy, self._workload.structure))
+        self._start_mlflow()
+        self._clock.enter("finish")
+        self._progress.phase("Applying the policy")
+        with _logged_to(self._folder.log_path):
+            if self._config.train.epochs == 0:
+                # Ray would take longer to start than this takes.
+                *_, report = TrialRunner(self._workload, here, self._timer).run(self._recorder.assign(planner.ask()))
+                self._recorder.record(report.trial, report.artifact)
+            elif budget.has_time_for_a_phase(ray_is_running=False):
+                from automc.engine.cluster._phases import on_ray
+
+                with on_ray(self._workload, budget, self._recorder, self._timer) as phases:
+                    phases.apply(policy)
+
+    def _prepare_trials(self, ranks: bool) -> None:
+        rankings = self._profiler.rankings(self._workload) if ranks else {}
+        if self._config.train.epochs != 0:
+            self._progress.phase("Preparing to train")
+        training = set_up_training(self._inputs, self._workload, self._int8_layers())
+        self._workload = replace(self._workload, rankings=rankings, training=training)
+
+    def _start_mlflow(self) -> None:
+        """Not sooner, since its thread would disturb the measurements."""
+        if not self._mlflow_started:
+            settings = self._config.model_dump(mode="json", exclude_none=True)
+            self._mlflow.start(settings, self._recorder.attempts(), self._workload.structure.layers)
+        self._mlflow_started = True
+
+    def _conclude(self) -> None:
+        workload, budget, test = self._workload, self._budget, self._inputs.data.test
+        self._clock.enter("report")
+        if self._history.best:
+            self._progress.phase("Timing the front again" + (", and scoring it on the test set" if test else ""))
+            time_again(workload, self._recorder, budget, self._timer)
+            if test:
+                self._summary.test_scores = scores_on_test(workload, self._recorder, budget, test)
+        self._recorder.close()
+        self._summary.warn(*closing_warnings(budget))
+        self._summary.publish(**conclusion(budget, searched_hyperparameters(workload), self._unchanged))
+
+
+@contextmanager
+def _logged_to(path: Path) -> Iterator[None]:
+    with path.open("a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
+        yield

@@ -1,0 +1,100 @@
+"""Runs on Ray a search and its long fine-tune, or the policy that is applied."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from automc.config import Config
+from automc.core import InputError, Policy
+from automc.engine.cluster._broadcast import SharedWorkload
+from automc.engine.cluster._connection import connect, free_nodes, live_nodes
+from automc.engine.cluster._dispatcher import Dispatcher
+from automc.engine.cluster._placement import Node, place_finish, place_search
+from automc.engine.cluster._storage import open_storage
+from automc.engine.cluster._tune import run_phase
+from automc.engine.planning import (
+    FineTunePlanner,
+    FixedPolicyPlanner,
+    ModelProfile,
+    Placement,
+    Planner,
+    SearchPlanner,
+    TimeBudget,
+)
+from automc.engine.results._recorder import RunRecorder
+from automc.engine.trial._workload import Workload
+from automc.runtimes import LatencyTimer
+from automc.tracking import Progress
+
+
+class Phases:
+    """The phases of one run, on a cluster that has been sent its workload."""
+
+    def __init__(
+        self, shared: SharedWorkload, budget: TimeBudget, recorder: RunRecorder, scratch: Path, alone: bool
+    ) -> None:
+        """`alone` is whether a fine-tune must run on one worker."""
+        self._shared, self._budget, self._recorder = shared, budget, recorder
+        self._scratch, self._alone = scratch, alone
+
+    def search(self, profile: ModelProfile, earlier: Sequence[Policy], trial_bytes: int, progress: Progress) -> None:
+        budget, history = self._budget, self._budget.history
+        searching = self._place(partial(place_search, trial_bytes=trial_bytes))
+        budget.clock.enter("search")
+        planner = SearchPlanner(profile, budget, searching, self._finishing().cores, earlier)
+        if not history.checkpoint and not planner.finished():
+            progress.phase("Searching")
+            # Trials that wait for busy nodes must leave the long fine-tune some time.
+            self._run(planner, searching, (budget.exploring_seconds_left(extended=True) + budget.seconds_left()) / 2)
+
+        budget.clock.enter("finish")
+        if not budget.has_finish or not history.best or planner.only_fails:
+            return
+        while budget.has_time_for_a_phase(ray_is_running=True):
+            placement = self._finishing()
+            finisher = FineTunePlanner(profile, budget, placement, planner.best_hyperparameters())
+            if finisher.finished():
+                return
+            progress.phase("Fine-tuning the most promising policy")
+            if self._run(finisher, placement, budget.seconds_to_finish(placement)):
+                return
+
+    def apply(self, policy: Policy) -> None:
+        budget = self._budget
+        while budget.has_time_for_a_phase(ray_is_running=True):
+            placement = self._finishing()
+            if self._run(FixedPolicyPlanner(budget, placement, policy), placement, budget.seconds_to_finish(placement)):
+                return
+
+    def _run(self, planner: Planner, placement: Placement, seconds: float) -> bool:
+        """False if the nodes that the phase needs were lost, so that it must be placed again."""
+        budget = self._budget
+        dispatcher = Dispatcher(planner, self._recorder, partial(budget.timeout, placement))
+        spare_others = budget.config.target.resource is not None
+        if run_phase(dispatcher, self._shared, placement, seconds + budget.grace_seconds, self._scratch, spare_others):
+            return True
+        self._recorder.offer_checkpoint_again()
+        return False
+
+    def _finishing(self) -> Placement:
+        return self._place(partial(place_finish, alone=self._alone))
+
+    def _place(self, place: Callable[[Config, list[Node]], Placement]) -> Placement:
+        """On what other jobs leave free; failing that, in the queue for all of it; failing that, on what is left."""
+        config = self._budget.config
+        if config.cluster.address is None:
+            return place(config, live_nodes())
+        for nodes in (free_nodes, live_nodes):
+            with suppress(InputError):
+                return place(config, nodes())
+        # Nodes have been lost since the request was checked.
+        return place(config.fixed({"train.workers": "auto"}), live_nodes())
+
+
+@contextmanager
+def on_ray(workload: Workload, budget: TimeBudget, recorder: RunRecorder, timer: LatencyTimer) -> Iterator[Phases]:
+    config = workload.config
+    with connect(config.cluster.address) as scratch, open_storage(config.cluster.storage, config.output) as store:
+        shared = SharedWorkload(workload, timer, store)
+        yield Phases(shared, budget, recorder, scratch, alone=workload.task.own_training is not None)

@@ -1,0 +1,39 @@
+"""Finds the machine that files are timed on."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from automc.config import Config
+from automc.core import InputError
+from automc.engine.cluster._placement import Node, place_search
+from automc.runtimes import LatencyTimer, runtime_of
+
+
+@contextmanager
+def reaching_the_target(config: Config, uses_cluster: bool) -> Iterator[LatencyTimer]:
+    """Joins the cluster, if there is one, and refuses at once what it or this machine cannot do."""
+    target = config.target
+    runtime_of(target).check()
+    # A caller who has connected to a cluster already gets that one.
+    joins = config.cluster.address or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    if not uses_cluster:
+        yield LatencyTimer(target)
+    elif not joins:
+        if target.resource:
+            raise InputError("target.resource names a node of a cluster, but cluster.address is not set")
+        here = Node(os.cpu_count() or 1, torch.cuda.device_count(), psutil.virtual_memory().available)
+        place_search(config, [here])
+        yield LatencyTimer(target)
+    else:
+        # Ray takes seconds to import, which bad input and a finished run need not wait for.
+        from automc.engine.cluster._connection import connect, live_nodes
+        from automc.engine.cluster._remote_timer import RemoteLatencyTimer
+
+        with connect(config.cluster.address):
+            place_search(config, live_nodes())
+            yield RemoteLatencyTimer.of(target) if target.resource else LatencyTimer(target)

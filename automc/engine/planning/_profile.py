@@ -1,0 +1,33 @@
+"""What the planners know of a model and its data."""
+
+from dataclasses import dataclass, field
+
+from automc.core import Choice, Range
+from automc.search_spaces import CompressionSpace
+from automc.surrogates import CostModel, DivergenceModel
+
+
+@dataclass(frozen=True)
+class ProblemSize:
+    """How much data there is, and how long the model takes over it."""
+
+    train_examples: int
+    validation_examples: int
+    test_examples: int
+    augmented: bool
+    seconds_per_example: float
+    """To score the baseline, on one core."""
+    trial_seconds: float
+    """An estimate for a trial without training, until one has run."""
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    """The search space, with each choice's cost and sensitivity as they were measured before any trial."""
+
+    space: CompressionSpace
+    costs: CostModel
+    divergence: DivergenceModel
+    hyperparameters: tuple[Choice | Range, ...] = ()
+    useless: set[tuple[str, int]] = field(default_factory=set)
+    """Options that are not worth a trial. They stay in the space, which must be the same on resume."""

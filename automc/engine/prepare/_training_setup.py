@@ -1,0 +1,77 @@
+"""Decides, once for all fine-tunes, the teacher, the optimizer and the memory that a trial takes."""
+
+from math import prod
+
+import numpy as np
+from torch.utils._pytree import tree_leaves
+
+from automc.core import Choice, Range
+from automc.engine.planning import acts_before_training
+from automc.engine.prepare._inputs import Inputs
+from automc.engine.prepare._references import teacher_file
+from automc.engine.trial._training_settings import optimizer_of
+from automc.engine.trial._workload import TrainingSetup, Workload
+from automc.models import is_transformer
+from automc.runtimes import Session
+from automc.trainers import LEARNING_RATES, Teacher, should_freeze_bn
+
+# A pretrained transformer is ruined by the learning rates that suit other networks.
+_TRANSFORMER_LR_SCALE = 0.1
+_INT8_SPEEDUP_FOR_A_TEACHER = 1.1
+_WORKER_BYTES = 1.2e9
+# The original, its file and sessions, the student, its gradients and the optimizer's state.
+_MODEL_COPIES = 16
+# Each layer's output, as it is kept again after its normalisation and its activation.
+_BYTES_FOR_AN_ACTIVATION = 12
+
+
+def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -> TrainingSetup | None:
+    """`int8_layers` are those that the teacher may have in int8."""
+    config, original, baseline = workload.config, workload.original, workload.baseline
+    if config.train.epochs == 0:
+        return None
+    # Without compression the aim is to do better than the original, not to stay close to it.
+    features = workload.structure.features if config.space else {}
+    teacher, frozen_norms = None, False
+    if baseline.pretrained and not workload.task.own_training:
+        is_faster = workload.int8 and workload.int8.speedup > _INT8_SPEEDUP_FOR_A_TEACHER
+        teacher = teacher_file(inputs, baseline, features, int8_layers if is_faster else ())
+        part = config.train.batch_size // config.train.accumulate
+        frozen_norms = should_freeze_bn(original.model, original.inputs(max(min(part, workload.sample_size), 2)))
+    # A model that `pretrain` made has just shown that it can take the usual rates.
+    is_fragile = baseline.pretrained and not inputs.trained_here and is_transformer(original.model)
+    return TrainingSetup(
+        teacher=teacher,
+        features=features,
+        optimizer=optimizer_of(config, original.model, max(baseline.metrics.macs, 1)),
+        lr_scale=_TRANSFORMER_LR_SCALE if is_fragile else 1.0,
+        frozen_norms=frozen_norms,
+        memory=inputs.data.memory,
+    )
+
+
+def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
+    """The config's, and the learning rate unless the config sets it or leaves the optimizer open."""
+    config, training = workload.config, workload.training
+    searched = config.hyperparameters()
+    if training is None:
+        return tuple(filter(acts_before_training, searched))
+    if config.train.lr is not None or any(dimension.name == "train.optimizer" for dimension in searched):
+        return searched
+    low, high = (rate * training.lr_scale for rate in LEARNING_RATES[training.optimizer])
+    return (*searched, Range("train.lr", low, high, log=True))
+
+
+def trial_bytes(workload: Workload) -> int:
+    """About the memory that a trial takes."""
+    settings, original, training = workload.config.train, workload.original, workload.training
+    total = _WORKER_BYTES + _MODEL_COPIES * workload.baseline.file.size_bytes
+    activations = sum(each.outputs * prod(each.positions) * each.repeats for each in workload.structure.layers.values())
+    total += _BYTES_FOR_AN_ACTIVATION * activations * settings.batch_size / settings.accumulate
+    if training and training.teacher:
+        total += Teacher(Session(training.teacher), original.train, training.memory, len(training.features)).nbytes
+    if workload.config.cluster.storage:
+        # What comes from there is each trial's own, and is there twice while it loads.
+        arrays = tree_leaves([original.train.arrays, original.validation.arrays])
+        total += 2 * sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+    return int(total)

@@ -1,0 +1,27 @@
+"""The compression methods, each in one file, and their registry."""
+
+from automc.policies.methods._method import CompressionMethod, MethodContext
+from automc.policies.methods._registry import (
+    METHODS,
+    build_space,
+    check_settings,
+    hooks_for_training,
+    measure_sensitivities,
+    replay,
+    with_settings,
+)
+from automc.policies.methods._sensitivity import Sensitivities, SensitivityMeter
+
+__all__ = [
+    "METHODS",
+    "CompressionMethod",
+    "MethodContext",
+    "Sensitivities",
+    "SensitivityMeter",
+    "build_space",
+    "check_settings",
+    "hooks_for_training",
+    "measure_sensitivities",
+    "replay",
+    "with_settings",
+]

@@ -1,0 +1,100 @@
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil, gcd
+from statistics import median
+
+import numpy as np
+
+from automc.core import LEAST_DIVERGENCE, Block, Group, Structure
+from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
+from automc.policies.methods._sensitivity import SensitivityMeter
+from automc.search_spaces import REMOVED, Prices, WidthChoice
+
+_MOST_STEPS = 8
+# Convolution kernels, float and int8, work on 8 or 16 channels at a time. The latency table settles which.
+_KERNEL_STEP = 8
+# A small file should not be a slow one, and int8 kernels read channels in fours.
+_INT8_STEP = 4
+
+
+class ChannelPruning(CompressionMethod[WidthChoice]):
+    """Structured pruning: narrows groups of coupled channels, and removes residual blocks."""
+
+    def choices(self, context: MethodContext) -> list[WidthChoice]:
+        structure, step = context.structure, 1
+        if "latency_ms" in context.costs:
+            step = _KERNEL_STEP
+        elif "size_bytes" in context.costs:
+            step = _INT8_STEP
+        choices = {
+            name: WidthChoice(f"{name}.channels", _widths(group, step), name, group=name, unit=group.unit)
+            for name, group in structure.groups.items()
+            if context.space.channels and context.excluded.isdisjoint(group.producers)
+        }
+        for block in structure.blocks.values():
+            if not context.space.blocks or not context.excluded.isdisjoint(block.layers):
+                continue
+            # Removal is the narrowest option of a group that lies inside the block, if there is one.
+            inner = [name for name in block.layers if name in choices and _lies_within(structure, name, block)]
+            if inner:
+                choice = choices[inner[0]]
+                choices[inner[0]] = replace(choice, options=(REMOVED, *choice.options), block=block.name)
+            else:
+                name = f"{block.name}.kept"
+                choices[name] = WidthChoice(name, (REMOVED, 1), block.layers[0], block=block.name)
+        return [choice for choice in choices.values() if len(choice.options) > 1]
+
+    def probes(self, choices: Sequence[WidthChoice]) -> list[Probe]:
+        """Each block's removal, and each group's middle and narrowest widths."""
+        probes = [Probe(0, choice, REMOVED) for choice in choices if choice.block]
+        for choice in choices:
+            if widths := choice.narrower:
+                probes.append(Probe(1, choice, widths[len(widths) // 2]))
+            if len(widths) > 1:
+                probes.append(Probe(4, choice, widths[0]))
+        return probes
+
+    def sensitivities(self, choices: Sequence[WidthChoice], measured: Measured, meter: SensitivityMeter) -> Prices:
+        """The other widths follow the ranking's own measure of loss, through the measured ones."""
+
+        def loss(choice: WidthChoice, width: int) -> float:
+            losses = meter.rankings[choice.layer].losses
+            return max(losses[len(losses) - width - 1], LEAST_DIVERGENCE)
+
+        rates = {
+            choice.name: {
+                width: measured[choice.name, width] / loss(choice, width)
+                for width in choice.narrower
+                if (choice.name, width) in measured
+            }
+            for choice in choices
+        }
+        removals = [measured[choice.name, REMOVED] for choice in choices if (choice.name, REMOVED) in measured]
+        usual_rate = median([rate for own in rates.values() for rate in own.values()] or [UNMEASURED])
+        usual_removal = median(removals or [UNMEASURED])
+
+        found = {}
+        for choice in choices:
+            known, own = rates[choice.name] or {1: usual_rate}, dict.fromkeys(choice.options, 0.0)
+            for width in choice.narrower:
+                log_rate = np.interp(width, list(known), np.log(list(known.values())))
+                own[width] = loss(choice, width) * float(np.exp(log_rate))
+            if choice.block:
+                removal = measured.get((choice.name, REMOVED), usual_removal)
+                own = {width: min(divergence, removal) for width, divergence in own.items()} | {REMOVED: removal}
+            found[choice.name] = own
+        return found
+
+
+def _lies_within(structure: Structure, name: str, block: Block) -> bool:
+    group = structure.groups[name]
+    return {*group.producers, *group.readers} <= set(block.layers)
+
+
+def _widths(group: Group, channel_step: int) -> tuple[int, ...]:
+    """Even steps of a power of two, and below the first of them a few halvings, for layers that are far too wide."""
+    smallest_step = channel_step // gcd(channel_step, group.unit)
+    step = max(smallest_step, 1 << (ceil(group.width / _MOST_STEPS) - 1).bit_length())
+    halvings = [width for width in (step // 2, step // 4) if width >= max(smallest_step, 4)]
+    widths = {*halvings, *range(step, group.width, step), group.width}
+    return tuple(sorted(width for width in widths if width >= group.narrowest))

@@ -1,0 +1,88 @@
+"""The registry of compression methods, and the steps that go through all of them."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from automc.core import Artifact, InputError
+from automc.policies import restore
+from automc.policies.methods._channel_pruning import ChannelPruning
+from automc.policies.methods._input_size import InputSize
+from automc.policies.methods._method import CompressionMethod, MethodContext
+from automc.policies.methods._quantization import Quantization
+from automc.policies.methods._sensitivity import Sensitivities, SensitivityMeter
+from automc.policies.methods._sparsity import Sparsity
+from automc.search_spaces import CompressionChoice, CompressionSpace, FormatChoice, WidthChoice
+from automc.trainers import Hook
+
+METHODS: dict[str, CompressionMethod[Any]] = {
+    "input size": InputSize(),
+    "channel pruning": ChannelPruning(),
+    "quantization": Quantization(),
+    "sparsity": Sparsity(),
+}
+
+
+def build_space(context: MethodContext) -> CompressionSpace:
+    """The choices that concern the whole model come first, and then each layer's, in the order of the layers."""
+    places = {name: at for at, name in enumerate(context.structure.layers)}
+
+    def place(choice: CompressionChoice) -> int:
+        return places[choice.layer] if isinstance(choice, WidthChoice | FormatChoice) else -1
+
+    choices = [replace(choice, method=name) for name, method in METHODS.items() for choice in method.choices(context)]
+    return CompressionSpace(context.structure, tuple(sorted(choices, key=place)), context.scheme, context.left_out)
+
+
+@torch.no_grad()
+def measure_sensitivities(
+    meter: SensitivityMeter, out_of_time: Callable[[], bool], on_progress: Callable[[int, int], None] | None = None
+) -> Sensitivities:
+    """Makes each method's probes while there is time, and has it infer the rest."""
+    choices = {name: [choice for choice in meter.space.choices if choice.method == name] for name in METHODS}
+    probes = [probe for name, method in METHODS.items() for probe in method.probes(choices[name])]
+    measured: dict[tuple[str, int], float] = {}
+    for _, choice, option in sorted(probes, key=lambda probe: probe.stage):
+        if out_of_time():
+            break
+        measured[choice.name, option] = METHODS[choice.method].measure(choice, option, meter)
+        if on_progress:
+            on_progress(len(measured), len(probes))
+    found: dict[str, Mapping[int, float]] = {}
+    for name, method in METHODS.items():
+        found |= method.sensitivities(choices[name], measured, meter)
+    return Sensitivities(
+        {each.name: dict(found[each.name]) for each in meter.space.choices}, len(measured) == len(probes)
+    )
+
+
+def check_settings(settings: Mapping[str, int]) -> None:
+    known = [key for method in METHODS.values() for key in method.settings]
+    if unknown := settings.keys() - known:
+        raise InputError(f"The policy has the setting {min(unknown)!r}, which is none of: {', '.join(known)}")
+
+
+def with_settings(model: nn.Module, settings: Mapping[str, int], sample: Any = None) -> nn.Module:
+    """A new model with a policy's settings applied; or `model` itself, if there are none."""
+    if not settings:
+        return model
+    check_settings(settings)
+    model = deepcopy(model)
+    for method in METHODS.values():
+        if not settings.keys().isdisjoint(method.settings):
+            with torch.no_grad():
+                method.apply(model, settings, sample)
+    return model
+
+
+def replay(original: nn.Module, artifact: Artifact) -> nn.Module:
+    """A new model, as it was when it was saved. `original` gives the architecture."""
+    return restore(with_settings(original, artifact.policy.settings), artifact)
+
+
+def hooks_for_training(model: nn.Module) -> tuple[Hook, ...]:
+    return tuple(hook for method in METHODS.values() for hook in method.training_hooks(model))

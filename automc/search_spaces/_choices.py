@@ -1,0 +1,132 @@
+"""The dimensions of a compression space, and what each option asks of the model."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from automc.core import INT8, Cost, Point, Policy
+
+REMOVED = 0
+"""As a width: the block that holds these channels goes altogether."""
+DENSE = 100
+"""As a density, which is the percentage of weights that are not zeros."""
+
+
+@dataclass
+class Edits:
+    """What a point asks for, as its choices write it down."""
+
+    widths: dict[str, int] = field(default_factory=dict)
+    """By group."""
+    removed_blocks: list[str] = field(default_factory=list)
+    formats: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
+    """By layer: its `bits`, `activation_bits` and `density`."""
+    settings: dict[str, int] = field(default_factory=dict)
+    """Those of `Policy.settings`."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """By dotted config key."""
+
+
+@dataclass(frozen=True)
+class CompressionChoice:
+    """One dimension of the space. This base class is a setting of the whole model, such as its resolution."""
+
+    name: str
+    options: tuple[int, ...]
+    """From the most compressed to the least."""
+    cost_factors: Mapping[Cost, Mapping[int, float]] = field(default_factory=dict, hash=False, kw_only=True)
+    """What each option multiplies a cost of the whole model by. Timed trials correct those of latency."""
+    method: str = field(default="", kw_only=True)
+    """The name of the compression method that offers it."""
+
+    @property
+    def kind(self) -> str:
+        return "setting"
+
+    @property
+    def uncompressed(self) -> int:
+        """The option that is nearest to the original model."""
+        return self.options[-1]
+
+    def factor(self, cost: Cost, point: Point) -> float:
+        return self.cost_factors.get(cost, {}).get(point.get(self.name, self.uncompressed), 1.0)
+
+    def capacity(self, option: int) -> int:
+        """A trained model can move to an option of less capacity, and not to one of more."""
+        return option
+
+    def write(self, option: int, edits: Edits) -> None:
+        if option != self.uncompressed:
+            edits.settings[self.name] = option
+
+    def read(self, policy: Policy) -> int | None:
+        """The option that is most like what a policy has, if it says."""
+        return self._nearest(policy.settings[self.name]) if self.name in policy.settings else None
+
+    def _nearest(self, wanted: float) -> int:
+        return min(self.options, key=lambda option: abs(option - wanted))
+
+
+@dataclass(frozen=True)
+class WidthChoice(CompressionChoice):
+    """The width of a group of coupled channels, or the removal of a block, or both."""
+
+    layer: str
+    group: str | None = None
+    block: str | None = None
+    unit: int = 1
+    """The layer's channels in each step of the group's width."""
+
+    @property
+    def kind(self) -> str:
+        return "width"
+
+    @property
+    def narrower(self) -> list[int]:
+        """The widths that cut the group and leave it in place."""
+        return [width for width in self.options[:-1] if width != REMOVED]
+
+    def write(self, option: int, edits: Edits) -> None:
+        if self.block and option == REMOVED:
+            edits.removed_blocks.append(self.block)
+        elif self.group:
+            edits.widths[self.group] = option
+
+    def read(self, policy: Policy) -> int | None:
+        if self.block in policy.removed_blocks:
+            return REMOVED
+        if not self.group or self.layer not in policy.layers:
+            return None
+        wanted = policy.layers[self.layer].channels / self.unit
+        return min([*self.narrower, self.uncompressed], key=lambda width: abs(width - wanted))
+
+
+@dataclass(frozen=True)
+class FormatChoice(CompressionChoice):
+    """The bits of one layer's weights or of its input, or its density."""
+
+    layer: str
+    attribute: Literal["bits", "activation_bits", "density"]
+    activation_bits: int = INT8
+    """Of a layer whose weights this quantizes, unless another choice sets them."""
+
+    @property
+    def kind(self) -> str:
+        return self.attribute
+
+    def capacity(self, option: int) -> int:
+        # Float and int8 train alike.
+        return min(option, INT8) if self.attribute == "bits" else option
+
+    def write(self, option: int, edits: Edits) -> None:
+        edits.formats[self.layer][self.attribute] = option
+        if self.attribute == "bits":
+            edits.formats[self.layer].setdefault("activation_bits", self.activation_bits)
+
+    def read(self, policy: Policy) -> int | None:
+        if (layer := policy.layers.get(self.layer)) is None:
+            return None
+        if self.attribute == "density":
+            return self._nearest(DENSE * (1 - layer.sparsity))
+        return self._nearest(getattr(layer, self.attribute))

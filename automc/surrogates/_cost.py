@@ -1,0 +1,111 @@
+"""Predicts what a point costs, without building its model."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import partial
+from math import prod
+
+from automc.core import FLOAT_BITS, Cost, Metrics, Point
+from automc.search_spaces import Architecture, CompressionSpace, Prices, price_options
+from automc.surrogates import _priors as priors
+from automc.surrogates._latency_correction import LatencyCorrection, Predictor
+
+_COUNTED: tuple[Cost, ...] = ("macs", "params", "size_bytes")
+
+
+class CostModel:
+    """A point's MACs, parameters and size, by counting, and its latency, by the table."""
+
+    def __init__(
+        self, space: CompressionSpace, baseline: Metrics, latency: Callable[[Architecture], float] | None
+    ) -> None:
+        self._space, self._baseline, self._latency = space, baseline, latency
+        self._layers = space.structure.layers
+        self._whole = {cost: self._count(cost, space.architecture({})) for cost in _COUNTED}
+        self._prices: dict[tuple[Cost, bool], Prices] = {}
+        self._corrected: Predictor | None = None
+
+    def __call__(self, point: Point, cost: Cost) -> float:
+        return self._of(point, self._space.architecture(point), cost)
+
+    def fitted(self, timed: Sequence[tuple[Point, float]]) -> "CostModel":
+        """With the latencies corrected by those that were measured."""
+        fitted = copy(self)
+        if self._latency and timed:
+            table = partial(self._uncorrected, cost="latency_ms")
+            fitted._corrected = LatencyCorrection(self._space, table, self._best_latencies()).fit(timed)
+        return fitted
+
+    def metrics(self, point: Point, score: float) -> Metrics:
+        architecture = self._space.architecture(point)
+        macs, params, size = (round(self._of(point, architecture, cost)) for cost in _COUNTED)
+        return Metrics(score, self._of(point, architecture, "latency_ms"), macs, params, size)
+
+    def prices(self, cost: Cost, int8: bool) -> Prices:
+        """The uncorrected cost of the unpruned model with each option in turn. It is worked out once."""
+        if (cost, int8) not in self._prices:
+            self._prices[cost, int8] = price_options(
+                {choice.name: choice.options for choice in self._space.choices},
+                lambda point: self._uncorrected(point, self._space.architecture(point), cost),
+                self._space.unpruned(int8),
+            )
+        return self._prices[cost, int8]
+
+    def useless_widths(self) -> set[tuple[str, int]]:
+        """The widths that are no faster than a wider one, in the precision that runs this model best."""
+        useless, latencies = set(), self._best_latencies()
+        for choice in self._space.widths:
+            fastest = whole = latencies[choice.name][choice.uncompressed]
+            for width in reversed(choice.narrower):
+                if latencies[choice.name][width] < fastest - 0.001 * whole:
+                    fastest = latencies[choice.name][width]
+                else:
+                    useless.add((choice.name, width))
+        return useless
+
+    def _best_latencies(self) -> Prices:
+        in_float, in_int8 = (self(self._space.unpruned(int8), "latency_ms") for int8 in (False, True))
+        return self.prices("latency_ms", int8=in_int8 < in_float)
+
+    def _of(self, point: Point, architecture: Architecture, cost: Cost) -> float:
+        if cost == "latency_ms" and self._corrected:
+            return self._corrected(point, architecture)
+        return self._uncorrected(point, architecture, cost)
+
+    def _uncorrected(self, point: Point, architecture: Architecture, cost: Cost) -> float:
+        factor = prod(choice.factor(cost, point) for choice in self._space.settings)
+        if cost == "latency_ms":
+            return factor * (self._latency(architecture) if self._latency else self._baseline.latency_ms)
+        return max(1, factor * (getattr(self._baseline, cost) - self._whole[cost] + self._count(cost, architecture)))
+
+    def _count(self, cost: Cost, architecture: Architecture) -> int:
+        if cost == "size_bytes":
+            return self._bytes(architecture)
+        total = 0
+        for name, (inputs, outputs) in architecture.widths.items():
+            layer = self._layers[name]
+            if cost == "macs":
+                total += layer.macs(inputs, outputs)
+                continue
+            total += layer.weights(inputs, outputs)
+            if layer.norm:
+                total += 2 * outputs
+            if f"{name}.bias" in self._space.structure.shapes:
+                total += outputs
+        return total
+
+    def _bytes(self, architecture: Architecture) -> int:
+        scheme = self._space.scheme
+        packed_bits = {stored[0] for stored in set(architecture.formats.values()) if not scheme.is_plain(*stored)}
+        total = float(priors.UNPACKING_BYTES * (len(packed_bits) + 1)) if packed_bits else 0.0
+        quantized_layer = priors.PACKED_LAYER_BYTES if packed_bits else priors.INT8_LAYER_BYTES
+        for name, (inputs, outputs) in architecture.widths.items():
+            weights = self._layers[name].weights(inputs, outputs)
+            bits, _, sparsity = architecture.formats.get(name, (FLOAT_BITS, FLOAT_BITS, 0.0))
+            each_output, nodes = priors.FLOAT_LAYER_BYTES if bits == FLOAT_BITS else quantized_layer
+            total += weights * (1 - sparsity) * bits / 8 + each_output * outputs + nodes
+            if sparsity:
+                total += weights / 8 + priors.MASK_NODE_BYTES
+            if bits != FLOAT_BITS and isinstance(scheme.granularity, int) and weights > scheme.granularity * outputs:
+                total += 2 * outputs * -(-weights // outputs // scheme.granularity) + priors.GROUP_NODE_BYTES
+        return round(total) + sum(self._space.other_weights.values()) * (1 if architecture.is_quantized else 4)

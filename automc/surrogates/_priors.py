@@ -1,0 +1,106 @@
+"""What the surrogates assume before any trial. docs/architecture.md has their equations.
+
+Each number gives its meaning and then its source, which is one of these:
+
+- CIFAR: set by hand to suit searches of ResNet-20 and ResNet-56 on CIFAR-10, and not fitted to other models.
+- Judgement: a round figure that no measurement has been made for.
+- A paper, a file format, or a named measurement.
+
+A "deviation" is a standard deviation.
+"""
+
+from typing import NamedTuple
+
+
+class Normal(NamedTuple):
+    """A Gaussian prior."""
+
+    mean: float
+    deviation: float
+
+
+# Sensitivities
+
+SENSITIVITY_TEMPERATURE = 4.0
+"""Softens the predictions that are compared: the original is all but certain of its training examples. CIFAR."""
+ROUNDING_ERRORS = {2: 0.119, 3: 0.0374, 4: 0.0115, 5: 0.0035, 6: 0.00104, 7: 0.0003}
+"""By bits, the share of a normal variable's energy that the best uniform quantizer loses. Max (1960)."""
+ROUNDING_DISCOUNT = 0.3
+"""The weight of rounding and sparsity beside cuts: their errors are independent, and refits undo much. CIFAR."""
+
+# DivergenceModel
+
+DIVERGENCE_SCALE_DEVIATION = 3.0
+"""Of the logarithm of its scale, which is all but free. Judgement."""
+DIVERGENCE_POWER_DEVIATION = 0.25
+"""Of the logarithm of the power by which cuts compound. CIFAR."""
+LAYER_WEIGHT_DEVIATION = 0.35
+"""Of the logarithm of the factor by which one layer's sensitivities are wrong. CIFAR."""
+SETTING_WEIGHT_DEVIATION = 0.7
+"""The same for a setting of the whole model, which does not compound as cuts do. Judgement."""
+DIVERGENCE_NOISE = 0.08
+"""The deviation of the logarithm of a trial's divergence about the model. CIFAR."""
+DIVERGENCE_NOISE_FLOOR = 0.003
+"""The absolute noise in a divergence, which swamps what quantization alone leaves. CIFAR."""
+
+# RecoveryModel
+
+RECOVERY_LOG_SCALE = Normal(-0.1, 0.25)
+"""The logarithm of the share of its divergence that a fine-tune keeps at its start. CIFAR."""
+RECOVERY_POWER = Normal(0.95, 0.1)
+"""Of the divergence before training. CIFAR."""
+RECOVERY_RATE = Normal(0.3, 0.025)
+"""The exponent of the examples. It is held tightly: a short fine-tune's quick gains would promise too much. CIFAR."""
+RECOVERY_OF_SETTINGS = Normal(0.0, 0.4)
+"""The logarithm of how much more lasts of a setting's divergence than of a cut's. Judgement."""
+RECOVERY_WARM_UP_EXAMPLES = 2000
+"""The examples after which divergence falls as a power law. CIFAR."""
+RECOVERY_NOISE = 0.06
+"""The deviation of the logarithm of the longest fine-tune's divergence about the model. CIFAR."""
+USEFUL_PASSES, USEFUL_PASSES_AUGMENTED = 4, 16
+"""The passes over the data after which an example teaches half as much as a new one. CIFAR."""
+INHERITED_TRAINING = 0.9
+"""The share of a parent's training that its child keeps, if nothing more is cut. CIFAR."""
+
+# ScoreDropModel
+
+DROP_SCALE, DROP_POWER = 14.0, 1.15
+"""Points lost = scale × divergence ^ power. Regression scales its divergence to suit. CIFAR."""
+DROP_SCALE_DEVIATION, DROP_POWER_DEVIATION = 0.8, 0.12
+"""Of their logarithms. CIFAR."""
+DROP_NOISE = 0.12
+"""The deviation of a trial's drop about the curve, as a share of it. CIFAR."""
+DROP_ERROR, ESTIMATED_DROP_ERROR = 0.6, 2.0
+"""The error of a drop on the validation set, and on an estimate's examples, in the score's standard errors. CIFAR."""
+
+# The latency model and its correction
+
+TABLE_SCALE_DEVIATION, SAVING_DEVIATION, MIXING_DEVIATION = 0.1, 0.3, 1.0
+"""Relative errors of the table's scale, of each width's saving, and of the cost of mixed precisions. Judgement."""
+FACTOR_DEVIATION = 0.2
+"""The relative error of the logarithm of a setting's factor on latency. Judgement."""
+TIMING_NOISE = 0.03
+"""The relative deviation of a trial's latency. CIFAR."""
+FOREIGN_TABLE_SHARE = 0.85
+"""The share of a file's time that its layers take, on a runtime that the table was not measured on. Judgement."""
+
+# The file's size
+
+FLOAT_LAYER_BYTES, INT8_LAYER_BYTES, PACKED_LAYER_BYTES = (4, 90), (12, 290), (4, 310)
+"""What a layer stores beside its weights: for each output, and for its nodes. The ONNX writer; a test checks them."""
+MASK_NODE_BYTES, GROUP_NODE_BYTES, UNPACKING_BYTES = 140, 240, 300
+"""The nodes of a sparse layer, of one with a scale for each group of weights, and of each bit-width. The same."""
+
+# The speed of training, until a fine-tune has been timed
+
+TRAINING_TO_SCORING = 4.5
+"""A training step's time for an example, over that of scoring it with the baseline file. CIFAR."""
+TRAINING_TIME_POWER = 0.7
+"""A step's time is proportional to this power of the MACs. CIFAR."""
+THREAD_SCALING_POWER = 0.85
+"""Training's speed is proportional to this power of the cores. Judgement."""
+
+# The uncertainty of a forecast, in the expected improvement
+
+FORECAST_DROP_DEVIATION, FORECAST_LATENCY_DEVIATION, FORECAST_SIZE_DEVIATION = 0.12, 0.02, 0.005
+"""Relative deviations of the points lost, the latency and the size. CIFAR."""

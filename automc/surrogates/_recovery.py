@@ -1,0 +1,58 @@
+"""Learns, during the run, how much divergence training wins back."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from math import exp, log, log1p
+from typing import NamedTuple
+
+import numpy as np
+
+from automc.core import LEAST_DIVERGENCE
+from automc.surrogates import _priors as priors
+
+_LEAST_POWER = 0.3
+
+
+class FineTune(NamedTuple):
+    """What the outcome of a fine-tune is predicted from."""
+
+    divergence: float
+    """Before training."""
+    examples: float
+    share_of_settings: float = 0.0
+
+    def features(self) -> list[float]:
+        trained = log1p(self.examples / priors.RECOVERY_WARM_UP_EXAMPLES)
+        return [1.0, log(max(self.divergence, LEAST_DIVERGENCE)), -trained, self.share_of_settings]
+
+
+@dataclass(frozen=True)
+class RecoveryModel:
+    """A power law for the divergence after training, in the divergence before it and the number of examples."""
+
+    log_scale: float = priors.RECOVERY_LOG_SCALE.mean
+    power: float = priors.RECOVERY_POWER.mean
+    rate: float = priors.RECOVERY_RATE.mean
+    of_settings: float = priors.RECOVERY_OF_SETTINGS.mean
+
+    def __call__(self, fine_tune: FineTune) -> float:
+        if fine_tune.examples == 0:
+            return fine_tune.divergence
+        return exp(np.dot(astuple(self), fine_tune.features()))
+
+    @classmethod
+    def fit(cls, trained: Sequence[tuple[FineTune, float]]) -> "RecoveryModel":
+        """A Bayesian linear regression on each fine-tune's final divergence. The longest ones count most."""
+        if not trained:
+            return cls()
+        means, deviations = np.array(
+            [priors.RECOVERY_LOG_SCALE, priors.RECOVERY_POWER, priors.RECOVERY_RATE, priors.RECOVERY_OF_SETTINGS]
+        ).T
+        examples = np.array([fine_tune.examples for fine_tune, _ in trained])
+        weights = (examples / examples.max()) ** 0.5 / priors.RECOVERY_NOISE
+        features = np.array([fine_tune.features() for fine_tune, _ in trained])
+        observed = np.log([max(divergence, LEAST_DIVERGENCE) for _, divergence in trained])
+        rows = np.vstack([features * weights[:, None], np.diag(1 / deviations)])
+        wanted = np.concatenate([observed * weights, means / deviations])
+        log_scale, power, rate, of_settings = np.linalg.lstsq(rows, wanted)[0].tolist()
+        return cls(log_scale, max(power, _LEAST_POWER), max(rate, 0.0), of_settings)
