@@ -2,8 +2,18 @@
 
 from automc.store._atomic import write_file
 from automc.store._cache import Cache
-from automc.store._job import JOB_VARIABLE, Job
-from automc.store._model_folder import TFLITE, read_artifact
-from automc.store._run_folder import REPORT, RunFolder
+from automc.store._links import link_file
+from automc.store._model_folder import file_names, read_artifact
+from automc.store._run_folder import JOB_VARIABLE, REPORT, Job, RunFolder
 
-__all__ = ["JOB_VARIABLE", "REPORT", "TFLITE", "Cache", "Job", "RunFolder", "read_artifact", "write_file"]
+__all__ = [
+    "JOB_VARIABLE",
+    "REPORT",
+    "Cache",
+    "Job",
+    "RunFolder",
+    "file_names",
+    "link_file",
+    "read_artifact",
+    "write_file",
+]

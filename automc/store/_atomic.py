@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
@@ -11,23 +12,33 @@ _REPLACED = ".automc-old"
 
 
 def write_file(path: Path, content: bytes) -> None:
+    with replacing_file(path) as scratch:
+        scratch.write_bytes(content)
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yields a scratch path to write, which then takes the place of `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _scratch_beside(path)
     try:
-        _write_to_disk(scratch, content)
+        yield scratch
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder to fill, which then takes the place of `path`."""
     scratch = _scratch_beside(path)
     # A rename cannot overwrite a folder. The old one steps aside, under a name that `recover` can undo.
     replaced = path.with_name(f".{path.name}{_REPLACED}")
     scratch.mkdir(parents=True)
     try:
-        for name, content in files.items():
-            _write_to_disk(scratch / name, content)
+        yield scratch
         if path.exists():
             remove_folder(replaced)
             path.rename(replaced)
@@ -56,13 +67,6 @@ def recover(folder: Path) -> None:
 
 def _scratch_beside(path: Path) -> Path:
     return path.with_name(f".{uuid4().hex}{_SCRATCH}")
-
-
-def _write_to_disk(path: Path, content: bytes) -> None:
-    with path.open("xb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _remove(path: Path) -> None:

@@ -1,3 +1,5 @@
+"""The cache of measurements, outside any run folder."""
+
 import hashlib
 import json
 import os

@@ -7,15 +7,18 @@ from typing import Literal
 from pydantic import ConfigDict, with_config
 
 from automc.core import Checkpoint, InputError, Manifest, Trial, from_json, to_json
-from automc.store._atomic import write_folder
+from automc.store._atomic import replacing_folder, write_file
 from automc.store._model_folder import read_file
 
-_STATE, _WEIGHTS = CHECKPOINT_FILES = ("checkpoint.json", "model.safetensors")
+_STATE, _WEIGHTS = "checkpoint.json", "model.safetensors"
+CHECKPOINT_FILES = (_STATE, _WEIGHTS)
 
 
 @with_config(ConfigDict(ser_json_inf_nan="strings"))
 @dataclass(frozen=True)
 class _State:
+    """`checkpoint.json`: a checkpoint without its weights."""
+
     format: Literal[1]
     trial: Trial
     manifest: Manifest
@@ -25,7 +28,9 @@ class _State:
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     state = _State(1, checkpoint.trial, checkpoint.manifest, checkpoint.progress, checkpoint.seconds_left)
-    write_folder(folder, {_STATE: to_json(state), _WEIGHTS: checkpoint.weights})
+    with replacing_folder(folder) as scratch:
+        write_file(scratch / _STATE, to_json(state))
+        write_file(scratch / _WEIGHTS, checkpoint.weights)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint | None:

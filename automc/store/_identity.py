@@ -17,6 +17,8 @@ _NEWER_KEYS = {"model.args"}
 
 @dataclass(frozen=True)
 class _Record:
+    """The content of `automc.json`."""
+
     format: Literal[1]
     identity: dict[str, str]
     search_id: Annotated[str, Field(pattern=r"^[0-9a-f]*$")] = ""
@@ -31,15 +33,19 @@ def write_identity(path: Path, identity: dict[str, str]) -> None:
     write_file(path, to_json(_Record(1, identity, uuid4().hex), indent=2))
 
 
+def read_identity(path: Path) -> dict[str, str] | None:
+    return from_json(_Record, path.read_bytes(), path).identity if path.is_file() else None
+
+
 def read_search_id(path: Path) -> str:
     return from_json(_Record, path.read_bytes(), path).search_id if path.is_file() else ""
 
 
 def require_identity(path: Path, identity: dict[str, str]) -> None:
-    if not path.is_file():
+    if (stored := read_identity(path)) is None:
         raise InputError(f"{path} is missing, so this search cannot resume. Choose another `output`.")
-    stored = from_json(_Record, path.read_bytes(), path).identity
-    if changed := sorted({key for key, _ in stored.items() ^ identity.items()} - (_NEWER_KEYS - stored.keys())):
+    compared = stored.keys() | (identity.keys() - _NEWER_KEYS)
+    if changed := sorted(key for key in compared if stored.get(key) != identity.get(key)):
         keys = ", ".join(f"`{key}`" for key in changed)
         raise InputError(
             f"{path.parent} holds a search with a different {keys}. Undo the change, or choose another `output`."

@@ -1,20 +1,35 @@
+"""The run folder: where each of a search's files lies, and who may write it."""
+
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from automc.core import Artifact, Checkpoint, InputError, Manifest, ModelFile, Summary, Trial, from_json, to_json
+from automc.core import Artifact, Checkpoint, InputError, ModelFile, Summary, Trial, from_json, to_json
 from automc.store._atomic import recover, remove_folder, write_file
 from automc.store._checkpoint import CHECKPOINT_FILES, read_checkpoint, write_checkpoint
-from automc.store._identity import read_search_id, require_identity, write_identity
-from automc.store._job import JOB_VARIABLE, Job
+from automc.store._identity import read_identity, read_search_id, require_identity, write_identity
+from automc.store._links import FileLinker
 from automc.store._lock import is_locked, locked
-from automc.store._model_folder import FILES, TFLITE, TOKENIZER, read_artifact, read_file, write_artifact
+from automc.store._model_folder import (
+    ONNX,
+    file_names,
+    model_files,
+    other_formats,
+    read_artifact,
+    read_file,
+    write_artifact,
+)
 from automc.store._table import append_row, render_table
 from automc.store._trial_log import append_trial, read_trials
 
 REPORT = "report.html"
+JOB_VARIABLE = "AUTOMC_JOB"
+"""Holds the submission ID in a Ray Job's own environment."""
+_DIGESTS = ".automc.digests"
 _IDENTITY = "automc.json"
 _LOCK = ".automc.lock"
 _JOB = "automc-job.json"
@@ -28,12 +43,31 @@ _PRETRAINED = "baseline/model.safetensors"
 _SUMMARY = "summary.json"
 
 
+@dataclass(frozen=True)
+class Job:
+    """`automc-job.json`: the Ray Job that a detached search runs as."""
+
+    dashboard: str
+    """Without credentials."""
+    submission_id: str
+    format: Literal[1] = 1
+
+
+@dataclass(frozen=True)
+class _Digests:
+    """The SHA-256 of each file under `front/` as it was written, by model and file name."""
+
+    format: Literal[1] = 1
+    models: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
 class RunFolder:
     """A search's files. Anyone may read them at any time; only the holder of the claim writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._holding = False
+        self._linker = FileLinker([path / "front", path / "baseline"])
 
     def check(self) -> None:
         """Refuse a place that automc cannot or should not write into. Creates nothing."""
@@ -105,6 +139,10 @@ class RunFolder:
         """Only a request made since this command took the folder counts."""
         return self._holding and (self.path / _STOP).exists()
 
+    def identity(self) -> dict[str, str] | None:
+        """That of the search in this folder, if it has begun."""
+        return read_identity(self._inside(_IDENTITY)) if self.is_a_run() and self.trials() else None
+
     def search_id(self) -> str:
         """The same over every resume, and new for each new search. Empty until the folder is claimed."""
         return read_search_id(self._inside(_IDENTITY))
@@ -171,15 +209,15 @@ class RunFolder:
         return self._inside("automc.log")
 
     def save_baseline(self, artifact: Artifact) -> None:
-        if TFLITE in artifact.extras:
-            write_file(self._inside(f"baseline/{TFLITE}"), artifact.extras[TFLITE].read())
-        write_file(self._inside("baseline/model.onnx"), artifact.onnx.read())
+        files = model_files(artifact)
+        for name in (*other_formats(files), ONNX):
+            self._linker.write(files[name], self._inside(f"baseline/{name}"))
 
     def baseline(self) -> ModelFile:
-        return ModelFile(self._inside("baseline/model.onnx"))
+        return ModelFile(self._inside(f"baseline/{ONNX}"))
 
     def save_pretrained(self, weights: bytes) -> None:
-        write_file(self._inside(_PRETRAINED), weights)
+        self._linker.write(ModelFile(weights), self._inside(_PRETRAINED))
 
     def pretrained(self, identity: dict[str, str]) -> bytes | None:
         """The baseline's weights, if an earlier invocation trained them: training again would give another model."""
@@ -195,26 +233,79 @@ class RunFolder:
         return path.read_bytes()
 
     def keep(self, name: str, artifact: Artifact) -> None:
-        write_artifact(self._front(name), artifact)
+        """Stores a model under `front/`."""
+        folder = self._front(name)
+        self._forget_digests(name)
+        write_artifact(folder, artifact, self._linker)
+        self._note_digests(name)
 
     def artifact(self, name: str) -> Artifact:
-        folder = self._front(name)
-        for file in (*FILES, TOKENIZER, TFLITE):
-            self._inside(f"front/{name}/{file}")
-        return read_artifact(folder)
+        """A model under `front/`, by reference. One that was changed since, as through `best/`, is refused."""
+        artifact = self.read_model(self._front(name).relative_to(self.path).as_posix())
+        files = model_files(artifact)
+        for file_name, digest in self._digests().models.get(name, {}).items():
+            if file_name not in files or self._linker.digest(files[file_name]) != digest:
+                raise InputError(
+                    f"{self._front(name) / file_name} is no longer the file that was scored. It may have been "
+                    f"overwritten through its link in best/. Delete {self._front(name)} to go on without that model."
+                )
+        return artifact
+
+    def read_model(self, path: str) -> Artifact:
+        """The model in the folder that a summary's entry names."""
+        for name in file_names(self._inside(path)):
+            self._inside(f"{path}/{name}")
+        return read_artifact(self.path / path)
+
+    def shipped_file(self, path: str) -> str:
+        """The file to deploy, of the model in the folder that a summary's entry names. Both are relative paths."""
+        names = other_formats(file_names(self._inside(path)))
+        return f"{path}/{names[0] if names else ONNX}"
 
     def kept(self) -> set[str]:
         return {path.name for path in self._inside("front").glob("[!.]*") if path.is_dir()}
 
     def drop(self, name: str) -> None:
         remove_folder(self._front(name))
+        self._forget_digests(name)
 
     def set_best(self, name: str) -> None:
-        write_artifact(self._inside("best"), self.artifact(name))
+        artifact = self.artifact(name)
+        if name not in self._digests().models:
+            # An earlier release wrote it.
+            self._note_digests(name)
+        write_artifact(self._inside("best"), artifact, self._linker)
 
-    def best_manifest(self) -> Manifest | None:
-        path = self._inside("best/manifest.json")
-        return from_json(Manifest, read_file(path), path) if path.exists() else None
+    def restore_best(self, summary: Summary) -> None:
+        """Makes `best/` again from the front, if it or a file of it was deleted."""
+        if summary.best is None:
+            return
+        kept = next((entry.path for entry in summary.front if entry.trial == summary.best.trial), None)
+        best = self._inside("best")
+        if kept and self._inside(kept).is_dir():
+            if not best.is_dir():
+                self.set_best(Path(kept).name)
+            elif missing := set(file_names(self._inside(kept))) - set(file_names(best)):
+                # The rest of `best/` may hold the user's own work.
+                self.artifact(Path(kept).name)
+                for name in missing:
+                    self._linker.write(ModelFile(self._inside(f"{kept}/{name}")), self._inside(f"best/{name}"))
+        elif not best.is_dir():
+            raise self._refusal(f"{best} and its copy in {self.path / 'front'} were both deleted")
+
+    def _digests(self) -> _Digests:
+        path = self._inside(_DIGESTS)
+        return from_json(_Digests, read_file(path), path) if path.exists() else _Digests()
+
+    def _note_digests(self, name: str) -> None:
+        files, digests = model_files(read_artifact(self._front(name))), self._digests()
+        digests.models[name] = {file_name: self._linker.digest(file) for file_name, file in files.items()}
+        write_file(self._inside(_DIGESTS), to_json(digests))
+
+    def _forget_digests(self, name: str) -> None:
+        digests = self._digests()
+        if digests.models.pop(name, None):
+            write_file(self._inside(_DIGESTS), to_json(digests))
 
     def _front(self, name: str) -> Path:
         if not name or name.startswith(".") or Path(name).name != name:

@@ -1,4 +1,4 @@
-"""`trials.csv`."""
+"""`trials.csv`: a row for each trial."""
 
 import csv
 import io
@@ -42,7 +42,8 @@ def _row(trial: Trial, header: Sequence[str]) -> list[Any]:
     facts = vars(trial) | {"trial": trial.number, "speedup": trial.speedup}
     facts |= asdict(trial.metrics) if trial.metrics else {}
     overrides = {_cell(key): value for key, value in trial.policy.overrides.items()}
-    return list(map(_cell, [*map(facts.get, _COLUMNS), *map(overrides.get, header[len(_COLUMNS) :])]))
+    values = [facts.get(name) for name in _COLUMNS] + [overrides.get(name) for name in header[len(_COLUMNS) :]]
+    return [_cell(value) for value in values]
 
 
 def _csv(rows: Iterable[Sequence[Any]]) -> str:

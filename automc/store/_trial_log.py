@@ -14,6 +14,8 @@ from automc.core import Trial, from_json, to_json
 @with_config(ConfigDict(ser_json_inf_nan="strings"))
 @dataclass(frozen=True)
 class _Record:
+    """One line of the log."""
+
     format: Literal[1]
     trial: Trial
 

@@ -4,13 +4,16 @@ import math
 import multiprocessing
 import os
 import random
+import shutil
 import time
+import tracemalloc
 from dataclasses import replace
 
 import pytest
 
 from automc.core import (
     Artifact,
+    AutomcError,
     Checkpoint,
     Entry,
     InputError,
@@ -40,6 +43,20 @@ def artifact(number):
     return Artifact(
         ModelFile(b"onnx%d" % number), ModelFile(b"weights%d" % number), Policy(overrides={"n": number}), manifest
     )
+
+
+def loaded(artifact):
+    """With its files in memory, to compare."""
+    files = {name: ModelFile(getattr(artifact, name).read()) for name in ("onnx", "safetensors")}
+    return replace(artifact, **files, extras={name: ModelFile(file.read()) for name, file in artifact.extras.items()})
+
+
+def contents(folder):
+    """The content of each model file that takes room on disk."""
+    files = [
+        path for path in folder.path.rglob("*") if path.is_file() and path.suffix not in (".json", ".lock", ".digests")
+    ]
+    return sorted({path.stat().st_ino: path.read_bytes() for path in files}.values())
 
 
 @pytest.fixture
@@ -91,6 +108,7 @@ def test_identity_binds_only_once_there_is_a_trial(tmp_path):
         pass
     with folder.claim(IDENTITY):
         assert folder.trials() == [trial(0)]
+    assert folder.identity() == IDENTITY and RunFolder(tmp_path / "missing").identity() is None
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -139,8 +157,8 @@ def test_models_are_kept_copied_and_dropped(folder):
         folder.keep(f"t{number}", artifact(number))
         folder.set_best(f"t{number}")
     folder.drop("t2")
-    assert folder.kept() == {"t1"} and folder.artifact("t1") == artifact(1)
-    assert read_artifact(folder.path / "best") == artifact(2)
+    assert folder.kept() == {"t1"} and loaded(folder.artifact("t1")) == artifact(1)
+    assert loaded(read_artifact(folder.path / "best")) == artifact(2)
     assert {path.name for path in (folder.path / "best").iterdir()} == FILES
 
 
@@ -195,17 +213,106 @@ def test_a_kill_at_any_moment_leaves_a_run_that_resumes(tmp_path):
             assert numbers == list(range(len(numbers)))
             assert not list(folder.path.rglob("*.automc-*"))
             if numbers:
-                assert read_artifact(folder.path / "best") in (artifact(numbers[-1]), artifact(numbers[-1] + 1))
+                best = loaded(read_artifact(folder.path / "best"))
+                assert best in (artifact(numbers[-1]), artifact(numbers[-1] + 1))
 
 
-def test_a_tflite_file_travels_with_its_model(folder):
-    folder.keep("a", replace(artifact(1), extras={"model.tflite": ModelFile(b"TFL3")}))
+def test_further_files_travel_with_their_model_and_stay_inside(folder, tmp_path):
+    extras = {"model.gguf": ModelFile(b"GGUF"), "hf/onnx/model.onnx": ModelFile(b"unpooled")}
+    folder.keep("a", replace(artifact(1), extras=extras))
     folder.set_best("a")
-    assert (
-        (folder.path / "best/model.tflite").read_bytes()
-        == read_artifact(folder.path / "best").extras["model.tflite"].read()
-        == b"TFL3"
-    )
+    folder.save_baseline(folder.artifact("a"))
+    assert loaded(read_artifact(folder.path / "best")).extras == extras
+    assert {path.name for path in (folder.path / "baseline").iterdir()} == {"model.onnx", "model.gguf"}
+    assert folder.shipped_file("best") == "best/model.gguf"
+    for name in ("../x", "hf/../../x", str(tmp_path / "x"), "", "model.onnx"):
+        with pytest.raises(AutomcError, match="cannot name"):
+            folder.keep("b", replace(artifact(2), extras={name: ModelFile(b"x")}))
+    (tmp_path / "secret").write_text("x")
+    (folder.path / "front/a/hf/link").symlink_to(tmp_path / "secret")
+    with pytest.raises(InputError, match="leads outside"):
+        folder.artifact("a")
+
+
+def test_equal_files_are_on_disk_once(folder):
+    folder.save_pretrained(b"weights1")
+    folder.keep("a", artifact(1))
+    folder.save_baseline(artifact(1))
+    # A resumed search has not seen these files being written.
+    folder = RunFolder(folder.path)
+    int8 = replace(artifact(1), onnx=ModelFile(b"onnx8"), extras={"hf/onnx/model.onnx": ModelFile(b"onnx8")})
+    folder.keep("b", int8)
+    folder.set_best("b")
+    assert contents(folder) == [b"onnx1", b"onnx8", b"weights1"]
+    assert loaded(read_artifact(folder.path / "best")) == int8
+
+
+def test_without_links_files_are_copied(folder, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr("pathlib.Path.hardlink_to", refuse)
+    folder.keep("a", artifact(1))
+    folder.set_best("a")
+    assert contents(folder) == [b"onnx1", b"onnx1", b"weights1", b"weights1"]
+
+
+def test_a_large_file_is_stored_without_being_loaded_and_its_source_is_left_alone(folder, tmp_path):
+    (source := tmp_path / "large").write_bytes(os.urandom(8_000_000))
+    before = source.stat()
+    tracemalloc.start()
+    folder.keep("a", replace(artifact(1), onnx=ModelFile(source)))
+    RunFolder(folder.path).set_best("a")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2_000_000 and (folder.path / "best/model.onnx").read_bytes() == source.read_bytes()
+    assert (source.stat().st_mode, source.stat().st_nlink) == (before.st_mode, 1)
+
+
+def test_a_file_that_is_overwritten_through_best_is_never_taken_for_the_trial(folder):
+    folder.keep("a", artifact(1))
+    folder.set_best("a")
+    best = folder.path / "best/model.onnx"
+    assert not best.stat().st_mode & 0o222
+    (folder.path / "best/policy.json").write_text("mine")
+    best.unlink()
+    best.write_bytes(b"replaced")
+    assert loaded(RunFolder(folder.path).artifact("a")) == artifact(1)
+
+    folder.set_best("a")
+    best.chmod(0o644)
+    best.write_bytes(b"onnx9")
+    with pytest.raises(InputError, match=r"no longer the file that was scored.*Delete"):
+        RunFolder(folder.path).set_best("a")
+    folder.keep("b", artifact(1))
+    assert loaded(folder.artifact("b")) == artifact(1)
+
+
+def test_best_is_restored_from_the_front(folder):
+    entry = Entry(90.0, 1.0, 1, 1, 1, None, 1, 2.0, "best")
+    summary = Summary(best=entry, front=(replace(entry, path="front/a"),))
+    folder.keep("a", artifact(1))
+    folder.restore_best(summary)
+    (folder.path / "best/model.onnx").unlink()
+    (folder.path / "best/notes.txt").write_text("mine")
+    folder.restore_best(summary)
+    assert loaded(read_artifact(folder.path / "best")) == replace(artifact(1), extras={"notes.txt": ModelFile(b"mine")})
+    shutil.rmtree(folder.path / "best")
+    folder.drop("a")
+    with pytest.raises(InputError, match="both deleted"):
+        folder.restore_best(summary)
+
+
+@pytest.mark.parametrize("source", ["{}/nets.py:Net", "hf:{}/bert", "hf:org/bert", "timm:resnet18", "nets:Net", None])
+def test_a_manifest_holds_no_absolute_path_and_follows_its_project(source, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    with (folder := RunFolder(old / "runs/net")).claim({}):
+        folder.keep("a", replace(artifact(1), manifest=Manifest(source=source and source.format(old))))
+        folder.set_best("a")
+    old.rename(new)
+    for place in ("best", "front/a"):
+        assert str(tmp_path) not in (new / "runs/net" / place / "manifest.json").read_text()
+        assert read_artifact(new / "runs/net" / place).manifest.source == (source and source.format(new))
 
 
 def test_rows_are_appended_until_the_columns_would_change(folder):
