@@ -102,17 +102,19 @@ def inspect(
     overrides: Overrides = None,
     as_json: runs.AsJson = False,
 ) -> None:
-    """Show each layer's cost, what can be pruned, and why the rest cannot."""
+    """Show each layer's cost, what can be pruned and quantized, and why the rest cannot."""
+    started = monotonic()
     with reporting_failures():
         from automc.config import load_config
 
         loaded = load_config(config, overrides or ())
 
         from automc.engine import inspect
-        from automc.tracking import print_inspection
+        from automc.tracking import Progress, print_inspection
 
         # The user's own code may print.
-        with redirect_stdout(sys.stderr):
+        with Progress(None, lambda: monotonic() - started, loaded.output) as progress, redirect_stdout(sys.stderr):
+            progress.phase("Inspecting the model")
             inspection = inspect(loaded)
     if as_json:
         typer.echo(to_json(inspection, indent=2).decode())

@@ -14,7 +14,7 @@ from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
 from automc.core._request import ApplyRequest
 from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Group, Layer, Structure, narrowing
-from automc.core._summary import Entry, MlflowRun, Summary, TrialCounts
+from automc.core._summary import ChoiceEffect, ClassChange, Entry, Mistake, Mistakes, MlflowRun, Summary, TrialCounts
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
 
 __all__ = [
@@ -29,6 +29,8 @@ __all__ = [
     "Block",
     "Checkpoint",
     "Choice",
+    "ChoiceEffect",
+    "ClassChange",
     "Cost",
     "CustomTask",
     "Entry",
@@ -44,6 +46,8 @@ __all__ = [
     "LayerPolicy",
     "Manifest",
     "Metrics",
+    "Mistake",
+    "Mistakes",
     "MlflowRun",
     "ModelFile",
     "Origin",

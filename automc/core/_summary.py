@@ -1,7 +1,9 @@
+"""`summary.json`: the state of a search, and what its report explains."""
+
 from dataclasses import dataclass, field
 from typing import Literal
 
-from automc.core._metrics import Metrics
+from automc.core._metrics import Cost, Metrics
 
 
 @dataclass(frozen=True)
@@ -14,11 +16,15 @@ class Entry(Metrics):
     path: str
     """Its folder, relative to the run folder."""
     speedup_range: tuple[float, float] | None = None
-    """The 95% interval of the speed-up, from the closing timing."""
+    """The 95% interval of the speed-up, from the final timing."""
+    standard_error: float | None = None
+    """That of this model's score on the validation set."""
 
 
 @dataclass(frozen=True)
 class TrialCounts:
+    """How many trials ended in each status."""
+
     completed: int = 0
     stopped: int = 0
     failed: int = 0
@@ -26,9 +32,61 @@ class TrialCounts:
 
 @dataclass(frozen=True)
 class MlflowRun:
+    """Where a search's parent run is in MLflow."""
+
     uri: str
     experiment: str
     run_id: str
+    experiment_id: str = ""
+    """Set once the experiment holds a saved view of this search's trials."""
+
+
+@dataclass(frozen=True)
+class ChoiceEffect:
+    """What the surrogates predict for one compression choice, which the best model either took or left."""
+
+    layers: tuple[str, ...]
+    change: str
+    """In words, such as `removing layer1.0`."""
+    taken: bool
+    cost: Cost
+    saving: float
+    """In the cost's unit, with the best model's other choices as they are."""
+    sensitivity: float
+    """The divergence from the original's outputs that this choice causes alone."""
+
+
+@dataclass(frozen=True)
+class ClassChange:
+    """How many examples of one class the baseline and the best model get right."""
+
+    name: str
+    examples: int
+    baseline: int
+    best: int
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """An example that the baseline gets right and the best model gets wrong."""
+
+    row: int
+    """Its place in the split, from 0."""
+    label: str
+    predicted: str
+
+
+@dataclass(frozen=True)
+class Mistakes:
+    """Where the best model's answers differ from the baseline's, on one split."""
+
+    split: Literal["validation", "test"]
+    examples: int
+    newly_wrong: int
+    newly_right: int
+    classes: tuple[ClassChange, ...]
+    """Those that lose the largest share of their examples."""
+    first: tuple[Mistake, ...]
 
 
 @dataclass(frozen=True)
@@ -62,9 +120,14 @@ class Summary:
     timed: str = ""
     """In words, the inputs and the work that a latency is of."""
     standard_error: float | None = None
-    """That of a score on the validation set."""
+    """That of the baseline's score on the validation set."""
     higher_is_better: bool = True
     int8: Entry | None = None
     """Plain int8 of the whole model. Its folder is kept even when it is not on the front."""
     left_float: dict[str, str] = field(default_factory=dict)
     """Why each part of the model that cannot be quantized cannot be."""
+    out_of_100: bool = True
+    """Whether the metric is a percentage, so that a loss is in points."""
+    effects: tuple[ChoiceEffect, ...] = ()
+    mistakes: Mistakes | None = None
+    """For a task whose answer is one class."""

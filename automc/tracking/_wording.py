@@ -1,11 +1,12 @@
-"""The words and figures that the terminal and the report share."""
+"""The words and figures that the terminal, the report and MLflow share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 
 from automc.core import Entry, Summary, TrialCounts
 
 _LONGEST_LINE = 300
+_NO_FIGURE = "–"
 _OUTCOMES = {
     "running": ("The search is running", "so far the best is"),
     "interrupted": ("The search was interrupted", "so far the best is"),
@@ -16,53 +17,142 @@ _OUTCOMES = {
 
 
 def verdict(summary: Summary) -> str:
-    outcome, lead = _OUTCOMES[summary.status]
+    state, lead = _OUTCOMES[summary.status]
     best, baseline = summary.best, summary.baseline
     if not best or not baseline:
-        return f"{outcome}, with no model to show."
+        return f"{state}, with no model to show."
     scored = f"{summary.metric or 'score'} {score(best.score)}"
     direction = "" if summary.higher_is_better else " (lower is better)"
     if best.trial == baseline.trial:
-        return f"{outcome}: {lead} the untouched model, with {scored}{direction}."
+        return f"{state}: {lead} the untouched model, with {scored}{direction}."
     return (
-        f"{outcome}: {lead} trial {best.trial}, {best.speedup:.2f}× as fast as the baseline at "
+        f"{state}: {lead} trial {best.trial}, {best.speedup:.2f}× as fast as the baseline at "
         f"{_share(best.size_bytes / baseline.size_bytes)} its size, "
         f"with {scored} against {score(baseline.score)}{direction}."
     )
 
 
+def losses(summary: Summary) -> str:
+    """What the best model loses against the baseline. Empty unless it is a compressed one."""
+    best, baseline = summary.best, summary.baseline
+    if not best or not baseline or best.trial == baseline.trial:
+        return ""
+    text = f"It {_change(best.score, baseline.score, summary)} on validation"
+    if best.test_score is None or baseline.test_score is None:
+        return f"{text}, and was not scored on a test set."
+    return f"{text}, and {_change(best.test_score, baseline.test_score, summary)} on test."
+
+
+def against_int8(summary: Summary) -> str:
+    """What the search bought over plain int8. Empty where there is none."""
+    best, int8, baseline = summary.best, summary.int8, summary.baseline
+    if not best or not int8 or not baseline:
+        return ""
+    if best.trial == int8.trial:
+        return "It is plain int8 of the whole model."
+    return (
+        f"It is {best.speedup / int8.speedup:.2f}× as fast as plain int8, at "
+        f"{_share(best.size_bytes / int8.size_bytes)} its size. "
+        f"Plain int8 {_change(int8.score, baseline.score, summary)} on validation."
+    )
+
+
+def outcome(summary: Summary) -> list[str]:
+    """The result, in up to three sentences."""
+    return [text for text in (verdict(summary), losses(summary), against_int8(summary)) if text]
+
+
+def drop(value: float, baseline: float, summary: Summary) -> float:
+    """The score that is lost against the baseline's. A gain is negative."""
+    return baseline - value if summary.higher_is_better else value - baseline
+
+
+def points(amount: float, summary: Summary) -> str:
+    """A difference of scores, with its unit."""
+    if summary.out_of_100:
+        return f"{amount:.2f} points"
+    return f"{amount:.3g} in {summary.metric or 'score'}"
+
+
+def _change(value: float, baseline: float, summary: Summary) -> str:
+    lost = drop(value, baseline, summary)
+    if lost == 0:
+        return "loses nothing"
+    return f"{'loses' if lost > 0 else 'gains'} {points(abs(lost), summary)}"
+
+
+def standard_error(entry: Entry, summary: Summary) -> float | None:
+    """Earlier releases measured only the baseline's."""
+    if summary.baseline and entry.trial == summary.baseline.trial:
+        return entry.standard_error or summary.standard_error
+    return entry.standard_error
+
+
 def figures(entry: Entry, summary: Summary) -> dict[str, str]:
     """A kept model's figures, by their headings."""
-    metric, error = summary.metric or "score", summary.standard_error
+    metric, baseline = summary.metric or "score", summary.baseline
+    validation, speedup = score(entry.score), f"{entry.speedup:.2f}×"
+    if error := standard_error(entry, summary):
+        validation += f" ± {score(error, like=entry.score)}"
     low, high = entry.speedup_range or (0, 0)
+    if low < high:
+        speedup += f" ({low:.2f}–{high:.2f})"
+    lost = lost_on_test = _NO_FIGURE
+    if baseline and baseline.trial != entry.trial:
+        lost = score(drop(entry.score, baseline.score, summary), like=baseline.score)
+        if entry.test_score is not None and baseline.test_score is not None:
+            lost_on_test = score(drop(entry.test_score, baseline.test_score, summary), like=baseline.score)
     return {
-        f"Validation {metric}": score(entry.score) + (f" ± {score(error, like=entry.score)}" if error else ""),
-        f"Test {metric}": "–" if entry.test_score is None else score(entry.test_score),
+        f"Validation {metric}": validation,
+        f"Test {metric}": _NO_FIGURE if entry.test_score is None else score(entry.test_score),
+        "Lost on validation": lost,
+        "Lost on test": lost_on_test,
         "Latency": latency(entry.latency_ms),
         "MACs": count(entry.macs),
         "Parameters": count(entry.params),
         "Size": size(entry.size_bytes),
-        "Speed-up": f"{entry.speedup:.2f}×" + (f" ({low:.2f}–{high:.2f})" if low < high else ""),
+        "Speed-up": speedup,
     }
 
 
 def comparison(summary: Summary) -> list[list[str]]:
-    """The baseline beside the best, as rows, of which the first is the header. Empty before there is a baseline."""
-    entries = {"Baseline": summary.baseline, "Best": summary.best}
-    columns = {name: figures(entry, summary) for name, entry in entries.items() if entry}
-    if "Baseline" not in columns:
+    """The baseline, plain int8 and the best, as rows, of which the first is the header. Empty without a baseline."""
+    if not summary.baseline:
         return []
+    entries = {"Baseline": summary.baseline, "int8": summary.int8, "Best": summary.best}
+    columns = {name: figures(entry, summary) for name, entry in entries.items() if entry}
     rows = [[heading, *(column[heading] for column in columns.values())] for heading in columns["Baseline"]]
     return [["", *columns], *rows]
 
 
 def conditions(summary: Summary) -> list[str]:
     """How to read the figures."""
-    noise = ["± is the validation score's standard error."] if summary.standard_error else []
-    if any(entry and entry.speedup_range for entry in (summary.best, *summary.front)):
+    lines, noise = [], []
+    if summary.hardware:
+        lines.append(f"Timed on: {summary.hardware}")
+    if summary.timed:
+        lines.append(f"Latency of: {summary.timed}")
+    entries = [entry for entry in (summary.baseline, summary.int8, summary.best, *summary.front) if entry]
+    if any(standard_error(entry, summary) for entry in entries):
+        noise.append("± is the validation score's standard error.")
+    if any(entry.speedup_range for entry in entries):
         noise.append("Brackets hold the speed-up's 95% interval.")
-    lines = [summary.hardware and f"Timed on: {summary.hardware}", summary.timed and f"Latency of: {summary.timed}"]
-    return list(filter(None, [*lines, " ".join(noise)]))
+    if noise:
+        lines.append(" ".join(noise))
+    return lines
+
+
+def by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    """Turns each name's reason into each reason's names."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
+    return names
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
 
 
 def score(value: float, like: float | None = None) -> str:
@@ -70,7 +160,7 @@ def score(value: float, like: float | None = None) -> str:
     scale = abs(like or value) or 100
     if not 1e-4 <= scale < 1e9:
         return f"{value:.4g}"
-    return f"{value:,.{max(0, 4 - math.ceil(math.log10(scale)))}f}"
+    return f"{value:z,.{max(0, 4 - math.ceil(math.log10(scale)))}f}"
 
 
 def _share(value: float) -> str:
@@ -90,18 +180,24 @@ def duration(seconds: float) -> str:
     return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
 
 
-def _scaled(*units: str) -> Callable[[float], str]:
-    def render(value: float) -> str:
-        rounded = float(f"{value:.3g}")
-        power = sum(abs(rounded) >= 1000**power for power in range(1, len(units)))
-        return f"{rounded / 1000**power:g} {units[power]}".rstrip()
-
-    return render
+def count(value: float) -> str:
+    return _scaled(value, ("", "k", "M", "G", "T"))
 
 
-count = _scaled("", "k", "M", "G", "T")
-size = _scaled("B", "kB", "MB", "GB")
-latency = _scaled("ms", "s")
+def size(value: float) -> str:
+    return _scaled(value, ("B", "kB", "MB", "GB"))
+
+
+def latency(value: float) -> str:
+    return _scaled(value, ("ms", "s"))
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    """Three significant digits. Each unit is a thousand of the one before."""
+    value, power = float(f"{value:.3g}"), 0
+    while abs(value) >= 1000 and power + 1 < len(units):
+        value, power = value / 1000, power + 1
+    return f"{value:g} {units[power]}".rstrip()
 
 
 def printable(text: str) -> str:

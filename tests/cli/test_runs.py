@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from automc.cli._app import app
 from automc.core import MlflowRun, Summary, TrialCounts
 from automc.store import Job, RunFolder
-from automc.tracking._mlflow_find import find_store
+from automc.tracking.mlflow._location import find_store
 
 RUNNING = Summary(name="net", seconds=65.0, budget_seconds=600.0, trials=TrialCounts(7, 0, 1))
 

@@ -19,7 +19,9 @@ def trials():
         baseline,
         replace(best, losses=((64, 1.5), (128, 0.5)), scores=((64, 90.0), (128, 92.0)), started=20.0, seconds=30.0),
         replace(best, number=2, status="stopped", estimate=True, metrics=replace(metrics, score=88.0)),
-        Trial(3, "failed", "short", small, error="[bold]<b>out</b> of\x1b[2J memory[/x]"),
+        Trial(
+            3, "failed", "short", small, error="[bold]<b>out</b> of\x1b[2J memory[/x]", traceback="Traceback:\n  here"
+        ),
     ]
 
 

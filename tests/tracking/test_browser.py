@@ -52,9 +52,9 @@ def folder(tmp_path, trials):
 
 
 def test_the_report_shows_the_front_with_its_noise(page, folder, summary):
-    best = replace(summary.best, speedup_range=(2.0, 4.0))
+    best = replace(summary.best, speedup_range=(2.0, 4.0), standard_error=0.4)
     name = "<img src=x>"
-    summary = replace(summary, name=name, best=best, standard_error=0.4, timed="one image, on one thread")
+    summary = replace(summary, name=name, best=best, standard_error=0.3, timed="one image, on one thread")
     page.goto(write_report(folder, summary).as_uri())
     assert page.fetched == [page.url] and page.inner_text("h1") == name
     for first in (page.locator(".verdict"), page.get_by_text("one image, on one thread"), page.locator("#comparison")):
@@ -69,19 +69,54 @@ def test_the_report_shows_the_front_with_its_noise(page, folder, summary):
     assert box("path.best.across")[2] / across == pytest.approx(5 / 2.0 - 5 / 4.0, rel=0.02)
     assert box("path.best.upright")[3] / upright == pytest.approx(2 * 0.4, rel=0.02)
     assert page.locator("h2").all_inner_texts() == [
-        "The front",
-        "The search's progress",
+        "The Pareto front",
+        "Would more time help?",
         "What was done to each layer",
+        "What stays whole or float",
         "Which hyperparameters mattered",
         "Where the time went",
         "Failed trials",
         "Using the model",
     ]
-    page.set_viewport_size({"width": 400, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
-def test_the_ui_compares_the_trials_of_a_moved_run(page, folder, trials, summary, tmp_path):
+def test_the_report_reads_on_a_phone_and_in_the_dark(page, folder, trials, summary):
+    int8 = replace(summary.best, trial=4, score=93.2, speedup=2.0, latency_ms=2.5, path="front/trial-4")
+    miss = replace(int8, trial=5, score=85.3, speedup=2.6, speedup_range=(2.55, 2.65), path="front/trial-5")
+    folder.append(replace(trials[1], number=5, met=False))
+    folder.write_text("config.yaml", "goal: {max_drop: 2}")
+    long = "a_very_long_name" * 8
+    summary = replace(summary, name=long, int8=int8, front=(*summary.front, miss), left_float={long: long})
+    page.goto(write_report(folder, summary).as_uri())
+    assert "loses 0.80 points on validation" in page.inner_text("#losses")
+    assert page.inner_text(".ship").startswith("The file to ship: best/model.onnx")
+    rows = [row.locator("td").all_inner_texts() for row in page.locator("#front tr").all()[1:]]
+    assert [(row[0], row[1], row[4]) for row in rows] == [
+        ("baseline", "met", "–"),
+        ("int8", "met", "0.10"),
+        ("best (trial 1)", "met", "0.80"),
+        ("trial 5", "✕ missed", "8.00"),
+    ]
+    plot = page.locator("svg").first
+    assert set(plot.locator(".name").all_text_contents()) == {"baseline", "int8", "best", "trial 5"}
+    baseline, best, goal = (plot.locator(each).evaluate(BOX) for each in ("circle.baseline", "circle.best", ".goal"))
+    assert (goal[1] - baseline[1] - 4) / (best[1] - baseline[1]) == pytest.approx(2 / 0.8, rel=0.03)
+
+    for width in (390, 800, 1150):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("[...document.querySelectorAll('table')].every(t => t.scrollWidth <= t.clientWidth)")
+        assert page.evaluate("[...document.querySelectorAll('.figure')].every(e => e.getClientRects().length == 1)")
+
+    def brightness(part):
+        return np.mean([int(n) for n in re.findall(r"\d+", page.evaluate(f"getComputedStyle(document.body).{part}"))])
+
+    assert brightness("backgroundColor") > 200 > 60 > brightness("color")
+    page.emulate_media(color_scheme="dark")
+    assert brightness("color") > 200 > 60 > brightness("backgroundColor")
+
+
+def test_the_ui_compares_the_trials_of_a_moved_run(page, folder, trials, summary, tmp_path, capfd):
     fastest = replace(trials[2], policy=trials[0].policy, metrics=replace(trials[2].metrics, latency_ms=1.0))
     log = MlflowLog(None, folder.path, "net", None)
     log.start({}, [trials[1], fastest], trials[0].policy.layers)
@@ -91,14 +126,27 @@ def test_the_ui_compares_the_trials_of_a_moved_run(page, folder, trials, summary
     with automc_ui(shutil.copytree(folder.path, tmp_path / "moved"), "--port=0") as (link, process):
         server, experiment = re.match(r"(.*)/#/experiments/(\d+)", link).groups()
         page.goto(link)
-        page.get_by_role("link", name="trial-1").wait_for()
+        best = page.get_by_role("link", name="trial-1 (best)")
+        best.wait_for()
+        for text in ("score", "speedup", "size_bytes", "92.5", "342000", "trial-2 (estimate)"):
+            box = page.locator(".ag-root").get_by_text(text, exact=True).first.bounding_box()
+            assert box["x"] + box["width"] < 1400
+
+        best.click()
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_text("policy.json").first.click()
+        with page.expect_download() as download:
+            page.locator(".artifact-info button").last.click()
+        assert download.value.path().read_bytes() == (folder.path / "best/policy.json").read_bytes()
+        page.get_by_role("link", name="net", exact=True).first.click()
+        best.wait_for()
 
         page.goto(f"{server}/#/experiments/{experiment}/runs?orderByKey={quote('metrics.`score`')}&orderByAsc=true")
         rows = page.locator(".ag-row").get_by_role("link", name=re.compile("^trial-"))
         rows.nth(1).wait_for()
         assert [row.inner_text() for row in sorted(rows.all(), key=lambda row: row.bounding_box()["y"])] == [
-            "trial-2",
-            "trial-1",
+            "trial-2 (estimate)",
+            "trial-1 (best)",
         ]
 
         client = mlflow.MlflowClient(server)
@@ -119,4 +167,5 @@ def test_the_ui_compares_the_trials_of_a_moved_run(page, folder, trials, summary
             model = mlflow.pyfunc.load_model(client.get_run(log.run.run_id).data.tags["model_uri"])
         finally:
             mlflow.set_tracking_uri(None)
+    assert "ERROR" not in capfd.readouterr().err
     assert model.predict(np.ones((2, 3), np.float32))["y"].tolist() == [[2, 2, 2]] * 2

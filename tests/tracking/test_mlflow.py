@@ -2,18 +2,24 @@ import math
 import multiprocessing
 import os
 import random
+import shutil
 import socket
+import subprocess
+import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import quote
+from urllib.request import url2pathname
 
 import mlflow
 import numpy as np
 import onnx
 import pytest
+from mlflow.store.db.utils import _get_latest_schema_revision
 
 from automc.config import dump_config, load_config
-from automc.core import Artifact, LayerPolicy, Manifest, MlflowRun, ModelFile, Policy, Summary
+from automc.core import Artifact, InputError, LayerPolicy, Manifest, MlflowRun, ModelFile, Policy, Summary
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, send_unsent
 from tests.tracking.servers import automc_ui
@@ -41,8 +47,8 @@ def folder(runs, request, tmp_path, monkeypatch):
         yield folder
 
 
-def send(folder, trials, summary, previous=None, params=None):
-    log = MlflowLog(None, folder.path, "net", previous)
+def send(folder, trials, summary, previous=None, params=None, experiment=None):
+    log = MlflowLog(None, folder.path, "net", previous, experiment)
     log.start(params or {}, trials, ["stem", "block.conv", "block2.conv"])
     assert log.finish(summary, PATIENCE) is None
     return log.run
@@ -53,6 +59,10 @@ def read(run):
     parent = client.get_run(run.run_id)
     children = client.search_runs([parent.info.experiment_id], f"tags.mlflow.parentRunId = '{run.run_id}'")
     return client, parent, sorted(children, key=lambda child: int(child.data.tags["trial"]))
+
+
+def download(run, name):
+    return f"{url2pathname(run.info.artifact_uri.removeprefix('file://'))}/{name}"
 
 
 def search_in_a_process(path, trials, barrier):
@@ -94,9 +104,20 @@ def test_a_search_is_a_parent_with_children_and_a_model(folder, trials, summary,
     assert best.metrics.items() >= {"score": 92.5, "speedup": 2.5, "reward": 0.9, "loss": 0.5}.items()
     assert best.tags.items() >= {"best": "true", "front": "true", "fidelity": "long", "estimate": "false"}.items()
     assert children[3].data.tags["error"] == trials[3].error
+    assert Path(download(children[3], "traceback.txt")).read_text() == trials[3].traceback
+    assert [(child.info.run_name, child.data.tags["result"]) for child in children[1:]] == [
+        ("trial-1 (best)", "best"),
+        ("trial-2 (estimate)", "trial stopped"),
+        ("trial-3", "trial failed"),
+    ]
+    assert "the best is trial 1, 2.50×" in parent.data.tags["mlflow.note.content"]
+    assert Path(download(children[1], "model.safetensors")).read_bytes() == b"weights"
+    stored = list((folder.path.parent / "mlflow-artifacts").rglob("model.onnx"))
+    assert len(stored) >= 3 and sum(file.samefile(folder.path / "best/model.onnx") for file in stored) == 3
     assert {file.path for file in client.list_artifacts(run.run_id)} == {"best", "report.html", "summary.json"}
 
     (output,) = parent.outputs.model_outputs
+    assert {metric.key: metric.value for metric in client.get_logged_model(output.model_id).metrics}["speedup"] == 2.5
     # MLflow cannot load in place from a path as odd as this store's, so it is given a plain one to copy to.
     location = client.get_logged_model(output.model_id).artifact_location
     model = mlflow.pyfunc.load_model(location, dst_path=str(tmp_path))
@@ -120,6 +141,95 @@ def test_a_resume_catches_up_without_duplicates(folder, trials, summary):
     assert len(client.get_metric_history(children[1].info.run_id, "loss")) == 2
     assert len(client.get_metric_history(children[0].info.run_id, "score")) == 1
     assert parent.data.tags["resumed.search.time"] == "9m" and len(parent.outputs.model_outputs) == 1
+
+
+def test_the_final_timing_reaches_every_trial(folder, trials, summary):
+    slower = replace(summary, baseline=replace(summary.baseline, latency_ms=6.0))
+    best = replace(summary.best, test_score=91.0)
+    children = read(send(folder, trials[1:3], replace(slower, best=best, front=(best,))))[2]
+    assert [child.data.metrics["latency_ms"] for child in children] == pytest.approx([2.4, 2.4])
+    assert [child.data.metrics.get("test_score") for child in children] == [91.0, None]
+
+
+def test_a_copy_gets_its_own_record_and_a_renamed_folder_keeps_its(folder, trials):
+    stopped = Summary(status="interrupted")
+    first = send(folder, trials[:2], stopped)
+    copy = RunFolder(shutil.copytree(folder.path, Path(f"{folder.path}-copy")))
+    second = send(copy, [*trials[:2], trials[3]], stopped, first)
+    assert send(folder, trials[:3], stopped, first) == first != second
+    assert [[child.data.tags["trial"] for child in read(run)[2]] for run in (first, second)] == [[*"012"], [*"013"]]
+
+    renamed = RunFolder(copy.path.rename(f"{folder.path}-renamed"))
+    assert send(renamed, trials, stopped, second) == second
+    # A copy on another machine may have the same path, and is known by the trials that it lacks.
+    assert send(renamed, trials[:2], stopped, second) not in (first, second)
+
+
+def test_the_artifacts_follow_a_project_that_is_moved(folder, trials, summary, tmp_path):
+    send(folder, [], Summary(status="failed"))
+    old = RunFolder(tmp_path / "old" / "net")
+    shutil.copytree(folder.path, old.path)
+    shutil.copy(folder.path.parent / "mlflow.db", old.path.parent)
+    (tmp_path / "old" / "mlflow-artifacts").mkdir()
+    first = send(old, trials[:1], replace(summary, best=None))
+    new = RunFolder((tmp_path / "old").rename(tmp_path / "new") / "net")
+    _, parent, _ = read(send(new, trials, summary, first))
+    assert parent.info.run_id == first.run_id and not (tmp_path / "old").exists()
+    assert {file.name for file in Path(download(parent, "")).iterdir()} == {"best", "report.html", "summary.json"}
+
+
+def test_a_deleted_experiment_is_restored_and_can_be_named(folder, trials, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "from the environment")
+    assert send(folder, [], Summary(status="failed")).experiment == "from the environment"
+    first = send(folder, trials[:1], Summary(status="interrupted"), experiment="/team/nets")
+    read(first)[0].delete_experiment(first.experiment_id)
+    assert send(folder, trials[:2], Summary(status="interrupted"), first, experiment="/team/nets") == first
+    assert first.experiment == "/team/nets" and len(read(first)[2]) == 2
+
+
+def test_only_automcs_own_database_is_migrated(folder, trials, tmp_path, monkeypatch):
+    send(folder, [], Summary(status="failed"))
+    own = RunFolder(shutil.copytree(folder.path, tmp_path / "own" / "net"))
+    for copy in ("own/mlflow.db", "team.db"):
+        shutil.copy(folder.path.parent / "mlflow.db", tmp_path / copy)
+    # The next release of MLflow: its migrations, and one more.
+    shutil.copytree(Path(mlflow.__file__).parent / "store/db_migrations", tmp_path / "store/db_migrations")
+    (tmp_path / "store/db_migrations/versions/next.py").write_text(
+        f"from alembic import op\nrevision, down_revision = 'next', '{_get_latest_schema_revision()}'\n"
+        "def upgrade(): op.execute('ALTER TABLE runs ADD COLUMN later TEXT')"
+    )
+    monkeypatch.setattr("mlflow.store.db.utils._get_package_dir", lambda: str(tmp_path))
+    assert len(read(send(own, trials, Summary(status="failed")))[2]) == 4
+    log = MlflowLog(f"sqlite:///{tmp_path}/team.db", folder.path, "net", None)
+    assert "out-of-date database schema" in log.finish(Summary(status="failed"), PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("uri", "cause"),
+    [("file:./mlruns", "sqlite:///"), ("file:///tmp/runs", "sqlite:///"), ("mlruns", "sqlite:///"),
+     ("databricks", "tracking.experiment"), ("databricks://profile", "tracking.experiment")],
+)  # fmt: skip
+def test_a_store_that_can_never_work_is_refused_at_once(uri, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        MlflowLog(uri, tmp_path, "net", None)
+
+
+def test_a_command_leaves_mlflow_to_a_process_that_ends_with_it(folder, trials, summary):
+    for trial in trials:
+        folder.append(trial)
+    folder.write_summary(summary)
+    code = """import pathlib, sys, psutil
+from automc.store import RunFolder
+from automc.tracking import MlflowLog
+folder = RunFolder(pathlib.Path(sys.argv[1]))
+log = MlflowLog(None, folder.path, "net", None)
+log.start({}, folder.trials())
+print(log.finish(folder.summary(), 240), "mlflow" in sys.modules, psutil.Process().children(), log.run.run_id)"""
+    done = subprocess.run([sys.executable, "-c", code, folder.path], capture_output=True, text=True)
+    *outcome, run_id = done.stdout.split()
+    assert outcome == ["None", "False", "[]"] and not done.stderr
+    _, parent, children = read(MlflowRun(f"sqlite:///{quote(str(folder.path.parent))}/mlflow.db", "net", run_id))
+    assert len(children) == 4 and parent.data.tags["model_uri"]
 
 
 def test_a_parent_that_is_gone_is_made_again(folder, trials):
@@ -172,7 +282,7 @@ def test_a_silent_server_stalls_nothing(folder, trials, summary, monkeypatch):
 
 
 def test_a_hung_server_is_given_up_on_long_before_the_budget(folder, summary, monkeypatch):
-    monkeypatch.setattr("automc.tracking._mlflow_log._PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("automc.tracking.mlflow._worker._PATIENCE_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as server:
         log = MlflowLog(f"http://127.0.0.1:{server.getsockname()[1]}", folder.path, "net", None)
         assert log.finish(summary, 3600).endswith("it stopped answering")

@@ -43,7 +43,7 @@ def test_on_a_terminal_the_clock_ticks_by_itself(capsys, monkeypatch, trials, su
 
 
 def test_a_long_phase_is_repeated_with_its_step(capsys, monkeypatch):
-    monkeypatch.setattr("automc.tracking._progress._HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("automc.tracking.terminal._progress._HEARTBEAT_SECONDS", 0.05)
     shown, deadline = "", time.monotonic() + 10
     with Progress(60, lambda: 0, Path("run")) as progress:
         progress.phase("Ranking")
@@ -71,13 +71,28 @@ def test_close_works_alone(capsys, summary, tmp_path, monkeypatch):
      (-2.5, None, "-2.500"), (100.0, None, "100.00"), (0.0, None, "0.00"), (3e-7, None, "3e-07")],
 )  # fmt: skip
 def test_the_closing_table_shows_any_scale_with_its_noise(score, error, shown, capsys, summary):
-    best = replace(summary.best, score=score, speedup_range=(2.41, 2.58))
-    summary = replace(summary, best=best, standard_error=error, higher_is_better=False, timed="1 thread, no NMS")
+    best = replace(summary.best, score=score, speedup_range=(2.41, 2.58), standard_error=error)
+    summary = replace(summary, best=best, standard_error=7.0, higher_is_better=False, timed="1 thread, no NMS")
     Progress(0, lambda: 0, Path("run")).close(summary)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[0].endswith("(lower is better).")
     assert next(line for line in lines if line.startswith("Validation")).endswith(f" {shown}")
     assert {"Speed-up 1.00× 2.50× (2.41–2.58)", "Timed on: a CPU", "Latency of: 1 thread, no NMS"} <= set(lines)
+
+
+def test_the_result_stands_beside_plain_int8_and_says_what_stayed_float(capsys, summary):
+    int8 = replace(summary.best, trial=4, score=93.2, test_score=93.5, speedup=2.0, size_bytes=855_000)
+    summary = replace(summary, int8=int8, left_float={f"rnn.{n}": "it has no int8 kernel" for n in range(5)})
+    Progress(0, lambda: 0, Path("run")).close(summary)
+    assert {
+        "It loses 0.80 points on validation, and was not scored on a test set.",
+        "It is 1.25× as fast as plain int8, at 40% of its size. Plain int8 loses 0.10 points on validation.",
+        "Baseline int8 Best",
+        "Speed-up 1.00× 2.00× 2.50×",
+        "Lost on test – -0.10 –",
+        "Stays float: rnn.0, rnn.1, rnn.2 and 2 more (it has no int8 kernel)",
+        "Stays whole: stem (it feeds a residual sum)",
+    } <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
 
 
 def test_close_needs_no_model(capsys):

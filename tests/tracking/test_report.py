@@ -8,7 +8,19 @@ from html import unescape
 import onnx
 import pytest
 
-from automc.core import Artifact, LayerPolicy, Manifest, ModelFile, Policy, Summary
+from automc.config import GoalConfig
+from automc.core import (
+    Artifact,
+    ChoiceEffect,
+    ClassChange,
+    LayerPolicy,
+    Manifest,
+    Mistake,
+    Mistakes,
+    ModelFile,
+    Policy,
+    Summary,
+)
 from automc.store import RunFolder
 from automc.tracking import render_report, write_report
 
@@ -23,7 +35,7 @@ def test_it_tells_the_whole_story(trials, summary):
         "The goal was met: the best is trial 1, 2.50× as fast as the baseline at 10% of its size",
         "Timed on: a CPU",
         "Latency 5 ms 2 ms",
-        "stem 32 of 32 8 8 0% it feeds a residual sum block.conv removed block2.conv 16 of 32",
+        "stem 32 of 32 8 8 Stays whole: it feeds a residual sum. block.conv removed block2.conv 16 of 32",
         "train.lr=0.003",
         "train.lr 75%",
         "search 1m 40s",
@@ -31,6 +43,54 @@ def test_it_tells_the_whole_story(trials, summary):
         'automc.load("best"',
     ):
         assert expected in text
+
+
+def test_each_layer_has_its_reason_and_the_new_mistakes_are_listed(trials, summary):
+    effects = (
+        ChoiceEffect(("block.conv",), "removing block", True, "latency_ms", 0.25, 0.0123),
+        ChoiceEffect(("block2.conv",), "narrowing to 8 channels", False, "size_bytes", 4000, 0.5),
+    )
+    mistakes = Mistakes("test", 1000, 12, 4, (ClassChange("cat", 50, 45, 40),), (Mistake(17, "cat", "dog"),))
+    summary = replace(summary, effects=effects, mistakes=mistakes, left_float={"lstm": "it has no int8 kernel"})
+    text = words(render_report(summary, trials, trials[1].policy))
+    for expected in (
+        "block.conv removed Removing block saves 0.25 ms, at sensitivity 0.012.",
+        "16 of 32 8 8 Narrowing to 8 channels would save 4 kB, at sensitivity 0.5.",
+        "whole stem it feeds a residual sum float lstm it has no int8 kernel",
+        "Of 1,000 test examples, the best model gets 12 wrong that the baseline gets right, and 4 right",
+        "cat 50 45 40 10.0",
+        "17 cat dog",
+    ):
+        assert expected in text
+
+
+def test_the_legend_has_only_the_marks_that_are_drawn(trials, summary):
+    marks = ("an estimate, from", "misses the goal", "limit", "one standard error")
+    plain = words(render_report(summary, trials[:2], None))
+    trials.append(replace(trials[1], number=4, met=False))
+    full = words(render_report(replace(summary, standard_error=0.3), trials, None, goal=GoalConfig()))
+    assert [(mark in plain, mark in full) for mark in marks] == [(False, True)] * 4
+
+
+@pytest.mark.parametrize(
+    ("count", "best_at", "other_score", "expected"),
+    [
+        (3, 10.0, 80.0, "Probably. The search scored only 4 trials"),
+        (12, 10.0, 92.0, "Probably. Trial 13, at 2.50× the baseline&#39;s speed, misses the goal by 0.30 points"),
+        (12, 90.0, 80.0, "Possibly. The result still improved"),
+        (12, 10.0, 80.0, "Probably not much"),
+    ],
+)
+def test_it_says_whether_more_time_would_help(count, best_at, other_score, expected, trials, summary):
+    def trial(number, score, reward, **changes):
+        metrics = replace(trials[1].metrics, score=score)
+        return replace(trials[1], number=number, metrics=metrics, reward=reward, met=score > 92.3, **changes)
+
+    # The long fine-tune won back 1.5 points, and the goal allows no score under 92.3.
+    best = trial(1, 92.5, 2.5, parent=2, started=best_at)
+    others = [trial(number, 91.0, 2.5, fidelity="short") for number in range(2, count + 1)]
+    log = [trials[0], best, *others, trial(count + 1, other_score, 3.0, fidelity="short")]
+    assert expected in render_report(summary, log, None, goal=GoalConfig())
 
 
 @pytest.mark.parametrize("status", ["running", "interrupted", "failed", "met", "unmet"])
@@ -43,9 +103,12 @@ def test_it_renders_before_there_is_a_result(status, trials, summary):
 def test_users_text_stays_text_and_nothing_is_fetched(trials, summary):
     bad = '"><script>x</script>'
     summary = replace(summary, name=bad, metric=bad, goal=bad, reason=bad, warnings=(bad,), left_whole={bad: bad})
-    html = render_report(summary, trials, Policy(1, {bad: LayerPolicy(1)}, (bad,), {bad: bad}))
+    mistakes = Mistakes("test", 9, 1, 0, (ClassChange(bad, 2, 2, 1),), (Mistake(0, bad, bad),))
+    effects = (ChoiceEffect((bad,), bad, True, "macs", 1, 1),)
+    summary = replace(summary, left_float={bad: bad}, mistakes=mistakes, effects=effects)
+    html = render_report(summary, trials, Policy(1, {bad: LayerPolicy(1)}, (bad,), {bad: bad}), bad, bad)
     assert "&lt;script&gt;" in html
-    assert not re.search(r"<script|<b>|src=|href=|url\(|https?:", html)
+    assert not re.search(r"<script|<b>out|src=|href=|url\(|https?:", html)
 
 
 @pytest.mark.parametrize("seed", range(10))

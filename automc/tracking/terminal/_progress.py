@@ -1,18 +1,19 @@
+"""A command's progress, as it runs."""
+
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from threading import Event, Thread
 from time import monotonic
-from typing import Self, TextIO
+from typing import Self
 
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
-from rich.table import Column, Table
 from rich.text import Text
 
-from automc.core import Summary, Trial
-from automc.store import REPORT, TFLITE
+from automc.core import Origin, Summary, Trial
 from automc.tracking import _wording as wording
+from automc.tracking.terminal._result import open_console, print_line, print_result
 
 _RECENT_TRIALS = 6
 # Half of the longest silence that is allowed, since a library's call may hold the interpreter's lock for the rest.
@@ -20,18 +21,21 @@ _HEARTBEAT_SECONDS = 15.0
 
 
 class Progress:
-    """A search in the terminal: a live view or plain lines on stderr, then the result on stdout."""
+    """A search in the terminal: a live view or plain lines on stderr, then the result on stdout.
 
-    def __init__(self, budget_seconds: float, spent: Callable[[], float], run_folder: Path) -> None:
+    Without a budget, it shows the time spent instead of the time left.
+    """
+
+    def __init__(self, budget_seconds: float | None, spent: Callable[[], float], run_folder: Path) -> None:
         self._budget = budget_seconds
         self._spent = spent
         self._folder = run_folder
         # Both streams are bound now, because the engine points `sys`'s at its log while Ray runs.
-        self._err = _console(sys.stderr)
-        self._out = _console(sys.stdout)
+        self._err = open_console(sys.stderr)
+        self._out = open_console(sys.stdout)
         self._phase = "Starting"
         self._step = ""
-        self._standing = ""
+        self._totals = ""
         self._last_line_at = monotonic()
         self._closed = Event()
         self._recent: tuple[str, ...] = ()
@@ -64,19 +68,19 @@ class Progress:
         self._step = f", {done} of {total}"
 
     def warn(self, text: str) -> None:
-        _print(self._err, f"Warning: {text}", "yellow")
+        print_line(self._err, f"Warning: {text}", "yellow")
 
     def trial(self, trial: Trial, summary: Summary) -> None:
         line = _describe(trial, summary.metric or "score")
         self._recent = (*self._recent, line)[-_RECENT_TRIALS:]
-        self._standing = wording.counts(summary.trials)
+        self._totals = wording.counts(summary.trials)
         if best := summary.best:
-            self._standing += f" | best: trial {best.trial}, {wording.score(best.score)} at {best.speedup:.2f}×"
-        self._announce(f"{line} | {self._standing}")
+            self._totals += f" | best: trial {best.trial}, {wording.score(best.score)} at {best.speedup:.2f}×"
+        self._announce(f"{line} | {self._totals}")
 
     def close(self, summary: Summary) -> None:
         self.__exit__()
-        _print_result(self._out, summary, self._folder)
+        print_result(self._out, summary, self._folder)
 
     def _beat(self) -> None:
         """Repeats the phase whenever plain lines have been silent for a while. The live view ticks by itself."""
@@ -84,59 +88,24 @@ class Progress:
             if monotonic() >= self._last_line_at + _HEARTBEAT_SECONDS:
                 self._announce(f"{self._phase}{self._step} ...")
 
-    def _time_left(self) -> str:
+    def _time(self) -> str:
+        if self._budget is None:
+            return wording.duration(self._spent())
         return f"{wording.duration(self._budget - self._spent())} left"
 
     def _announce(self, line: str) -> None:
         self._last_line_at = monotonic()
         if not self._live.is_started:
-            _print(self._err, f"[{self._time_left()}] {line}")
+            print_line(self._err, f"[{self._time()}] {line}")
 
     def _view(self) -> Group:
         lines = [
-            (f"{self._phase}{self._step} | {self._time_left()}", "bold"),
+            (f"{self._phase}{self._step} | {self._time()}", "bold"),
             *((f"  {line}", "dim") for line in self._recent),
         ]
-        lines += [(self._standing, "")] if self._standing else []
+        if self._totals:
+            lines.append((self._totals, ""))
         return Group(*(Text(line, style, no_wrap=True, overflow="ellipsis") for line, style in lines))
-
-
-def print_status(summary: Summary, run_folder: Path) -> None:
-    """A search in any state, for someone who has not been watching it."""
-    console = _console(sys.stdout)
-    if summary.budget_seconds:
-        of = f" of {summary.budget_trials}" if summary.budget_trials else ""
-        spent = f"{wording.duration(summary.seconds)} of {wording.duration(summary.budget_seconds)}"
-        _print(console, f"{summary.name}: {summary.status} | {spent} | trials{of}: {wording.counts(summary.trials)}")
-    _print_result(console, summary, run_folder)
-    for warning in summary.warnings:
-        _print(console, f"Warning: {warning}", "yellow")
-
-
-def _print_result(console: Console, summary: Summary, folder: Path) -> None:
-    _print(console, wording.verdict(summary), "bold")
-    if rows := wording.comparison(summary):
-        table = Table(rows[0][0], *(Column(name, justify="right") for name in rows[0][1:]), box=None)
-        for row in rows[1:]:
-            table.add_row(*map(wording.printable, row))
-        console.print("", table, "")
-        for line in wording.conditions(summary):
-            _print(console, line, "dim")
-    if summary.reason:
-        _print(console, summary.reason)
-    if summary.best:
-        tflite = folder / summary.best.path / TFLITE
-        _print(console, f"Model:  {tflite if tflite.exists() else tflite.with_name('model.onnx')}")
-    if summary.status != "running" and (report := folder / REPORT).exists():
-        _print(console, f"Report: {report}")
-
-
-def _console(stream: TextIO) -> Console:
-    return Console(file=stream, markup=False, emoji=False, highlight=False)
-
-
-def _print(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(wording.printable(text), style), soft_wrap=True)
 
 
 def _describe(trial: Trial, metric: str) -> str:
@@ -148,5 +117,7 @@ def _describe(trial: Trial, metric: str) -> str:
         facts.append(f"{speedup:.2f}×")
     if trial.error:
         facts.append(trial.error)
-    state = trial.fidelity if trial.status == "completed" else trial.status
+    state: str = trial.status
+    if trial.status == "completed":
+        state = "plain int8" if trial.origin == Origin.INT8 else trial.fidelity
     return wording.one_line(f"trial {trial.number} ({state}) {', '.join(facts)}")

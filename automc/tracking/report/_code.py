@@ -3,12 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
-
-from automc.config import load_config
-from automc.core import InputError
-from automc.store import TFLITE, RunFolder
 
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
 _LITERT = """import numpy as np
@@ -25,7 +20,7 @@ import openvino
 
 model = openvino.Core().compile_model("best/model.onnx", "CPU", {{"INFERENCE_PRECISION_HINT": "f32"}})
 {inputs}
-outputs = model({feed}).to_tuple()"""
+outputs = model(inputs).to_tuple()"""
 _ONNXRUNTIME = """import numpy as np
 import onnxruntime
 
@@ -34,32 +29,26 @@ session = onnxruntime.InferenceSession("best/model.onnx"{providers})
 outputs = session.run(None, {feed})"""
 
 
-def loading_code(folder: RunFolder) -> str:
-    if not (manifest := folder.best_manifest()):
-        return ""
-    if (folder.path / "best" / TFLITE).exists():
+def loading_code(runtime: str, described: Any) -> str:
+    """`described` is the manifest's `inputs`."""
+    if runtime == "litert":
         return _LITERT
-    described = manifest.inputs
     by_name = isinstance(described, dict) and all(isinstance(each, str) for each in described.values())
-    items = list(_zeros(described))
     if by_name:
         items = [f"{json.dumps(name)}: {zeros}" for name, each in described.items() for zeros in _zeros(each)]
-    opening, closing = "{}" if by_name else "[]"
+        opening, closing = "{", "}"
+        feed = "{each.name: inputs[each.name] for each in session.get_inputs()}"
+    else:
+        items = list(_zeros(described))
+        opening, closing = "[", "]"
+        feed = "{each.name: array for each, array in zip(session.get_inputs(), inputs)}"
     inputs = "\n".join([f"inputs = {opening}  # your data goes here", *(f"    {item}," for item in items), closing])
 
-    runtime = "onnxruntime"
-    with suppress(InputError):
-        runtime = load_config(folder.path / "config.yaml").target.runtime
     if runtime == "openvino":
-        return _OPENVINO.format(inputs=inputs, feed="inputs")
+        return _OPENVINO.format(inputs=inputs)
     provider = _PROVIDERS.get(runtime, runtime)
-    return _ONNXRUNTIME.format(
-        providers=f', providers=["{provider}"]' if provider.endswith("Provider") else "",
-        inputs=inputs,
-        feed="{each.name: inputs[each.name] for each in session.get_inputs()}"
-        if by_name
-        else "{each.name: array for each, array in zip(session.get_inputs(), inputs)}",
-    )
+    providers = f", providers=[{json.dumps(provider)}]" if provider.endswith("Provider") else ""
+    return _ONNXRUNTIME.format(providers=providers, inputs=inputs, feed=feed)
 
 
 def _zeros(described: Any) -> Iterator[str]:

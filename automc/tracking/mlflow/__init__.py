@@ -1,0 +1,1 @@
+"""A search's record in MLflow, and the UI that shows it."""

@@ -1,0 +1,1 @@
+"""The terminal: a search's progress, its result, and `automc inspect`."""
