@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 
 from automc.core import FLOAT_BITS, Cost, Metrics, Point
@@ -11,6 +11,7 @@ from automc.surrogates import _priors as priors
 from automc.surrogates._latency_correction import LatencyCorrection, Predictor
 
 _COUNTED: tuple[Cost, ...] = ("macs", "params", "size_bytes")
+_REMEMBERED_LAYERS, _REMEMBERED_COSTS = 50_000, 4096
 
 
 class CostModel:
@@ -24,22 +25,26 @@ class CostModel:
         self._whole = {cost: self._count(cost, space.architecture({})) for cost in _COUNTED}
         self._prices: dict[tuple[Cost, bool], Prices] = {}
         self._corrected: Predictor | None = None
+        # The solver and the controllers ask about the same points again and again.
+        self._names = [choice.name for choice in space.choices]
+        self._decoded = lru_cache(_REMEMBERED_LAYERS // (len(self._layers) + 1))(self._decode)
+        self._cost = lru_cache(_REMEMBERED_COSTS)(self._predict)
 
     def __call__(self, point: Point, cost: Cost) -> float:
-        return self._of(point, self._space.architecture(point), cost)
+        return self._cost(tuple(map(point.get, self._names)), cost)
 
     def fitted(self, timed: Sequence[tuple[Point, float]]) -> "CostModel":
         """With the latencies corrected by those that were measured."""
         fitted = copy(self)
+        fitted._cost = lru_cache(_REMEMBERED_COSTS)(fitted._predict)
         if self._latency and timed:
             table = partial(self._uncorrected, cost="latency_ms")
             fitted._corrected = LatencyCorrection(self._space, table, self._best_latencies()).fit(timed)
         return fitted
 
     def metrics(self, point: Point, score: float) -> Metrics:
-        architecture = self._space.architecture(point)
-        macs, params, size = (round(self._of(point, architecture, cost)) for cost in _COUNTED)
-        return Metrics(score, self._of(point, architecture, "latency_ms"), macs, params, size)
+        macs, params, size = (round(self(point, cost)) for cost in _COUNTED)
+        return Metrics(score, self(point, "latency_ms"), macs, params, size)
 
     def prices(self, cost: Cost, int8: bool) -> Prices:
         """The uncorrected cost of the unpruned model with each option in turn. It is worked out once."""
@@ -67,7 +72,12 @@ class CostModel:
         in_float, in_int8 = (self(self._space.unpruned(int8), "latency_ms") for int8 in (False, True))
         return self.prices("latency_ms", int8=in_int8 < in_float)
 
-    def _of(self, point: Point, architecture: Architecture, cost: Cost) -> float:
+    def _decode(self, options: tuple[int | None, ...]) -> tuple[Point, Architecture]:
+        point = {name: option for name, option in zip(self._names, options, strict=True) if option is not None}
+        return point, self._space.architecture(point)
+
+    def _predict(self, options: tuple[int | None, ...], cost: Cost) -> float:
+        point, architecture = self._decoded(options)
         if cost == "latency_ms" and self._corrected:
             return self._corrected(point, architecture)
         return self._uncorrected(point, architecture, cost)

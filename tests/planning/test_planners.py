@@ -1,0 +1,125 @@
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean
+
+import pytest
+
+from automc.core import Origin, to_json
+from automc.engine.planning import FineTunePlanner, FixedPolicyPlanner, Placement
+from tests.planning.simulator import SIZE, MadeUpModel, Simulation
+
+RANDOM = {"search": {"time": "5m", "controller": "random"}}
+
+
+def rounds_of(simulation):
+    return [trial for trial in simulation.history.attempts if trial.fidelity == "long"]
+
+
+def share_of_the_optimum(simulation):
+    optimum = simulation.model.best_speedup(2, simulation.cores * simulation.clock.phases()["finish"])
+    return simulation.true_speedup(simulation.history.best) / optimum
+
+
+@pytest.mark.parametrize("resolution", [False, True])
+def test_a_search_comes_near_the_optimum_within_its_goal_and_its_time(resolution):
+    searches = [Simulation(MadeUpModel(seed, resolution=resolution), RANDOM, seed).search() for seed in range(4)]
+    for search in searches:
+        assert search.history.drop(search.history.best) <= 2
+        assert 0.9 * 300 < search.clock.spent() < 300
+        assert search.history.best.speedup > search.history.int8.speedup
+    assert fmean(map(share_of_the_optimum, searches)) > 0.7
+
+
+def test_the_default_controller_is_asked_after_the_solver_and_no_policy_is_tried_twice():
+    search = Simulation(MadeUpModel(0), {"search": {"time": "5m", "trials": 24}}).search()
+    origins = [request.origin for request in search.requests]
+    assert (origins[0], origins[-1], "auto" in origins) == (Origin.SOLVER, Origin.FINISH, True)
+    untrained = [to_json(trial.policy) for trial in search.history.attempts if trial.fidelity == "repaired"]
+    assert len(set(untrained)) == len(untrained)
+    assert len(search.history.attempts) <= 24
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_failed_trials_cost_only_themselves(seed):
+    search = Simulation(MadeUpModel(seed), RANDOM, seed, failure_rate=0.25).search()
+    assert any(trial.error for trial in search.history.attempts)
+    assert search.history.best.met and search.history.best.speedup >= search.history.int8.speedup
+    assert search.clock.spent() < 300
+
+
+def test_a_search_in_which_everything_fails_gives_up_early_with_int8():
+    search = Simulation(MadeUpModel(0), RANDOM, failure_rate=1).search()
+    assert (search.history.best.origin, len(search.requests) <= 6) == (Origin.INT8, True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_round_that_misses_the_goal_is_followed_by_a_safer_one(seed):
+    """Training goes far worse than every earlier trial has promised."""
+    model = MadeUpModel(seed)
+    search = Simulation(model, {"search": {"time": "10m"}}, seed).start()
+    model.fragility = 6
+    search.run(FineTunePlanner(model.profile(), search.budget, Placement(1, 2), {}), Placement(1, 2))
+    rounds = rounds_of(search)
+    assert (len(rounds), rounds[0].met) == (3, False)
+    for missed, following in pairwise(rounds):
+        if not missed.met:
+            assert model.divergence(following.point) <= model.divergence(missed.point)
+    assert search.history.best.met
+
+
+def test_nothing_slower_than_int8_wins_where_int8_meets_the_goal():
+    search = Simulation(MadeUpModel(0), {"goal": {"max_drop": 0.5}}).start()
+    # Its divergence says that so good a score is chance, which would count against any other trial.
+    int8 = replace(search.history.int8, divergence=0.2, metrics=replace(search.history.int8.metrics, score=91.6))
+    search.history.add([int8])
+    assert search.history.best.number == int8.number
+    search.history.add([replace(int8, origin=Origin.SOLVER)])
+    assert search.history.best.origin == Origin.BASELINE
+
+
+def test_an_impossible_goal_keeps_the_nearest_miss():
+    goal = {"goal": {"maximize": "score", "limits": {"macs": "1%"}}, "train": {"epochs": 0}}
+    search = Simulation(MadeUpModel(0), goal | {"search": {"trials": 8, "controller": "random"}}).search()
+    assert not search.history.best.met
+    assert len(search.history.best.policy.removed_blocks) == 6
+
+
+@pytest.mark.parametrize("killed_at", [15, 120, 250])
+def test_a_killed_search_resumes_with_every_trial_and_its_checkpoint(killed_at):
+    first = Simulation(MadeUpModel(1), RANDOM, killed_at=killed_at).search()
+    finished, checkpoint = dict(first.history.trials), first.history.checkpoint
+    second = first.resumed().search()
+    assert all(second.history.trials[number] == trial for number, trial in finished.items())
+    assert not finished.keys() & {request.number for request in second.requests}
+    assert (checkpoint is not None) == (killed_at > 100)
+    if checkpoint:
+        assert (second.requests[0].number, second.requests[0].checkpoint) == (checkpoint.trial.number, checkpoint)
+    assert second.clock.spent() < 300
+    assert share_of_the_optimum(second) > 0.6
+
+
+def test_more_time_extends_a_finished_search_from_its_trained_models():
+    first = Simulation(MadeUpModel(2), RANDOM, noise=0).search()
+    second = first.resumed(search={"time": "30m", "controller": "random"}).search()
+    assert second.history.best.speedup >= first.history.best.speedup
+    assert max(trial.examples for trial in rounds_of(second)) > 3 * max(trial.examples for trial in rounds_of(first))
+
+
+def test_apply_trains_for_the_epochs_that_are_still_owed():
+    model = MadeUpModel(0)
+    search, here = Simulation(model, {"train": {"epochs": 9}, "search": {"time": "1m"}}), Placement(1, 2)
+    search.start(with_int8=False)
+    policy = model.space.policy({"block0.kept": 0})
+    search.run(FixedPolicyPlanner(search.budget, here, policy), here)
+    (first,) = rounds_of(search)
+    longer = search.resumed(search={"time": "1h"})
+    request = FixedPolicyPlanner(longer.budget, here, policy).ask()
+    assert (search.requests[0].epochs, request.parent) == (9, first.number)
+    assert request.epochs == pytest.approx(9 - first.examples / SIZE.train_examples)
+
+
+def test_planning_loads_neither_torch_nor_ray():
+    code = "import sys, automc.engine.planning; print(sorted({'torch', 'ray', 'onnx'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
