@@ -11,8 +11,12 @@ def dump_config(config: Config) -> str:
     """YAML with defaults and paths spelled out. It loads back to an equal config, but for credentials."""
     document = config.model_dump()
     document["space"] = document["space"] or "none"
-    # What is left out of `data.image` depends on the task and on the model.
+    # What is left out of these depends on the task or on the model.
     document["data"]["image"] = config.data.image.model_dump(exclude_unset=True)
+    if "task" not in config.model_fields_set:
+        del document["task"]
+    if config.model and "nms_iou" not in config.model.model_fields_set:
+        del document["model"]["nms_iou"]
     for name in OBJECTIVES:
         if document["goal"][name] is None:
             del document["goal"][name]
