@@ -1,12 +1,11 @@
 """The one training loop, in place or on Ray Train."""
 
-from automc.trainers._course import Hook, Report, TrainLimits, Validate
 from automc.trainers._distillation import Distillation
-from automc.trainers._lessons import Teacher
 from automc.trainers._loop import Recipe, train
-from automc.trainers._modes import should_freeze_bn
+from automc.trainers._modes import choose_half, should_freeze_bn
 from automc.trainers._optimizers import LEARNING_RATES, choose_optimizer, default_rate
-from automc.trainers._precision import choose_half
+from automc.trainers._state import Hook, Report, TrainLimits, Validate
+from automc.trainers._teacher import Teacher
 from automc.trainers._workers import Workers, reports_from_workers
 
 __all__ = [

@@ -19,19 +19,21 @@ _FEATURE_WEIGHT = 300.0
 
 @dataclass(frozen=True)
 class Distillation:
+    """The settings of the distillation loss."""
+
     temperature: float
     features: Mapping[str, tuple[int, ...] | None] = field(default_factory=dict)
     """The modules whose outputs the teacher also gives, each with the channels that the student kept, if not all."""
 
-    def loss(self, task: Task, answers: list[Tensor], taught: list[Tensor], against_targets: Tensor | None) -> Tensor:
+    def loss(self, task: Task, student: list[Tensor], teacher: list[Tensor], label_loss: Tensor | None) -> Tensor:
         """Both lists hold a model's outputs, and then its feature maps."""
-        count = len(taught) - len(self.features)
+        count = len(teacher) - len(self.features)
         # In training a model may have more outputs, as from an auxiliary head.
-        maps = answers[len(answers) - len(self.features) :]
-        loss = task.divergence(answers[:count], taught[:count], self.temperature)
-        if against_targets is not None:
-            loss = loss + _LABEL_WEIGHT * against_targets
-        for ours, theirs, kept in zip(maps, taught[count:], self.features.values(), strict=False):
+        maps = student[len(student) - len(self.features) :]
+        loss = task.divergence(student[:count], teacher[:count], self.temperature)
+        if label_loss is not None:
+            loss = loss + _LABEL_WEIGHT * label_loss
+        for ours, theirs, kept in zip(maps, teacher[count:], self.features.values(), strict=False):
             theirs = theirs if kept is None else theirs[:, list(kept)]
             # A searched width or image size leaves nothing to compare.
             if ours.shape == theirs.shape:

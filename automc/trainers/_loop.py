@@ -15,13 +15,14 @@ from torch.utils._pytree import tree_map
 from automc.core import AutomcError
 from automc.data import Split
 from automc.tasks import Task
-from automc.trainers._course import Hook, Report, TrainLimits, TrainState, Validate
+from automc.trainers._batches import Batch, batches
 from automc.trainers._distillation import Distillation
-from automc.trainers._lessons import Batch, Teacher, lessons
 from automc.trainers._modes import set_training_mode
 from automc.trainers._optimizers import make_optimizers
-from automc.trainers._own_loop import train_their_way
+from automc.trainers._own_loop import run_own_loop
 from automc.trainers._recompute import recomputing
+from automc.trainers._state import Hook, Report, TrainLimits, TrainState, Validate
+from automc.trainers._teacher import Teacher
 
 _WARM_UP = 0.04
 _PROBE_SIZE, _PROBED_SHARES = 16, (1, 0.4, 0.15, 0.06, 0.02)
@@ -29,6 +30,8 @@ _PROBE_SIZE, _PROBED_SHARES = 16, (1, 0.4, 0.15, 0.06, 0.02)
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to train: the optimizer, the batch, the loss and the precision."""
+
     optimizer: str
     lr: float
     weight_decay: float
@@ -58,56 +61,57 @@ def train(
     validate: Validate | None = None,
 ) -> Iterator[Report]:
     """Trains `model` in place, and reports now and then. It ends on the CPU, in evaluation mode."""
-    course = TrainState(model, limits, recipe.hooks, len(split), validate)
+    state = TrainState(model, limits, recipe.hooks, len(split), validate)
     try:
         model.to(recipe.device).train()
         if task.own_training:
-            yield from train_their_way(task.own_training, model, split.loader(recipe.batch_size, True), course)
+            yield from run_own_loop(task.own_training, model, split.loader(recipe.batch_size, True), state)
         else:
-            yield from _steps(model, split, task, teacher, recipe, limits.start, course)
+            yield from _steps(model, split, task, teacher, recipe, limits.start, state)
     finally:
         model.cpu()
 
 
 def _steps(
-    model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, course: TrainState
+    model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, state: TrainState
 ) -> Iterator[Report]:
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     example = tree_map(lambda tensor: tensor.to(recipe.device), split.sample(2)[0])
     set_training_mode(model, example, recipe.frozen_norms, recipe.dropout)
-    stream = lessons(split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: course.progress)
+    stream = batches(split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress)
     first = next(stream)
     lr = _stable_rate(model, first, task, recipe) if recipe.probes_rate else recipe.lr
     torch.manual_seed(recipe.seed + start + rank)
     optimizers = make_optimizers(recipe.optimizer, model, lr, recipe.weight_decay)
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
     scaler = torch.amp.GradScaler(recipe.device, enabled=recipe.half == torch.float16)
-    for lesson in chain([first], stream):
+    for batch in chain([first], stream):
         model.zero_grad()
-        own = 0.0
-        for part in lesson.parts(recipe.accumulate, recipe.device):
+        own_loss = 0.0
+        for part in batch.parts(recipe.accumulate, recipe.device):
             loss = _loss(model, part, task, recipe) * part.size / recipe.batch_size
             scaler.scale(loss).backward()
-            own += loss.item()
+            own_loss += loss.item()
         # The first worker's clock counts, so that all take the same steps.
-        extras = torch.tensor([own, course.reached(recipe.batch_size) * (rank == 0)], device=recipe.device)
-        total, reached = _sum_over_workers(model, extras).tolist()
+        own_share = state.share_done(recipe.batch_size) if rank == 0 else 0.0
+        extras = torch.tensor([own_loss, own_share], device=recipe.device)
+        total, share_done = _sum_over_workers(model, extras).tolist()
         if not math.isfinite(total):
             raise AutomcError(f"The loss became {total}; train.lr={recipe.lr:g} may be too high")
         for group, rate in rates:
-            group["lr"] = rate * min(reached / _WARM_UP, 1 - course.progress)
+            group["lr"] = rate * min(share_done / _WARM_UP, 1 - state.progress)
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
-        if report := course.after_step(recipe.batch_size, reached, total):
+        if report := state.after_step(recipe.batch_size, share_done, total):
             yield report
-        if course.progress == 1:
+        if state.progress == 1:
             return
 
 
-def _stable_rate(model: nn.Module, lesson: Batch, task: Task, recipe: Recipe) -> float:
+def _stable_rate(model: nn.Module, batch: Batch, task: Task, recipe: Recipe) -> float:
     """The highest at which one step lowers its own batch's loss. Frozen norms no longer absorb one that is too long."""
-    part = next(lesson.parts(max(recipe.accumulate, lesson.size // _PROBE_SIZE), recipe.device))
+    part = next(batch.parts(max(recipe.accumulate, batch.size // _PROBE_SIZE), recipe.device))
     recipe = replace(recipe, half=None)
 
     def loss_of(model: nn.Module) -> Tensor:
@@ -130,17 +134,17 @@ def _stable_rate(model: nn.Module, lesson: Batch, task: Task, recipe: Recipe) ->
     return float(rate)
 
 
-def _loss(model: nn.Module, lesson: Batch, task: Task, recipe: Recipe) -> Tensor:
-    features = recipe.distillation.features if lesson.taught else ()
+def _loss(model: nn.Module, batch: Batch, task: Task, recipe: Recipe) -> Tensor:
+    features = recipe.distillation.features if batch.teacher_outputs else ()
     with (
         torch.autocast(recipe.device, recipe.half, enabled=recipe.half is not None),
         recomputing(model) if recipe.recompute else nullcontext(),
     ):
-        answers, against_targets = task.training_step(model, lesson.inputs, lesson.targets, features)
-    if lesson.taught:
-        return recipe.distillation.loss(task, answers, lesson.taught, against_targets)
-    assert against_targets is not None
-    return against_targets
+        outputs, label_loss = task.training_step(model, batch.inputs, batch.targets, features)
+    if batch.teacher_outputs:
+        return recipe.distillation.loss(task, outputs, batch.teacher_outputs, label_loss)
+    assert label_loss is not None
+    return label_loss
 
 
 def _sum_over_workers(model: nn.Module, extras: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
-"""Which parts of a model are in training mode while it is fine-tuned."""
+"""Probes that choose how a model trains: its precision, and which of its modules are in training mode."""
 
-from copy import deepcopy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -10,10 +12,31 @@ from automc.models import forward, is_detector
 from automc.tasks import relative_error
 
 _TOLERATED_SHIFT = 0.08
+_TOLERATED_ROUNDING = 0.05
 
 
 def _batch_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """Afterwards the model has its modes and its buffers back, and no gradients, so a probe needs no copy of it."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        model.zero_grad()
+        for module, training in modes:
+            module.training = training
+        for module, name, buffer, value in buffers:
+            buffer.data = value
+            setattr(module, name, buffer)
 
 
 @torch.no_grad()
@@ -21,17 +44,19 @@ def should_freeze_bn(model: nn.Module, inputs: Any) -> bool:
     """Small batches, or data unlike what the model was trained on, make it another function in training mode."""
     if not _batch_norms(model):
         return False
-    shifted = deepcopy(model)
-    for norm in _batch_norms(shifted):
-        norm.train()
-    return bool(relative_error(forward(shifted, inputs), forward(model, inputs)) > _TOLERATED_SHIFT)
+    with probing(model):
+        stored = forward(model, inputs)
+        for norm in _batch_norms(model):
+            norm.train()
+        return bool(relative_error(forward(model, inputs), stored) > _TOLERATED_SHIFT)
 
 
 @torch.no_grad()
 def set_training_mode(model: nn.Module, inputs: Any, frozen_norms: bool, dropout: bool) -> None:
     """A model that gives other outputs in training mode, as a YOLO does, stays out of it but for its norms."""
-    wanted = [output.shape for output in forward(model.eval(), inputs)]
-    found = [output.shape for output in forward(deepcopy(model).train(), inputs)]
+    with probing(model):
+        wanted = [output.shape for output in forward(model.eval(), inputs)]
+        found = [output.shape for output in forward(model.train(), inputs)]
     # A detector gives its loss only in training mode.
     model.train(is_detector(model) or (dropout and found[: len(wanted)] == wanted))
     for module in model.modules():
@@ -39,3 +64,37 @@ def set_training_mode(model: nn.Module, inputs: Any, frozen_norms: bool, dropout
             module.train()
     for norm in _batch_norms(model):
         norm.train(not frozen_norms)
+
+
+def choose_half(model: nn.Module, inputs: Any, device: str) -> torch.dtype | None:
+    """The type for mixed precision, or None to train in float32.
+
+    Even on a CPU with the instructions for bfloat16, narrow layers can lose more in conversions than they gain. And
+    its three digits are too few for some inputs, such as a year.
+    """
+    if device == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if not torch.cpu._is_avx512_bf16_supported():
+        return None
+
+    def step(bfloat16: bool) -> tuple[float, torch.Tensor]:
+        torch.manual_seed(0)  # The same dropout each time.
+        start = perf_counter()
+        with torch.autocast("cpu", enabled=bfloat16):
+            output = forward(model, inputs)[0].float()
+        output.sum().backward()
+        return perf_counter() - start, output.detach()
+
+    with probing(model), torch.random.fork_rng([]):
+        model.train()
+        try:
+            (plain, exact), (halved, rounded) = (_fastest(step(each), step(each)) for each in (False, True))
+        except RuntimeError:  # Some operators have no bfloat16 kernel.
+            return None
+    if halved < 0.9 * plain and relative_error([rounded], [exact]) < _TOLERATED_ROUNDING:
+        return torch.bfloat16
+    return None
+
+
+def _fastest(*runs: tuple[float, torch.Tensor]) -> tuple[float, torch.Tensor]:
+    return min(runs, key=lambda run: run[0])

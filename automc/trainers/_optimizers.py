@@ -1,3 +1,5 @@
+"""The optimizers, and their default learning rates."""
+
 from collections.abc import Iterable
 from math import prod, sqrt
 from typing import Any
@@ -15,10 +17,12 @@ _ADAM_BESIDE_MUON = 0.3
 
 
 def default_rate(name: str) -> float:
+    """The geometric middle of the optimizer's range."""
     return sqrt(prod(LEARNING_RATES[name]))
 
 
 def make_optimizers(name: str, model: nn.Module, lr: float, weight_decay: float) -> list[Optimizer]:
+    """Muon takes only matrices, so it comes with AdamW for the other parameters."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if name == "sgd":
         return [torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=weight_decay, nesterov=True, fused=True)]
@@ -67,6 +71,7 @@ class Muon(Optimizer):
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
+    """Newton-Schulz iterations, which bring every singular value near 1."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonal(matrix.T).T
     matrix = matrix / matrix.norm().clamp_min(1e-20)

@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from automc.core import AutomcError
-from automc.trainers._course import Report, TrainState
-from automc.trainers._relay import relayed
+from automc.trainers._state import Report, TrainState
+from automc.trainers._workers import run_in_thread
 
 
 class _Finished(BaseException):
-    """Passes through the user's own `except Exception`."""
+    """Ends the user's loop. It passes through their own `except Exception`."""
 
 
-def train_their_way(
-    function: Callable[[nn.Module, Any], object], model: nn.Module, loader: Any, course: TrainState
+def run_own_loop(
+    function: Callable[[nn.Module, Any], object], model: nn.Module, loader: Any, state: TrainState
 ) -> Iterator[Report]:
+    """Calls `function` again and again, until `state` says that training is over."""
     reports: SimpleQueue[Report] = SimpleQueue()
-    watched = _Watched(loader, course, reports, next(model.parameters()).device)
+    watched = _WatchedLoader(loader, state, reports, next(model.parameters()).device)
 
     def repeat() -> Report:
         try:
@@ -33,12 +34,14 @@ def train_their_way(
         except _Finished as finished:
             return finished.args[0]
 
-    return relayed(repeat, reports)
+    return run_in_thread(repeat, reports)
 
 
-class _Watched:
-    def __init__(self, loader: Any, course: TrainState, reports: SimpleQueue[Report], device: torch.device) -> None:
-        self._loader, self._course, self._reports, self._device = loader, course, reports, device
+class _WatchedLoader:
+    """The user's loader, which counts each batch as a step of training."""
+
+    def __init__(self, loader: Any, state: TrainState, reports: SimpleQueue[Report], device: torch.device) -> None:
+        self._loader, self._state, self._reports, self._device = loader, state, reports, device
         self.batches = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -49,14 +52,12 @@ class _Watched:
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self._loader:
-            yield (
-                batch
-                if self._device.type == "cpu"
-                else tree_map_only(Tensor, lambda each: each.to(self._device), batch)
-            )
+            if self._device.type != "cpu":
+                batch = tree_map_only(Tensor, lambda each: each.to(self._device), batch)
+            yield batch
             self.batches += 1
             size = next((len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim), 1)
-            report = self._course.after_step(size, self._course.reached(size), None)
+            report = self._state.after_step(size, self._state.share_done(size), None)
             if report and report.progress == 1:
                 raise _Finished(report)
             if report:

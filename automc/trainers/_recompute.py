@@ -13,6 +13,7 @@ _LISTS = nn.Sequential | nn.ModuleList
 
 @contextmanager
 def recomputing(model: nn.Module) -> Iterator[None]:
+    """Inside, the model's blocks keep only their inputs for the backward pass."""
     with ExitStack() as patches:
         for block in dict.fromkeys(_blocks(model)):
             block.forward = partial(_checkpointed, block, block.forward)
@@ -33,11 +34,13 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _unseen(block)), **kwargs)
+    return checkpoint(
+        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _without_statistics(block)), **kwargs
+    )
 
 
 @contextmanager
-def _unseen(block: nn.Module) -> Iterator[None]:
+def _without_statistics(block: nn.Module) -> Iterator[None]:
     """Batch statistics must not count a batch twice."""
     with ExitStack() as undo:
         for norm in block.modules():

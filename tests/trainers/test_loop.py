@@ -15,7 +15,7 @@ from automc.graph import analyse, apply_plan
 from automc.runtimes import Session, export_float, serialise
 from automc.tasks import TASKS
 from automc.trainers import LEARNING_RATES, Distillation, Recipe, Teacher, TrainLimits, choose_optimizer, train
-from automc.trainers._lessons import lessons
+from automc.trainers._batches import batches
 from tests import nets
 from tests.nets import built, images
 
@@ -80,10 +80,10 @@ class Echo:
 @pytest.mark.parametrize(("start", "progress", "plain"), [(0, 0.0, True), (5000, 0.5, False), (5000, 0.9, True)])
 def test_the_teacher_answers_for_the_very_inputs_that_the_student_sees(start, progress, plain):
     split = split_of(50, ("crop", "flip"))
-    seen = list(itertools.islice(lessons(split, Teacher(Echo(), split), 10, 0, start, 0, 1, lambda: progress), 15))
-    for lesson in seen:
-        torch.testing.assert_close(lesson.taught[0].float(), lesson.inputs, atol=0.02, rtol=0.01)
-    assert len(torch.cat([lesson.inputs for lesson in seen]).unique(dim=0)) == (50 if plain else 150)
+    seen = list(itertools.islice(batches(split, Teacher(Echo(), split), 10, 0, start, 0, 1, lambda: progress), 15))
+    for batch in seen:
+        torch.testing.assert_close(batch.teacher_outputs[0].float(), batch.inputs, atol=0.02, rtol=0.01)
+    assert len(torch.cat([batch.inputs for batch in seen]).unique(dim=0)) == (50 if plain else 150)
 
 
 def test_a_diverging_loss_is_an_error_that_names_the_rate():
@@ -136,7 +136,7 @@ def test_stop_rules_combine_and_patience_keeps_the_best_epoch(rules, epochs, kep
 
 
 def test_each_epoch_ends_in_a_checkpoint_from_which_the_schedule_goes_on(monkeypatch):
-    monkeypatch.setattr("automc.trainers._course._CHECKPOINT_SECONDS", (0, 1e9))
+    monkeypatch.setattr("automc.trainers._state._SOONEST_CHECKPOINT_SECONDS", 0)
     reports = train(
         plain_net(), split_of(64), task, None, RECIPE, TrainLimits(1e9, 256, progress=0.2, checkpoints=True)
     )

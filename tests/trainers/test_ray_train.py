@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 import torch
@@ -15,11 +16,16 @@ from ray import tune
 
 from automc.core import AutomcError
 from automc.engine.cluster._connection import connect
-from automc.trainers import Workers
 from automc.trainers._ray_train import run_on_ray_train
 from tests.namespaces import add_interface, attempts_to_leave, isolated, listeners
 
 ELEMENTS = 5_000_000
+
+
+def controller():
+    raylet = psutil.Process().parent()
+    (process,) = (each for each in raylet.children() if "TrainController" in " ".join(each.cmdline()))
+    return {"controller_has_torch": any("libtorch" in mapped.path for mapped in process.memory_maps())}
 
 
 def all_reduce():
@@ -28,9 +34,13 @@ def all_reduce():
     def work():
         total = ray.get(ones) * (dist.get_rank() + 1)
         dist.all_reduce(total)
-        return total, {"rank": dist.get_rank(), "threads": torch.get_num_threads(), "listeners": listeners()}
+        return total, {
+            "rank": dist.get_rank(),
+            "threads": torch.get_num_threads(),
+            "listeners": listeners(),
+        } | controller()
 
-    total, seen = run_on_ray_train(work, Workers(2, 1))
+    total, seen = run_on_ray_train(work, 2, {"CPU": 1})
     return seen | {"values": total.unique().tolist(), "elements": len(total)}
 
 
@@ -38,11 +48,11 @@ def fail():
     def work():
         raise ValueError(f"{dist.get_world_size()} worker, {torch.get_num_threads()} threads")
 
-    return run_on_ray_train(work, Workers(1, 2))
+    return run_on_ray_train(work, 1, {"CPU": 2})
 
 
 def ask_too_much():
-    return run_on_ray_train(dist.get_rank, Workers(3, 1))
+    return run_on_ray_train(dist.get_rank, 3, {"CPU": 1})
 
 
 CASES = {case.__name__: case for case in (ask_too_much, fail, all_reduce)}
@@ -61,7 +71,7 @@ class Trial(tune.Trainable):
 
 
 def kill_a_caller():
-    caller = ray.remote(num_cpus=0)(lambda: run_on_ray_train(lambda: time.sleep(600), Workers(1, 2))).remote()
+    caller = ray.remote(num_cpus=0)(lambda: run_on_ray_train(lambda: time.sleep(600), 1, {"CPU": 2})).remote()
     while ray.available_resources().get("CPU"):
         assert not ray.wait([caller], timeout=0.1)[0], ray.get(caller)
     ray.cancel(caller, force=True)
@@ -109,6 +119,10 @@ def test_two_workers_reduce_and_rank_zero_answers(seen):
     reduced = seen["all_reduce"]
     assert (reduced["values"], reduced["elements"]) == ([1 + 2], ELEMENTS)
     assert (reduced["rank"], reduced["threads"]) == (0, 1)
+
+
+def test_the_controller_does_not_load_torch(seen):
+    assert seen["all_reduce"]["controller_has_torch"] is False
 
 
 def test_an_error_comes_back_with_its_message(seen):

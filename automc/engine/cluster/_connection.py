@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._common.network_utils import parse_address
-from ray._private import services, state
 from ray.exceptions import AuthenticationError
 
+from automc._ray_private import free_resources, host_and_port, local_node_ids, running_cluster_address
 from automc.core import QUIET_ENVIRONMENT, InputError
 from automc.engine.cluster._cleanup import environment, temporary_folder
 from automc.engine.cluster._local_ray import private_ray
@@ -64,6 +63,7 @@ def connect(address: str | None) -> Iterator[Path]:
 
 
 def live_nodes() -> list[Node]:
+    """Each node's resources, whether or not they are in use."""
     return [_node(node["Resources"]) for node in ray.nodes() if node["Alive"]]
 
 
@@ -71,7 +71,7 @@ def free_nodes() -> list[Node]:
     """What other jobs leave free. The workers of this search's last phase take a moment to go."""
     whole, end = sum(node.cpus for node in live_nodes()), time.monotonic() + _RELEASE_SECONDS
     while True:
-        free = [_node(resources) for resources in state.available_resources_per_node().values()]
+        free = [_node(resources) for resources in free_resources()]
         if sum(node.cpus for node in free) >= whole or time.monotonic() > end:
             return free
         time.sleep(0.1)
@@ -102,12 +102,12 @@ def _join(address: str) -> Iterator[None]:
 def _find(address: str) -> str:
     """Check in seconds what `ray.init` would wait minutes for."""
     if address == "auto":
-        address = services.get_ray_address_from_environment(address, None)
-    host, port = parse_address(address) or ("", "")
+        address = running_cluster_address()
+    host, port = host_and_port(address)
     if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"cluster.address must be `auto` or the head node's HOST:PORT, not {address!r}.")
     socket.create_connection((host, int(port)), _ANSWER_SECONDS).close()
-    if not services.find_node_ids():
+    if not local_node_ids():
         raise InputError(
             f"cluster.address: this machine is not a node of the cluster at {address}. "
             f"Run `ray start --address={address} --num-cpus=0` here first."

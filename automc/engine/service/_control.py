@@ -17,7 +17,11 @@ from automc.store import JOB_VARIABLE, Job, RunFolder
 
 _RESUME = "Run the same command again to resume."
 _JOB_ENDING_SECONDS = 30
-_ENDINGS: dict[int | None, Literal["met", "unmet", "interrupted"]] = {0: "met", 3: "unmet", 130: "interrupted"}
+_STATUS_BY_EXIT_CODE: dict[int | None, Literal["met", "unmet", "interrupted"]] = {
+    0: "met",
+    3: "unmet",
+    130: "interrupted",
+}
 
 
 def detach(config: Config, file: Path, overrides: Sequence[str]) -> tuple[Job, str | None]:
@@ -62,7 +66,7 @@ def current_summary(folder: RunFolder) -> Summary:
         return replace(summary, status="running", reason=None)
     try:
         if job := folder.job():
-            return _as_the_job_says(summary, Dashboard.of(job).state(job))
+            return _with_job_state(summary, Dashboard.of(job).state(job))
     except InputError as error:
         summary = replace(summary, warnings=(*summary.warnings, str(error)))
     if summary.status == "running":
@@ -91,15 +95,17 @@ def _inherited(*names: str) -> list[str]:
     return [f"{name}={os.environ[name]}" for name in names if os.environ.get(name)]
 
 
-def _as_the_job_says(summary: Summary, state: JobState) -> Summary:
+def _with_job_state(summary: Summary, state: JobState) -> Summary:
     if state.active:
         return replace(summary, status="running", reason=f"Its Ray Job is {state.status.lower()}.")
-    status = "interrupted" if state.status == "STOPPED" else _ENDINGS.get(state.exit_code)
+    status = "interrupted" if state.status == "STOPPED" else _STATUS_BY_EXIT_CODE.get(state.exit_code)
     if status:
         return summary if summary.status == status else replace(summary, status=status, reason=None)
     # The message ends with the driver's log, in which automc's own error comes last.
     first, *log = without_credentials(state.message).strip().splitlines() or [""]
-    cause = " ".join([first.partition(", last available logs")[0].rstrip(".") + ".", *log[-1:]])
+    cause = first.partition(", last available logs")[0].rstrip(".") + "."
+    if log:
+        cause += f" {log[-1]}"
     return replace(summary, status="failed", reason=f"Its Ray Job failed: {cause}")
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from automc._ray_private import job_client, local_node_ids
 from automc.config import without_credentials
 from automc.core import InputError
 from automc.engine.cluster._cleanup import environment
@@ -21,6 +22,8 @@ _OVERRIDE = "RAY_API_SERVER_ADDRESS"
 
 @dataclass(frozen=True)
 class JobState:
+    """What Ray reports of a job."""
+
     status: str
     """Ray's: PENDING, RUNNING, STOPPED, SUCCEEDED or FAILED."""
     message: str
@@ -32,7 +35,7 @@ class JobState:
 
 
 class Dashboard:
-    """Every call raises InputError if the dashboard does not answer or refuses."""
+    """A client of Ray's dashboard. Every call raises InputError if it does not answer, or refuses."""
 
     def __init__(self, url: str) -> None:
         url = (url if "://" in url else f"http://{url}").rstrip("/")
@@ -42,16 +45,9 @@ class Dashboard:
             raise InputError(f"cluster.dashboard must be a URL such as http://127.0.0.1:8265, not {self.url!r}.")
         if find_spec("aiohttp_cors") is None:
             raise InputError("Ray Jobs need an extra: pip install 'automc[cluster]'")
-        from ray.job_submission import JobSubmissionClient
-
-        class Client(JobSubmissionClient):
-            def _do_request(self, *arguments: Any, **options: Any) -> Any:
-                # Ray would wait for ever.
-                return super()._do_request(*arguments, **{"timeout": _ANSWER_SECONDS} | options)
-
         # Ray lets this variable, or else RAY_ADDRESS, overrule the address that it is given.
         with self._explained(), environment({_OVERRIDE: url}):
-            self._client = Client(url)
+            self._client = job_client(url, _ANSWER_SECONDS)
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -59,24 +55,20 @@ class Dashboard:
         named = os.environ.get(_OVERRIDE, "")
         if without_credentials(named).rstrip("/") == job.dashboard:
             return cls(named)
-        if not _mark_of_use(job.dashboard).exists():
+        if not _submission_marker(job.dashboard).exists():
             raise InputError(f"Its job was submitted elsewhere. To ask Ray about it, set {_OVERRIDE}={job.dashboard}")
         return cls(job.dashboard)
 
     def own_node(self) -> str | None:
         """This machine's address in the cluster, if it is a node."""
-        from ray._private.services import find_node_ids
-
         with self._explained():
-            answer = self._client._do_request("GET", "/api/v0/nodes", params={"limit": 10_000})
-            answer.raise_for_status()
-            nodes = answer.json()["data"]["result"]["result"]
-        here = find_node_ids()
+            nodes = self._client.nodes()
+        here = local_node_ids()
         return next((node["node_ip"] for node in nodes if node["state"] == "ALIVE" and node["node_id"] in here), None)
 
     def submit(self, job: Job, command: str, node: str | None) -> None:
         with suppress(OSError):
-            write_file(_mark_of_use(self.url), self.url.encode())
+            write_file(_submission_marker(self.url), self.url.encode())
         resources = {f"node:{node}": 0.001} if node else None
         with self._explained():
             self._client.submit_job(entrypoint=command, submission_id=job.submission_id, entrypoint_resources=resources)
@@ -107,5 +99,5 @@ class Dashboard:
             raise InputError(f"cluster.dashboard: {outcome} at {self.url} ({cause})") from None
 
 
-def _mark_of_use(url: str) -> Path:
+def _submission_marker(url: str) -> Path:
     return Cache().root / "dashboards" / sha256(url.encode()).hexdigest()

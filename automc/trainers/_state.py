@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from statistics import fmean
 from time import monotonic
 
 import torch
@@ -15,8 +16,8 @@ from automc.models import save_weights
 
 _CURVE_POINTS = 20
 _REPORT_SECONDS = 5.0
-# A checkpoint is made after each epoch, but not sooner than the first of these, nor later than the second.
-_CHECKPOINT_SECONDS = 10.0, 45.0
+# A checkpoint is made after each epoch, within these bounds on the time since the last.
+_SOONEST_CHECKPOINT_SECONDS, _LATEST_CHECKPOINT_SECONDS = 10.0, 45.0
 _VALIDATION_SHARE = 0.03
 
 Validate = Callable[[nn.Module], float]
@@ -36,7 +37,7 @@ class Hook(ABC):
 
 @dataclass(frozen=True)
 class TrainLimits:
-    """Training ends at whichever bound comes first. The learning rate falls to zero by the first two."""
+    """The bounds on a fine-tune. It ends at the first, and the learning rate reaches zero by the first two."""
 
     seconds: float
     examples: float = math.inf
@@ -55,6 +56,8 @@ class TrainLimits:
 
 @dataclass(frozen=True)
 class Report:
+    """A fine-tune's progress so far. Its curves hold pairs of the examples seen and a value."""
+
     progress: float
     examples: int
     seconds: float
@@ -64,46 +67,67 @@ class Report:
     """Where a checkpoint is due."""
 
 
+@dataclass(frozen=True)
+class _BestEpoch:
+    """The weights that early stopping would go back to."""
+
+    signed_score: float
+    number: int
+    weights: dict[str, torch.Tensor]
+
+
 class TrainState:
+    """A fine-tune's clock, curves and stopping rules. `epoch` is the number of examples in one."""
+
     def __init__(
         self, model: nn.Module, limits: TrainLimits, hooks: Sequence[Hook], epoch: int, validate: Validate | None
     ) -> None:
-        self._model, self._stint, self._hooks, self._epoch, self._validate = model, limits, hooks, epoch, validate
-        self._leads = not dist.is_initialized() or dist.get_rank() == 0
+        self._model, self._limits, self._hooks, self._epoch, self._validate = model, limits, hooks, epoch, validate
+        self._is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
         self.progress, self._seen = limits.progress, 0
         self._started = self._reported = self._saved = monotonic()
         self._recent: list[float] = []
         self._losses: list[tuple[int, float]] = []
         self._scores: list[tuple[int, float]] = []
         self._validating_seconds = 0.0
-        self._best: tuple[float, int, dict[str, torch.Tensor]] | None = None
+        self._best: _BestEpoch | None = None
 
-    def reached(self, examples: int) -> float:
-        """The share of the stint that is over once so many more examples are seen."""
-        by_time = (monotonic() - self._started) / max(self._stint.seconds, 1e-3)
-        return min(max((self._seen + examples) / self._stint.examples, by_time), 1.0)
+    def share_done(self, examples: int) -> float:
+        """The share of the limits that is used once so many more examples are seen."""
+        by_time = (monotonic() - self._started) / max(self._limits.seconds, 1e-3)
+        return min(max((self._seen + examples) / self._limits.examples, by_time), 1.0)
 
-    def after_step(self, examples: int, reached: float, loss: float | None) -> Report | None:
-        limits, before = self._stint, self._stint.start + self._seen
+    def after_step(self, examples: int, share_done: float, loss: float | None) -> Report | None:
+        """Counts a step, and returns a report if one is due."""
+        limits, before = self._limits, self._limits.start + self._seen
         self._seen += examples
-        self._advance(1.0 if reached == 1 else limits.progress + (1 - limits.progress) * reached)
+        # The sum could round to just below 1.
+        self._advance(1.0 if share_done == 1 else limits.progress + (1 - limits.progress) * share_done)
         epoch_ended = (before + examples) // self._epoch > before // self._epoch
         if (epoch_ended and self.progress < 1) or (self.progress == 1 and self._best):
             self._end_epoch()
-        self._recent += [] if loss is None else [loss]
-        on_the_curve = bool(self._recent) and (self.progress == 1 or reached * _CURVE_POINTS >= len(self._losses) + 1)
-        if on_the_curve:
-            self._losses.append((self._seen, sum(self._recent) / len(self._recent)))
-            self._recent.clear()
+        new_point = self._record_loss(loss, share_done)
         now, weights = monotonic(), None
+        interval = _SOONEST_CHECKPOINT_SECONDS if epoch_ended else _LATEST_CHECKPOINT_SECONDS
         if self.progress == 1:
             self._model.eval().zero_grad()
-        elif limits.checkpoints and self._leads and now - self._saved >= _CHECKPOINT_SECONDS[not epoch_ended]:
+        elif limits.checkpoints and self._is_rank_zero and now - self._saved >= interval:
             weights, self._saved = save_weights(self._model), now
-        elif not on_the_curve and now - self._reported < _REPORT_SECONDS:
+        elif not new_point and now - self._reported < _REPORT_SECONDS:
             return None
         self._reported = now
         return Report(self.progress, self._seen, now - self._started, tuple(self._losses), tuple(self._scores), weights)
+
+    def _record_loss(self, loss: float | None, share_done: float) -> bool:
+        """Returns whether the curve has a new point, which is the mean since its last."""
+        if loss is None:
+            return False
+        self._recent.append(loss)
+        if self.progress < 1 and share_done * _CURVE_POINTS < len(self._losses) + 1:
+            return False
+        self._losses.append((self._seen, fmean(self._recent)))
+        self._recent.clear()
+        return True
 
     def _advance(self, progress: float) -> None:
         self.progress = progress
@@ -111,20 +135,21 @@ class TrainState:
             hook.after_step(self._model, progress)
 
     def _end_epoch(self) -> None:
-        limits, score = self._stint, self._score()
+        limits, score = self._limits, self._score()
         if math.isnan(score):
             return
         self._scores.append((self._seen, score))
         if not all(hook.has_compressed(self.progress) for hook in self._hooks):
             return
-        merit = limits.direction * score
-        stops = limits.score is not None and merit >= limits.direction * limits.score
+        signed = limits.direction * score
+        stops = limits.score is not None and signed >= limits.direction * limits.score
         if limits.patience:
-            if self._best is None or merit > self._best[0]:
-                self._best = merit, len(self._scores), deepcopy(self._model.state_dict())
-            stops |= len(self._scores) - self._best[1] >= limits.patience or self.progress == 1
+            if self._best is None or signed > self._best.signed_score:
+                self._best = _BestEpoch(signed, len(self._scores), deepcopy(self._model.state_dict()))
+            if len(self._scores) - self._best.number >= limits.patience or self.progress == 1:
+                stops = True
             if stops:
-                self._model.load_state_dict(self._best[2])
+                self._model.load_state_dict(self._best.weights)
         if stops:
             self._advance(1.0)
 
@@ -133,9 +158,9 @@ class TrainState:
         if self._validate is None:
             return math.nan
         score, begun = torch.tensor(math.nan, dtype=torch.float64), monotonic()
-        next_one = self._stint.validation_seconds
+        next_one = self._limits.validation_seconds
         affordable = self._validating_seconds + next_one < _VALIDATION_SHARE * (begun - self._started)
-        if self._leads and (affordable or not next_one):
+        if self._is_rank_zero and (affordable or not next_one):
             modes = [(module, module.training) for module in self._model.modules()]
             with torch.no_grad():
                 score.fill_(self._validate(self._model.eval()))

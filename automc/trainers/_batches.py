@@ -1,0 +1,101 @@
+"""The endless stream of training batches, with the teacher's outputs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from automc.data import Split, take
+from automc.trainers._teacher import Teacher
+
+# The teacher costs up to half as much as the student's step, so its outputs for plain examples are cached.
+# They say so much about each example that a student takes several epochs to run out of things to learn from them.
+_CACHED_EPOCHS = 3
+# Mixup shifts the batch statistics, so training ends on plain images.
+_MIXUP_ENDS = 0.8
+# Batches are made several at a time, so that the teacher's threads and the student's seldom take turns.
+_CHUNK_BYTES = 4_000_000
+_MOST_BATCHES_IN_A_CHUNK = 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One worker's examples for one step."""
+
+    inputs: Any
+    targets: Any
+    teacher_outputs: list[Tensor] | None
+    size: int
+
+    def parts(self, count: int, device: str) -> Iterator["Batch"]:
+        """Splits it for gradient accumulation. Each part has two examples or more, which batch norms need."""
+        for rows in torch.arange(self.size).tensor_split(max(min(count, self.size // 2), 1)):
+            span = slice(int(rows[0]), int(rows[-1]) + 1)
+            fields = [self.inputs, self.targets, self.teacher_outputs]
+            part = [None if field is None else take(field, span) for field in fields]
+            inputs, targets, teacher_outputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), part)
+            yield Batch(inputs, targets, teacher_outputs, len(rows))
+
+
+def batches(
+    split: Split,
+    teacher: Teacher | None,
+    batch_size: int,
+    seed: int,
+    start: int,
+    rank: int,
+    workers: int,
+    progress: Callable[[], float],
+) -> Iterator[Batch]:
+    """This worker's share of each global batch, from `start` examples into the stream that `seed` gives.
+
+    The first epoch is not augmented, since an example that is seen for the first time cannot have been memorised.
+    Nor are the epochs that come from the teacher's cache. After those, distillation uses mixup: a teacher is too
+    sure of its own training set to teach what it does with a new image (Beyer et al., 2022).
+    """
+    example_bytes = sum(tensor.nbytes for tensor in tree_leaves(split.batch(torch.arange(1))[0]))
+    count = min(max(_CHUNK_BYTES // (example_bytes * batch_size), 1), _MOST_BATCHES_IN_A_CHUNK)
+    own = torch.arange(count * batch_size).view(count, batch_size).tensor_split(workers, 1)[rank]
+    plain_epochs = _CACHED_EPOCHS if teacher and teacher.caches else 1
+    position = start
+    for rows in _shuffled(split, count * batch_size, seed, start):
+        augmented = bool(split.augmentations) and position // len(split) >= plain_epochs
+        if teacher and progress() >= _MIXUP_ENDS:
+            augmented = False
+        rows = rows[split.cheapest_order(rows)]
+        inputs, targets = _draw(split, rows, seed + position if augmented else None, mixup=teacher is not None)
+        if teacher is None:
+            outputs = None
+        elif teacher.caches and not augmented:
+            outputs = teacher.cached(rows[own.flatten()])
+        else:
+            seen, _ = _draw(teacher.split, rows, seed + position if augmented else None, mixup=True)
+            outputs = teacher.model.predict(take(seen, own.flatten()))
+        for index, mine in enumerate(own):
+            span = slice(index * len(mine), (index + 1) * len(mine))
+            own_outputs = None if outputs is None else take(outputs, span)
+            yield Batch(split.trimmed(take(inputs, mine)), take(targets, mine), own_outputs, len(mine))
+        position += len(rows)
+
+
+def _draw(split: Split, rows: Tensor, seed: int | None, mixup: bool) -> tuple[Any, Any]:
+    """Without a seed, the examples are not augmented."""
+    if seed is None:
+        return split.batch(rows)
+    generator = torch.Generator().manual_seed(seed)
+    return split.mixup(rows, generator) if mixup else split.batch(rows, generator)
+
+
+def _shuffled(split: Split, count: int, seed: int, start: int) -> Iterator[Tensor]:
+    """Rows, `count` at a time, from one shuffled epoch after another."""
+    epoch, skip = divmod(start, len(split))
+    rows = torch.empty(0, dtype=torch.int64)
+    while True:
+        while len(rows) < count:
+            order = split.shuffled(torch.Generator().manual_seed(seed * 7919 + epoch))
+            rows, epoch, skip = torch.cat([rows, order[skip:]]), epoch + 1, 0
+        yield rows[:count]
+        rows = rows[count:]
