@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -22,6 +21,7 @@ from automc.trainers._optimizers import make_optimizers
 from automc.trainers._own_loop import run_own_loop
 from automc.trainers._recompute import recomputing
 from automc.trainers._state import Hook, Report, TrainLimits, TrainState, Validate
+from automc.trainers._step_scales import rescaled, step_scales
 from automc.trainers._teacher import Teacher
 
 _WARM_UP = 0.04
@@ -49,6 +49,8 @@ class Recipe:
     dropout: bool = True
     probes_rate: bool = False
     """Whether `lr` is lowered to what the model can take."""
+    pretrained: bool = False
+    """Whether the weights suit the scale of their inputs already, so that the steps must too."""
 
 
 def train(
@@ -59,11 +61,15 @@ def train(
     recipe: Recipe,
     limits: TrainLimits,
     validate: Validate | None = None,
+    held_out_error: Validate | None = None,
 ) -> Iterator[Report]:
-    """Trains `model` in place, and reports now and then. It ends on the CPU, in evaluation mode."""
-    state = TrainState(model, limits, recipe.hooks, len(split), validate)
+    """Trains `model` in place, and reports now and then. It ends on the CPU, in evaluation mode.
+
+    It ends with the weights that it was given if they have the lower `held_out_error`.
+    """
     try:
-        model.to(recipe.device).train()
+        state = TrainState(model.to(recipe.device), limits, recipe.hooks, len(split), validate, held_out_error)
+        model.train()
         if task.own_training:
             yield from run_own_loop(task.own_training, model, split.loader(recipe.batch_size, True), state)
         else:
@@ -80,7 +86,9 @@ def _steps(
     set_training_mode(model, example, recipe.frozen_norms, recipe.dropout)
     stream = batches(split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress)
     first = next(stream)
-    lr = _stable_rate(model, first, task, recipe) if recipe.probes_rate else recipe.lr
+    probe = next(first.parts(max(recipe.accumulate, first.size // _PROBE_SIZE), recipe.device))
+    scales = step_scales(model, probe.inputs) if recipe.pretrained else {}
+    lr = _stable_rate(model, probe, task, recipe, scales) if recipe.probes_rate else recipe.lr
     torch.manual_seed(recipe.seed + start + rank)
     optimizers = make_optimizers(recipe.optimizer, model, lr, recipe.weight_decay)
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
@@ -100,8 +108,9 @@ def _steps(
             raise AutomcError(f"The loss became {total}; train.lr={recipe.lr:g} may be too high")
         for group, rate in rates:
             group["lr"] = rate * min(share_done / _WARM_UP, 1 - state.progress)
-        for optimizer in optimizers:
-            scaler.step(optimizer)
+        with rescaled(scales):
+            for optimizer in optimizers:
+                scaler.step(optimizer)
         scaler.update()
         if report := state.after_step(recipe.batch_size, share_done, total):
             yield report
@@ -109,25 +118,30 @@ def _steps(
             return
 
 
-def _stable_rate(model: nn.Module, batch: Batch, task: Task, recipe: Recipe) -> float:
+def _stable_rate(model: nn.Module, batch: Batch, task: Task, recipe: Recipe, scales: dict[Tensor, Tensor]) -> float:
     """The highest at which one step lowers its own batch's loss. Frozen norms no longer absorb one that is too long."""
-    part = next(batch.parts(max(recipe.accumulate, batch.size // _PROBE_SIZE), recipe.device))
     recipe = replace(recipe, half=None)
 
-    def loss_of(model: nn.Module) -> Tensor:
+    def loss() -> Tensor:
         torch.manual_seed(recipe.seed)  # The same dropout each time.
-        return _loss(model, part, task, recipe)
+        return _loss(model, batch, task, recipe)
 
-    (before := loss_of(model)).backward()
-    for share in _PROBED_SHARES:
-        stepped = deepcopy(model)
-        for copy, parameter in zip(stepped.parameters(), model.parameters(), strict=True):
-            copy.grad = None if parameter.grad is None else parameter.grad.clone()
-        for optimizer in make_optimizers(recipe.optimizer, stepped, share * recipe.lr, recipe.weight_decay):
+    (before := loss()).backward()
+    starts = {parameter: parameter.detach().clone() for parameter in model.parameters()}
+    with rescaled(scales):
+        for optimizer in make_optimizers(recipe.optimizer, model, recipe.lr, recipe.weight_decay):
             optimizer.step()
-        with torch.no_grad():
-            if loss_of(stepped) < before:
+    with torch.no_grad():
+        taken = 1.0
+        for share in _PROBED_SHARES:
+            # A first step is proportional to the rate, so a shorter one lies on the way back.
+            for parameter, start in starts.items():
+                parameter.lerp_(start, 1 - share / taken)
+            taken = share
+            if loss() < before:
                 break
+        for parameter, start in starts.items():
+            parameter.copy_(start)
     rate = torch.tensor(share * recipe.lr)
     if dist.is_initialized():
         dist.broadcast(rate, 0)

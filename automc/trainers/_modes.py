@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from automc.models import forward, is_detector
+from automc.models import adapter_of, forward
 from automc.tasks import relative_error
 
 _TOLERATED_SHIFT = 0.08
@@ -20,20 +20,29 @@ def _batch_norms(model: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module is in training mode if it was before."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
     """Afterwards the model has its modes and its buffers back, and no gradients, so a probe needs no copy of it."""
-    modes = [(module, module.training) for module in model.modules()]
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
-        yield
+        with keeping_modes(model):
+            yield
     finally:
         model.zero_grad()
-        for module, training in modes:
-            module.training = training
         for module, name, buffer, value in buffers:
             buffer.data = value
             setattr(module, name, buffer)
@@ -57,8 +66,7 @@ def set_training_mode(model: nn.Module, inputs: Any, frozen_norms: bool, dropout
     with probing(model):
         wanted = [output.shape for output in forward(model.eval(), inputs)]
         found = [output.shape for output in forward(model.train(), inputs)]
-    # A detector gives its loss only in training mode.
-    model.train(is_detector(model) or (dropout and found[: len(wanted)] == wanted))
+    model.train(adapter_of(model).needs_training_mode or (dropout and found[: len(wanted)] == wanted))
     for module in model.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass otherwise.
             module.train()

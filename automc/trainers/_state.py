@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from automc.models import save_weights
+from automc.trainers._modes import keeping_modes
 
 _CURVE_POINTS = 20
 _REPORT_SECONDS = 5.0
@@ -80,7 +81,13 @@ class TrainState:
     """A fine-tune's clock, curves and stopping rules. `epoch` is the number of examples in one."""
 
     def __init__(
-        self, model: nn.Module, limits: TrainLimits, hooks: Sequence[Hook], epoch: int, validate: Validate | None
+        self,
+        model: nn.Module,
+        limits: TrainLimits,
+        hooks: Sequence[Hook],
+        epoch: int,
+        validate: Validate | None,
+        held_out_error: Validate | None,
     ) -> None:
         self._model, self._limits, self._hooks, self._epoch, self._validate = model, limits, hooks, epoch, validate
         self._is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
@@ -91,10 +98,18 @@ class TrainState:
         self._scores: list[tuple[int, float]] = []
         self._validating_seconds = 0.0
         self._best: _BestEpoch | None = None
+        self._held_out_error = held_out_error
+        self._given: tuple[float, dict[str, torch.Tensor]] | None = None
+        self._seconds = limits.seconds
+        # A model that is not as sparse yet as was asked is no result, however good.
+        if held_out_error and all(hook.has_compressed(self.progress) for hook in hooks):
+            self._given = self._evaluate(held_out_error), deepcopy(model.state_dict())
+            # The same measurement comes again at the end.
+            self._seconds -= monotonic() - self._started
 
     def share_done(self, examples: int) -> float:
         """The share of the limits that is used once so many more examples are seen."""
-        by_time = (monotonic() - self._started) / max(self._limits.seconds, 1e-3)
+        by_time = (monotonic() - self._started) / max(self._seconds, 1e-3)
         return min(max((self._seen + examples) / self._limits.examples, by_time), 1.0)
 
     def after_step(self, examples: int, share_done: float, loss: float | None) -> Report | None:
@@ -110,13 +125,26 @@ class TrainState:
         now, weights = monotonic(), None
         interval = _SOONEST_CHECKPOINT_SECONDS if epoch_ended else _LATEST_CHECKPOINT_SECONDS
         if self.progress == 1:
-            self._model.eval().zero_grad()
+            self._finish()
         elif limits.checkpoints and self._is_rank_zero and now - self._saved >= interval:
             weights, self._saved = save_weights(self._model), now
         elif not new_point and now - self._reported < _REPORT_SECONDS:
             return None
         self._reported = now
         return Report(self.progress, self._seen, now - self._started, tuple(self._losses), tuple(self._scores), weights)
+
+    def _finish(self) -> None:
+        self._model.eval().zero_grad()
+        if self._held_out_error and self._given:
+            error, weights = self._given
+            # So written, NaN counts as worse.
+            if not self._evaluate(self._held_out_error) <= error:
+                self._model.load_state_dict(weights)
+
+    @torch.no_grad()
+    def _evaluate(self, measure: Validate) -> float:
+        with keeping_modes(self._model):
+            return measure(self._model.eval())
 
     def _record_loss(self, loss: float | None, share_done: float) -> bool:
         """Returns whether the curve has a new point, which is the mean since its last."""
@@ -161,11 +189,7 @@ class TrainState:
         next_one = self._limits.validation_seconds
         affordable = self._validating_seconds + next_one < _VALIDATION_SHARE * (begun - self._started)
         if self._is_rank_zero and (affordable or not next_one):
-            modes = [(module, module.training) for module in self._model.modules()]
-            with torch.no_grad():
-                score.fill_(self._validate(self._model.eval()))
-            for module, training in modes:
-                module.training = training
+            score.fill_(self._evaluate(self._validate))
             self._validating_seconds += monotonic() - begun
         if dist.is_initialized():
             dist.broadcast(score, 0)

@@ -1,7 +1,10 @@
 import itertools
+import math
 import subprocess
 import sys
+from copy import deepcopy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +16,19 @@ from automc.core import AutomcError
 from automc.data import Split
 from automc.graph import analyse, apply_plan
 from automc.runtimes import Session, export_float, serialise
-from automc.tasks import TASKS
-from automc.trainers import LEARNING_RATES, Distillation, Recipe, Teacher, TrainLimits, choose_optimizer, train
+from automc.tasks import TASKS, relative_error
+from automc.trainers import (
+    LEARNING_RATES,
+    Distillation,
+    Recipe,
+    Teacher,
+    TrainLimits,
+    choose_half,
+    choose_optimizer,
+    default_rate,
+    should_freeze_bn,
+    train,
+)
 from automc.trainers._batches import batches
 from tests import nets
 from tests.nets import built, images
@@ -142,6 +156,57 @@ def test_each_epoch_ends_in_a_checkpoint_from_which_the_schedule_goes_on(monkeyp
     )
     saved = [(report.examples, report.progress) for report in reports if report.weights]
     assert saved == [(64, pytest.approx(0.4)), (128, pytest.approx(0.6)), (192, pytest.approx(0.8))]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "columns", "output"),
+    [
+        *((name, (-2, 4), 1.0) for name in LEARNING_RATES),
+        ("adamw", (3, 3), 1.0),
+        ("muon", (-5, 0), 1.0),
+        ("adamw", (0, 0), 1e-4),
+    ],
+)
+def test_a_model_in_raw_units_wins_back_most_of_what_pruning_lost(optimizer, columns, output):
+    torch.manual_seed(0)
+    units = torch.logspace(*columns, 16)
+    original, rows = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4)), torch.randn(512, 16) * units
+    original[0].weight.data /= units
+    original[2].weight.data *= output
+    original[2].bias.data *= output
+    student, wanted = deepcopy(original), [original(rows).detach()]
+    student[2].weight.data[:, :8] = 0
+    split, regression = Split(rows.numpy(), np.zeros((512, 0), np.float32)), TASKS["regression"]()
+    regression.adapt(wanted, wanted[0])
+    teacher = Teacher(SimpleNamespace(predict=lambda inputs: [original(inputs).detach()]), split)
+    before = relative_error([student(rows)], wanted)
+    recipe = replace(RECIPE, optimizer=optimizer, lr=default_rate(optimizer), pretrained=True)
+    list(train(student, split, regression, teacher, recipe, TrainLimits(1e9, 1600)))
+    assert relative_error([student(rows)], wanted) < 0.4 * before
+
+
+@pytest.mark.parametrize(("errors", "keeps"), [((1.0, 2.0), True), ((1.0, math.nan), True), ((2.0, 1.0), False)])
+def test_the_given_weights_come_back_if_the_trained_ones_are_worse(errors, keeps):
+    model, errors = built(nets.ResNet), iter(errors)
+    given = deepcopy(model.state_dict())
+    list(train(model, split_of(64), task, None, RECIPE, TrainLimits(1e9, 128), None, lambda _: next(errors)))
+    assert all(torch.equal(tensor, given[name]) for name, tensor in model.state_dict().items()) == keeps
+
+
+def test_probes_neither_copy_nor_change_the_model():
+    class Uncopyable(nn.Sequential):
+        def __deepcopy__(self, memo):
+            raise AssertionError("copied")
+
+    model = Uncopyable(built(nets.ResNet)).eval()
+    given = deepcopy(model.state_dict())
+    choose_half(model, images(8), "cpu")
+    assert should_freeze_bn(model, 50 * images(8))
+    assert not any(module.training for module in model.modules())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    torch.testing.assert_close(model.state_dict(), given, rtol=0, atol=0)
+    recipe = replace(RECIPE, frozen_norms=True, probes_rate=True, pretrained=True)
+    list(train(model, split_of(64), task, None, recipe, TrainLimits(1e9, 64)))
 
 
 def trained_weights():
