@@ -3,7 +3,7 @@
 from automc.config._code import code_digest, load_code, split_hub
 from automc.config._config import Config
 from automc.config._credentials import without_credentials
-from automc.config._data import AnnotatedImages, DataConfig, ImageConfig
+from automc.config._data import AnnotatedImages, DataConfig, ImageConfig, ImageSize, height_and_width
 from automc.config._dump import dump_config
 from automc.config._function_digest import function_digest
 from automc.config._goal import GoalConfig
@@ -23,6 +23,7 @@ __all__ = [
     "DataConfig",
     "GoalConfig",
     "ImageConfig",
+    "ImageSize",
     "Limit",
     "MethodsConfig",
     "ModelConfig",
@@ -35,6 +36,7 @@ __all__ = [
     "default_of",
     "dump_config",
     "function_digest",
+    "height_and_width",
     "json_schema",
     "load_code",
     "load_config",

@@ -1,12 +1,15 @@
+"""The whole config, and the checks that span its sections."""
+
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import AfterValidator, Field, PrivateAttr, field_validator
 
+from automc.config._code import is_reference
 from automc.config._data import DataConfig
 from automc.config._document import Document, assign
-from automc.config._fields import Reference, Section, Text, Whole, expecting
+from automc.config._fields import Section, Text, Whole
 from automc.config._goal import GoalConfig
 from automc.config._hyperparameters import default_of, extremes_of, find_dimensions
 from automc.config._model import ModelConfig
@@ -15,7 +18,31 @@ from automc.config._sections import ClusterConfig, MethodsConfig, SearchConfig, 
 from automc.config._target import TargetConfig
 from automc.config._train import PretrainConfig, TrainConfig
 from automc.config._yaml import plain
-from automc.core import Choice, InputError, Range
+from automc.core import TASKS, Choice, InputError, Range
+
+
+def _known_task(task: str) -> str:
+    if task not in TASKS and not is_reference(task):
+        raise ValueError(f"expected {', '.join(TASKS)} or file.py:MyTask, got {task!r}")
+    return task
+
+
+def _metrics() -> list[str]:
+    return list(dict.fromkeys(metric for entry in TASKS.values() for metric in entry.metrics))
+
+
+def _known_metric(metric: str) -> str:
+    if metric not in _metrics():
+        raise ValueError(f"expected one of {', '.join(_metrics())}, got {metric!r}")
+    return metric
+
+
+def _list_tasks(schema: dict[str, Any]) -> None:
+    schema["anyOf"] = [{"enum": list(TASKS)}, {"pattern": ":"}]
+
+
+def _list_metrics(schema: dict[str, Any]) -> None:
+    schema["enum"] = _metrics()
 
 
 class Config(Section):
@@ -30,12 +57,9 @@ class Config(Section):
     """The run folder: `runs/NAME`."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     """Of the split, the training and the controller."""
-    task: Annotated[
-        Literal["classification", "multilabel", "regression", "detection", "embedding"] | Reference,
-        expecting("classification, multilabel, regression, detection, embedding or file.py:MyTask"),
-    ] = "classification"
-    """Or `multilabel`, `regression`, `detection`, `embedding`, or code for an `automc.Task`."""
-    metric: Literal["accuracy", "f1", "auc", "map", "map50", "r2", "verification"] | None = None
+    task: Annotated[str, AfterValidator(_known_task), Field(json_schema_extra=_list_tasks)] = "classification"
+    """One of the [tasks](tasks.md), or code for an `automc.Task`."""
+    metric: Annotated[str, AfterValidator(_known_metric), Field(json_schema_extra=_list_metrics)] | None = None
     """One of the task's metrics. By default, its first."""
     model: ModelConfig | None = None
     data: DataConfig = DataConfig()
@@ -82,8 +106,9 @@ class Config(Section):
     def _check_across_sections(self) -> None:
         if self.metric and self.data.unlabelled:
             raise InputError("metric: with data.label=none the score is agreement with the original; leave it out")
-        if self.model and self.model.decode and self.task != "detection":
-            raise InputError("model.decode: is for `task: detection`")
+        # Where the task is left out, the model may still imply another.
+        if "task" in self.model_fields_set and self.task in TASKS:
+            TASKS[self.task].choose_metric(self.metric)
         if self.pretrain and self.model and self.model.weights:
             raise InputError("pretrain: is for a model without weights; leave out this or model.weights")
         if self.pretrain and any(each.name.startswith("model.args.") for each in self._searched):

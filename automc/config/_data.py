@@ -1,5 +1,7 @@
+"""The config's `data` section."""
+
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -20,12 +22,19 @@ from automc.config._fields import (
 )
 from automc.config._problems import validated
 
+ImageSize = int | tuple[int, int]
+"""The side of a square, or a height and a width."""
+
+
+def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
 
 class ImageConfig(Section):
     """How an image becomes the model's input."""
 
-    size: Count | None = None
-    """The side of the model's square input."""
+    size: Annotated[Count | tuple[Count, Count], expecting("a whole number from 1, or [height, width]")] | None = None
+    """The side of the model's square input, or `[height, width]`."""
     mean: Annotated[tuple[Number, ...], Field(min_length=1), OneOrMore] | None = None
     """Subtracted from pixels of 0 to 1: one value for each channel, or one for all."""
     std: Annotated[tuple[Positive, ...], Field(min_length=1), OneOrMore] | None = None
@@ -33,7 +42,7 @@ class ImageConfig(Section):
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour."""
     resize: Literal["crop", "stretch", "letterbox"] = "crop"
-    """How an image becomes square. Detection stretches by default."""
+    """How an image gets that shape. Detection stretches by default."""
     crop: Annotated[Positive, Field(le=1)] = 1.0
     """The share of each side that is kept, about the centre."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"

@@ -2,7 +2,7 @@ from typing import Any
 
 
 class CustomTask:
-    """Extend this, as `automc.Task`, to bring a loss and a metric of your own.
+    """The base class for a loss and a metric of your own, public as `automc.Task`.
 
     Write `score` or `evaluate`. Write `loss` or `train` too, unless imitating the original is all the training needs.
     `outputs` are nested as the model returns them, and `targets` as the data gives them.

@@ -1,21 +1,39 @@
-"""Readers, transforms and batching."""
+"""Reads, encodes, stores and batches examples. A task's `TargetFormat` says what their targets are."""
 
-from automc.data._boxes import CROWD, DIFFICULT
+from automc.data._examples import Examples
+from automc.data._holdout import validation_share
 from automc.data._load import Data, load_data
-from automc.data._memory import require_memory
 from automc.data._nests import has_targets, take
 from automc.data._split import Split, spread_rows
-from automc.data._spool import DiskCache
+from automc.data._targets import ClassTargets, RawTargets, TargetFormat, ValueTargets
+from automc.data.detection._boxes import CROWD, DIFFICULT
+from automc.data.detection._targets import BoxTargets
+from automc.data.encode._inputs import EncodedData, InputSettings
+from automc.data.encode._labels import EncodedLabels, label_names, some
+from automc.data.storage._disk_cache import DiskCache
+from automc.data.storage._store import require_memory
 
 __all__ = [
     "CROWD",
     "DIFFICULT",
+    "BoxTargets",
+    "ClassTargets",
     "Data",
     "DiskCache",
+    "EncodedData",
+    "EncodedLabels",
+    "Examples",
+    "InputSettings",
+    "RawTargets",
     "Split",
+    "TargetFormat",
+    "ValueTargets",
     "has_targets",
+    "label_names",
     "load_data",
     "require_memory",
+    "some",
     "spread_rows",
     "take",
+    "validation_share",
 ]

@@ -1,38 +1,60 @@
-"""Each augmentation takes a batch laid out as N, H, W, C, and its boxes if it has any. It may overwrite both.
+"""Augmentations. Each takes a batch of images, laid out as N, H, W, C, and their targets, and may overwrite both.
 
 torchvision's own draw once for a whole batch, and from the global generator.
 """
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from torch import Tensor
+from torch import Generator, Tensor
 
 from automc.core import InputError, first_line
-from automc.data._boxes import mirror, shift
-from automc.data._seeding import seeded
 
 
-def _crop(images: np.ndarray, generator: torch.Generator, boxes: np.ndarray | None) -> np.ndarray:
+class Batching:
+    """How targets take part in training batches. By default any order will do, and no target moves with its image."""
+
+    def shuffled(self, labels: Any, rows: Tensor, generator: Generator) -> Tensor:
+        """The order of one pass over a split, given its `rows` in a random order."""
+        return rows
+
+    def shifted(self, labels: Any, right: np.ndarray, down: np.ndarray, height: int, width: int) -> Any:
+        """A batch's targets, once each of its images has moved by so many pixels."""
+        return labels
+
+    def mirrored(self, labels: Any, rows: np.ndarray) -> Any:
+        """A batch's targets, once the images in `rows` have been flipped left to right."""
+        return labels
+
+
+def translate(images: np.ndarray, right: np.ndarray, down: np.ndarray, fill: int) -> np.ndarray:
+    """Moves each image by its own number of pixels, and fills what that uncovers."""
     count, height, width, channels = images.shape
-    top, left = height // 8, width // 8
-    padded = np.zeros((count, height + 2 * top, width + 2 * left, channels), images.dtype)
+    top, left = np.abs(down).max(), np.abs(right).max()
+    padded = np.full((count, height + 2 * top, width + 2 * left, channels), fill, images.dtype)
     padded[:, top : top + height, left : left + width] = images
-    y, x = (torch.randint(2 * margin + 1, (count,), generator=generator).numpy() for margin in (top, left))
-    if boxes is not None:
-        boxes[:] = shift(boxes, (left - x) / width, (top - y) / height)
-    return sliding_window_view(padded, (1, height, width, channels))[np.arange(count), y, x, 0, 0]
+    return sliding_window_view(padded, (1, height, width, channels))[np.arange(count), top - down, left - right, 0, 0]
 
 
-def _flip(images: np.ndarray, generator: torch.Generator, boxes: np.ndarray | None) -> np.ndarray:
+def _crop(images: np.ndarray, labels: Any, batching: Batching, generator: Generator) -> tuple[np.ndarray, Any]:
+    count, height, width, _ = images.shape
+    down, right = (
+        margin - torch.randint(2 * margin + 1, (count,), generator=generator).numpy()
+        for margin in (height // 8, width // 8)
+    )
+    return translate(images, right, down, 0), batching.shifted(labels, right, down, height, width)
+
+
+def _flip(images: np.ndarray, labels: Any, batching: Batching, generator: Generator) -> tuple[np.ndarray, Any]:
     chosen = np.flatnonzero(torch.randint(2, (len(images),), generator=generator).numpy())
     images[chosen] = images[chosen].take(np.arange(images.shape[2])[::-1], axis=2)
-    if boxes is not None:
-        boxes[chosen] = mirror(boxes[chosen])
-    return images
+    return images, batching.mirrored(labels, chosen)
 
 
 AUGMENTATIONS = {"crop": _crop, "flip": _flip}
@@ -40,18 +62,18 @@ AUGMENTATIONS = {"crop": _crop, "flip": _flip}
 
 @dataclass(frozen=True)
 class Transform:
-    """The user's own, of one image. It sees RGB whatever the model takes, and no boxes."""
+    """A user's augmentation of one image. It sees RGB whatever the model takes, and no targets."""
 
     function: Callable[[Tensor], Tensor]
     name: str
     bgr: bool
 
-    def __call__(self, images: np.ndarray, generator: torch.Generator, boxes: np.ndarray | None) -> np.ndarray:
+    def __call__(self, images: np.ndarray, labels: Any, _: Batching, generator: Generator) -> tuple[np.ndarray, Any]:
         with seeded(int(torch.randint(2**62, (), generator=generator))):
             for pixels in images[..., ::-1] if self.bgr else images:
                 planes = pixels.transpose(2, 0, 1)
                 planes[:] = self._applied(torch.from_numpy(planes.copy())).numpy(force=True)
-        return images
+        return images, labels
 
     def _applied(self, image: Tensor) -> Tensor:
         given = _kind(image)
@@ -69,3 +91,18 @@ def _kind(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return f"a {type(value).__name__}"
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the generators that a user's transforms draw from, and put them back afterwards."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

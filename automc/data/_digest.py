@@ -1,4 +1,4 @@
-"""Runs resume by this digest, so it must never change for data that has not."""
+"""The data's digest. Runs resume by it, so it must never change for data that has not."""
 
 import hashlib
 import pickle
@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from automc.data._split import Split
-from automc.data._spool import chunks_of
+from automc.data.storage._disk_cache import chunks_of
 
 
-def digest_of(splits: Mapping[str, Split], settings: object) -> str:
+def digest_of(splits: Mapping[str, Split], settings: object, nested_targets: bool) -> str:
     digest = hashlib.sha256(repr(settings).encode())
     for name, split in sorted(splits.items()):
         digest.update(repr((name, tree_map(_form, split.arrays))).encode())
-        if split.task == "custom":
+        if nested_targets:
             digest.update(repr(tree_map(_form, split.labels)).encode())
         for array in tree_leaves((split.labels, split.arrays)):
             if array.dtype == object:

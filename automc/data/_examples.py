@@ -1,20 +1,47 @@
+"""The values that every reader returns."""
+
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
-
-from automc.data._boxes import Annotation, Category
 
 Picture = bytes | Path | Image.Image | None
 """An image as a reader finds it. None is an empty cell."""
 
 
+class Category(NamedTuple):
+    """A class of objects, as an annotation file declares it. Pascal VOC has no ids."""
+
+    id: int | None
+    name: str
+
+
+class Box(NamedTuple):
+    """One annotated object."""
+
+    corners: tuple[float, ...]
+    """In pixels."""
+    category: Category | int
+    """From Python, the model's own label."""
+    flag: int
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """The boxes of one image."""
+
+    where: str
+    boxes: list[Box]
+    size: tuple[int, int] | None = None
+    """The width and height that the annotation declares."""
+
+
 @dataclass(frozen=True)
 class Examples:
-    """What a reader returns. Labels come at once and pictures on demand, so that a bad label is reported quickly."""
+    """One split as a reader returns it. Labels come at once and pictures on demand, so a bad label is found early."""
 
     count: int
     labels: dict[str, list[Any]]
@@ -37,7 +64,7 @@ class Examples:
     categories: tuple[Category, ...] = ()
     """Those that the annotation files declare, in order."""
     targets: Any = None
-    """In place of labels: a nest of arrays, for a user's task."""
+    """In place of labels: the targets as the data gives them, in a nest of arrays."""
     shapes: frozenset[tuple[tuple[int, ...], ...]] = frozenset()
     """For each kind of batch from Python, its inputs' shapes without the batch axis."""
     source: Any = None

@@ -1,3 +1,5 @@
+"""The default split: a stratified share of the training data, set aside for validation."""
+
 from typing import Any
 
 import numpy as np
@@ -23,25 +25,14 @@ def hold_out(examples: Examples, targets: np.ndarray, seed: int) -> tuple[np.nda
     if not len(spare):
         unit = "group" if examples.groups else "example"
         raise InputError(f"The training data has one {unit} of each class: too few to set a validation share aside")
-    count = min(max(round(min(_SHARE, _MOST / len(targets)) * len(strata)), 1), len(spare))
+    count = min(max(round(validation_share(len(targets)) * len(strata)), 1), len(spare))
     # Even steps through the sorted strata give each its share, even when there are more of them than rows to take.
     held = np.isin(group_of_row, spare[((np.arange(count) + 0.5) * len(spare) / count).astype(int)])
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def hold_out_identities(identities: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Verification is of people whom training never saw. Those with one example make no pair, and go last."""
-    sizes = np.bincount(identities)
-    if len(sizes) < 4 or (sizes > 1).sum() < 2:
-        raise InputError(
-            "To set whole identities aside, the training data needs four, and two examples each of two of them. "
-            "Give data.validation"
-        )
-    shuffled = np.random.default_rng(seed % 2**32).permutation(len(sizes))
-    paired, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
-    count = max(round(min(_SHARE, _MOST / len(identities)) * len(sizes)), 2)
-    held = np.isin(identities, np.r_[paired[: len(paired) // 2], single][:count])
-    return np.flatnonzero(~held), np.flatnonzero(held)
+def validation_share(examples: int) -> float:
+    return min(_SHARE, _MOST / examples)
 
 
 def stratifiable(labels: Any, count: int) -> np.ndarray:

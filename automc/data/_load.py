@@ -1,32 +1,32 @@
+"""Reads, checks and encodes every split."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 from automc.config import DataConfig, code_digest, load_code
-from automc.core import CustomTask, InputError
-from automc.data._augment import AUGMENTATIONS, Transform
-from automc.data._box_targets import empty_boxes
-from automc.data._categories import Labels, number_categories
+from automc.core import InputError
+from automc.data._augment import AUGMENTATIONS, Transform, seeded
 from automc.data._digest import digest_of
 from automc.data._examples import Examples
-from automc.data._holdout import hold_out, hold_out_identities, stratifiable
-from automc.data._inputs import free_axes, from_arrays, from_pictures, from_texts, image_settings
-from automc.data._labels import encode_labels, identity_names, some
-from automc.data._raw_targets import is_dense
-from automc.data._row_ids import row_ids
-from automc.data._sources import read_examples
 from automc.data._split import Split, spread_rows
-from automc.data._spool import DiskArray, DiskCache
+from automc.data._targets import TargetFormat
 from automc.data._tokens import Tokenizer
+from automc.data.encode._inputs import InputSettings
+from automc.data.storage._disk_cache import DiskArray, DiskCache
+
+_SPLITS = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)
 class Data:
+    """A search's splits, and what is known of them."""
+
     train: Split
     validation: Split
     test: Split | None
@@ -45,98 +45,115 @@ class Data:
     """The bound in force, in bytes."""
     disk_cache: DiskCache | None
     """The file that the inputs are streamed from, where they exceed it."""
+    original_statistics: list[Tensor] | None = None
+    """Without labels: the task's statistics of the PyTorch model on the validation set, from when it was labelled."""
 
 
 def load_data(
     config: DataConfig,
     seed: int,
+    target_format: TargetFormat,
     given: Mapping[str, Any] | None = None,
-    task: str = "classification",
     image_defaults: Mapping[str, Any] | None = None,
     tokenizer: Tokenizer | None = None,
-    outputs: int | None = None,
-    custom: CustomTask | None = None,
 ) -> Data:
-    """Read, check and decode every split. `given` holds Datasets or DataLoaders, to use in place of the config's.
-
-    `outputs` is a torchvision detector's number of classes, with the background.
-    """
-    if task == "embedding" and (config.classes or (config.group and not config.unlabelled)):
-        raise InputError(
-            "An embedding's labels are identities, which stay together. Leave out data.classes and data.group"
-        )
+    """`given` holds Datasets or DataLoaders, to use in place of the config's."""
     memory = config.memory or psutil.virtual_memory().available // 4
-    examples = read_examples(config, seed, given, task, custom)
-    labels, classes = encode_labels(examples, task, config.classes)
-    categories: Labels = {}
-    if task == "detection":
-        categories, classes = number_categories(examples, config.classes, outputs)
-    image = config.image
-    if tokenizer:
-        splits, preprocessing = from_texts(config, examples, labels, tokenizer)
-    elif all(found.pictures for found in examples.values()):
-        image = image_settings(image, image_defaults or {}, task)
-        splits, preprocessing = from_pictures(image, examples, labels, categories, memory)
-    else:
-        splits, preprocessing = from_arrays(image, examples, labels, memory)
+    examples = _read(config, seed, target_format, given)
+    encoded = target_format.encode(examples, InputSettings(config, image_defaults or {}, tokenizer, memory))
+    warnings = encoded.warnings
+    if not examples["train"].labelled and not config.unlabelled:
+        warnings += ("The training data has no labels, so training only imitates the original.",)
 
-    steps = tuple(_augmentation(name, preprocessing.get("color") == "BGR") for name in config.augment)
-    for name, split in splits.items():
-        splits[name] = replace(split, augmentations=steps, task=task, source=examples[name].source)
-    _try_augmentations(splits["train"])
-    undivided = splits["train"].arrays
+    steps = tuple(_augmentation(name, encoded.preprocessing.get("color") == "BGR") for name in config.augment)
+    splits = {
+        name: replace(split, augmentations=steps, batching=target_format, source=examples[name].source)
+        for name, split in encoded.splits.items()
+    }
+    whole = splits["train"]
+    if any(isinstance(step, Transform) for step in steps):
+        # A transform that fails should do so now, and not in a trial.
+        whole.batch(spread_rows(whole, 8), torch.Generator().manual_seed(0))
     default_split = "validation" not in splits
+    if default_split and whole.source is not None:
+        raise InputError("A task's own `train` or `evaluate` gets your loaders whole, so give a 'validation' one too")
     if default_split:
-        splits["train"], splits["validation"] = _divided(splits["train"], examples["train"], seed)
+        splits["train"], splits["validation"] = target_format.hold_out(whole, examples["train"], seed)
+
     augment = tuple(name if name in AUGMENTATIONS else code_digest(name) for name in config.augment)
+    settings = (encoded.classes, encoded.preprocessing, augment, encoded.image_size)
     return Data(
-        splits["train"],
-        splits["validation"],
-        splits.get("test"),
-        classes,
-        default_split,
-        preprocessing,
-        digest_of(splits, (classes, preprocessing, augment, image.size)),
-        _doubts(config, examples, undivided, task),
-        free_axes(examples, image.size),
-        memory,
-        undivided.disk_cache if isinstance(undivided, DiskArray) else None,
+        train=splits["train"],
+        validation=splits["validation"],
+        test=splits.get("test"),
+        classes=encoded.classes,
+        default_split=default_split,
+        preprocessing=encoded.preprocessing,
+        digest=digest_of(splits, settings, target_format.nested),
+        warnings=warnings,
+        free_axes=_free_axes(examples, resized=encoded.image_size is not None),
+        memory=memory,
+        disk_cache=whole.arrays.disk_cache if isinstance(whole.arrays, DiskArray) else None,
     )
+
+
+def _read(
+    config: DataConfig, seed: int, target_format: TargetFormat, given: Mapping[str, Any] | None
+) -> dict[str, Examples]:
+    if given is not None:
+        examples = _read_python(given, "data", config, seed, target_format)
+    elif config.source is not None:
+        given = _call_source(config.source, seed)
+        examples = _read_python(given, "What data.source returns", config, seed, target_format)
+    elif config.train is None:
+        raise InputError("There is no training data: set data.train or data.source")
+    else:
+        examples = target_format.read_files(config)
+    for name, found in examples.items():
+        if not found.count:
+            raise InputError(f"The {name} data holds no examples")
+        if not (found.labelled or config.unlabelled or (name == "train" and "validation" in examples)):
+            raise InputError(f"The {name} data has no labels. Give {target_format.description}, or set data.label=none")
+    return examples
+
+
+def _call_source(source: str, seed: int) -> Any:
+    load = load_code(source, "data.source")
+    try:
+        with seeded(seed):
+            return load()
+    except Exception as error:
+        raise InputError(f"data.source failed: {type(error).__name__}: {error}") from error
+
+
+def _read_python(
+    given: object, what: str, config: DataConfig, seed: int, target_format: TargetFormat
+) -> dict[str, Examples]:
+    if not isinstance(given, Mapping) or given.get("train") is None or not set(given) <= set(_SPLITS):
+        found = f"has {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
+        raise InputError(f"{what} must be a dict with 'train', and optionally 'validation' and 'test', but it {found}")
+    if config.features or config.text or config.group:
+        raise InputError("data.features, data.text and data.group name columns, which data from Python does not have")
+    examples = {}
+    for offset, name in enumerate(_SPLITS):
+        if given.get(name) is not None:
+            # A seed each, or a dataset that generates its examples would give every split the same ones.
+            with seeded(seed + 1 + offset):
+                examples[name] = target_format.read_python(given[name], name, config)
+    return examples
 
 
 def _augmentation(name: str, bgr: bool) -> str | Transform:
     return name if name in AUGMENTATIONS else Transform(load_code(name, "data.augment"), Path(name).name, bgr)
 
 
-def _try_augmentations(train: Split) -> None:
-    if train.task == "custom" and AUGMENTATIONS.keys() & set(map(str, train.augmentations)) and is_dense(train.labels):
-        raise InputError("data.augment: crop and flip would move each image away from its target. Leave them out")
-    if any(isinstance(step, Transform) for step in train.augmentations):
-        train.batch(spread_rows(train, 8), torch.Generator().manual_seed(0))
-
-
-def _divided(whole: Split, examples: Examples, seed: int) -> tuple[Split, Split]:
-    if whole.source is not None:
-        raise InputError("A task's own `train` or `evaluate` gets your loaders whole, so give a 'validation' one too")
-    if whole.task == "embedding" and whole.labelled:
-        parts = map(whole.subset, hold_out_identities(whole.labels, seed))
-        train, held = (replace(part, labels=np.unique(part.labels, return_inverse=True)[1]) for part in parts)
-    else:
-        targets = stratifiable(whole.labels, len(whole)) if whole.task in ("detection", "custom") else whole.labels
-        train, held = map(whole.subset, hold_out(examples, targets, seed))
-    return train, held
-
-
-def _doubts(config: DataConfig, examples: Mapping[str, Examples], inputs: Any, task: str) -> tuple[str, ...]:
-    train = examples["train"]
-    found = [
-        f"The feature {name!r} looks like a row id. Leave it out, with data.features."
-        for name in row_ids(train.features, inputs)
-    ]
-    if not train.labelled and not config.unlabelled:
-        found.append("The training data has no labels, so training only imitates the original.")
-    if task == "embedding" and train.labelled and "validation" in examples:
-        both = sorted(set(identity_names(train)) & set(identity_names(examples["validation"])))
-        if both:
-            found.append(f"Training and validation share identities ({some(both)}), so the score flatters the model.")
-    return (*found, *empty_boxes(examples))
+def _free_axes(examples: Mapping[str, Examples], resized: bool) -> tuple[tuple[int, int], ...]:
+    kinds = {shapes for found in examples.values() for shapes in found.shapes}
+    if len({tuple(map(len, shapes)) for shapes in kinds}) > 1:
+        raise InputError("The inputs differ between splits or batches in their number of tensors, or of axes")
+    return tuple(
+        (leaf, axis)
+        for leaf, shapes in enumerate(zip(*kinds, strict=True))
+        for axis, lengths in enumerate(zip(*shapes, strict=True), 1)
+        if len(set(lengths)) > 1 and not (resized and axis > 1)
+    )

@@ -1,4 +1,4 @@
-"""Targets are one array or a nest of them. An array of objects holds what no tensor can, such as strings."""
+"""Helpers for nests of arrays. An array of objects holds what no tensor can, such as strings."""
 
 from typing import Any
 

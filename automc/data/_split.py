@@ -1,5 +1,7 @@
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+"""A split of the data, and the batches that are drawn from it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,17 +12,17 @@ from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from torch.utils.data import DataLoader, IterableDataset
 
+from automc.config import ImageSize, height_and_width
 from automc.core import InputError
-from automc.data._augment import AUGMENTATIONS, Transform
+from automc.data._augment import AUGMENTATIONS, Batching, Transform
 from automc.data._nests import as_tensors, has_targets, take
 
 _CHUNK_BYTES = 16_000_000
-_RUN = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """Examples, ready to be batched.
+    """The training, validation or test examples, ready to be batched.
 
     They are numpy arrays that are only ever read, so that Ray shares them between workers without a copy. Inputs
     that exceed `data.memory` are a `DiskArray`.
@@ -29,15 +31,15 @@ class Split:
     arrays: Any
     """The inputs: a nest of arrays with a row for each example. Those with four axes are N, H, W, C."""
     labels: Any
-    """Each example's output index, boxes or row of values, which is empty without labels. A user's task has a nest."""
+    """The targets, as the task's `TargetFormat` encodes them. Without labels, each example has an empty row."""
     augmentations: tuple[str | Transform, ...] = ()
     normalization: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The mean and std of each channel, where the inputs are 8-bit pixels."""
-    size: int | None = None
+    size: ImageSize | None = None
+    """The size that each batch of images is resized to."""
     channels_last: bool = True
     """The faster layout for convolutions. A model that calls `view` on its activations cannot take it."""
-    task: str = ""
-    """The labels of `detection` are boxes, which move with the image. Those of `embedding` are identities."""
+    batching: Batching = field(default_factory=Batching)
     source: Any = None
     """The user's DataLoader or Dataset, where their task iterates over it."""
 
@@ -61,13 +63,14 @@ class Split:
         """The preprocessed inputs and the targets of some rows. Given a generator, each is augmented from it."""
         arrays, labels = tree_map(lambda array: array.take(rows.numpy(), axis=0), self.arrays), take(self.labels, rows)
         if augment is not None:
-            boxes = labels if self.task == "detection" and self.labelled else None
+            batching = self.batching if self.labelled else Batching()
             for step in self.augmentations:
-                arrays = (AUGMENTATIONS[step] if isinstance(step, str) else step)(arrays, augment, boxes)
+                apply = AUGMENTATIONS[step] if isinstance(step, str) else step
+                arrays, labels = apply(arrays, labels, batching, augment)
         return tree_map(self._preprocess, arrays), as_tensors(labels)
 
     def mixup(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Any]:
-        """Each image with up to half of an augmented other mixed in (Zhang et al., mixup, 2018), and its own target.
+        """Applies mixup (Zhang et al., 2018) with a weight of at most 0.5. Each image keeps its own target.
 
         A crop's empty borders occur in no real image, and a small model has no room to learn them. So only the
         fainter image is cropped.
@@ -94,14 +97,9 @@ class Split:
         return tree_unflatten(leaves, structure)
 
     def shuffled(self, generator: torch.Generator) -> Tensor:
-        """The order of one pass. A triplet needs two examples of an identity in one batch, so those come in runs."""
+        """The order of one pass over the rows."""
         rows = torch.randperm(len(self), generator=generator)
-        if self.task != "embedding" or not self.labelled:
-            return rows
-        identities, order = self.targets[rows].sort(stable=True)
-        places = torch.arange(len(self)) - torch.searchsorted(identities, identities)
-        runs = (places % _RUN == 0).cumsum(0) - 1
-        return rows[order][torch.randperm(int(runs[-1]) + 1, generator=generator)[runs].argsort(stable=True)]
+        return self.batching.shuffled(self.labels, rows, generator) if self.labelled else rows
 
     def loader(self, batch_size: int, shuffle: bool) -> DataLoader:
         """For a user's own loop. Where automc makes the batches, shuffled ones are also augmented."""
@@ -113,22 +111,34 @@ class Split:
         return DataLoader(rows, batch_size, shuffle, collate_fn=partial(self._collate, shuffle))
 
     def trimmed(self, inputs: Any) -> Any:
-        """A part of a batch, without what only the rest of it needed."""
+        """Some rows of a batch, without the padding that only the other rows needed."""
         return inputs
 
     def cheapest_order(self, rows: Tensor) -> Tensor:
         """The places in `rows`, in the order that makes the least work when neighbours share a batch."""
         return torch.arange(len(rows))
 
+    def chunks(self, rows: Tensor | None = None) -> Iterator[tuple[Tensor, Any, Any]]:
+        """Some rows or all, in batches for inference: the places among `rows`, the inputs and the targets of each."""
+        rows = torch.arange(len(self)) if rows is None else rows
+        for places in self.cheapest_order(rows).split(self._chunk_size()):
+            yield places, *self.batch(rows[places])
+
+    def collect(self, compute: Callable[[Any, Any], list[Tensor]], rows: Tensor | None = None) -> list[Tensor]:
+        """Calls `compute(inputs, targets)` on each chunk, and joins the results in the order of the rows."""
+        places, parts = [], []
+        for some, inputs, targets in self.chunks(rows):
+            places.append(some)
+            parts.append(compute(inputs, targets))
+        order = torch.cat(places).argsort()
+        return [torch.cat(output)[order] for output in zip(*parts, strict=True)]
+
     def answered_by(self, predict: Callable[[Any], list[Tensor]], rows: Tensor | None = None) -> list[Tensor]:
         """A model's outputs for some rows, or for all."""
-        rows = torch.arange(len(self)) if rows is None else rows
-        order = self.cheapest_order(rows)
-        parts = [predict(self.batch(some)[0]) for some in rows[order].split(self._chunk_size())]
-        return [torch.cat(output)[order.argsort()] for output in zip(*parts, strict=True)]
+        return self.collect(lambda inputs, _: predict(inputs), rows)
 
-    def resized(self, size: int) -> "Split":
-        """The same examples, with each batch resized to a square."""
+    def resized(self, size: ImageSize) -> "Split":
+        """The same examples, with each batch of images resized."""
         return replace(self, size=size)
 
     def subset(self, rows: np.ndarray) -> "Split":
@@ -151,8 +161,8 @@ class Split:
             images = images.float()
             images.flatten(2).mul_(torch.tensor(1 / 255 / std).float()).sub_(torch.tensor(mean / std).float())
         images = images.permute(0, 3, 1, 2)
-        if self.size is not None and images.shape[2:] != (self.size, self.size):
-            images = functional.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
+        if self.size is not None and images.shape[2:] != height_and_width(self.size):
+            images = functional.interpolate(images, height_and_width(self.size), mode="bilinear", antialias=True)
         return self._laid_out(images)
 
     def _laid_out(self, images: Tensor) -> Tensor:

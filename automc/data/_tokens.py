@@ -11,10 +11,12 @@ from torch.nn import functional
 
 from automc.data._split import Split, spread_rows
 
-_ANSWERED_TOGETHER = 16
+_TEXTS_IN_A_CHUNK = 16
 
 
 class Tokenizer(Protocol):
+    """Turns texts into a model's inputs."""
+
     max_length: int
 
     def __call__(self, *columns: list[str]) -> dict[str, np.ndarray]:
@@ -23,6 +25,8 @@ class Tokenizer(Protocol):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TokenSplit(Split):
+    """A split of tokenized texts, whose inputs are a dict with an `attention_mask`."""
+
     length: int = 0
     """The tokens in each example of a sample, and so the length at which files are timed."""
 
@@ -31,7 +35,7 @@ class TokenSplit(Split):
         return self.trimmed(inputs), targets
 
     def sample(self, count: int) -> tuple[Any, Any]:
-        """The longest texts that fit, since a repair would spend itself on padding."""
+        """The longest texts that fit, since a refit would otherwise fit the padding."""
         rows = spread_rows(self, len(self))
         rows = rows[self._lengths[rows] <= max(self.length, int(self._lengths[rows].min()))]
         rows = rows[self._lengths[rows].argsort(descending=True, stable=True)]
@@ -45,7 +49,7 @@ class TokenSplit(Split):
         return self._lengths[rows].argsort(stable=True)
 
     def _chunk_size(self) -> int:
-        return _ANSWERED_TOGETHER
+        return _TEXTS_IN_A_CHUNK
 
     @cached_property
     def _lengths(self) -> Tensor:
@@ -57,5 +61,5 @@ def median_length(arrays: dict[str, np.ndarray]) -> int:
 
 
 def _cut(inputs: dict[str, Tensor], length: int) -> dict[str, Tensor]:
-    """Or padded with zeros."""
+    """Cut, or padded with zeros, to `length` tokens."""
     return {name: functional.pad(tensor, (0, length - tensor.shape[1])).contiguous() for name, tensor in inputs.items()}

@@ -3,8 +3,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from automc.core import InputError
+from automc.data import ClassTargets
 from automc.tasks._by_label import mean_over_labels
-from automc.tasks._task import Task, error_of_a_share
+from automc.tasks._task import Task, error_of_a_proportion
 
 
 def _logits(outputs: list[Tensor]) -> Tensor:
@@ -18,18 +19,18 @@ def _accuracy(outputs: list[Tensor], targets: Tensor) -> float:
 
 
 class Classification(Task):
-    """The model's first output holds a logit, or a probability, for each class."""
+    """Single-label classification. The model's first output holds a logit, or a probability, for each class."""
 
-    metrics = ("accuracy", "f1", "auc")
+    target_format = ClassTargets()
 
-    def answers(self, outputs: list[Tensor]) -> Tensor:
+    def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         return outputs[0].argmax(-1)
 
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
         return F.cross_entropy(_logits(outputs), targets)
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
-        """Hinton et al. (2015): the square of the temperature keeps the gradients' size."""
+        """KL divergence, scaled by the squared temperature to keep the gradients' size (Hinton et al., 2015)."""
         ours, theirs = (F.log_softmax(_logits(each) / temperature, 1) for each in (outputs, original))
         return F.kl_div(ours, theirs, reduction="batchmean", log_target=True) * temperature**2
 
@@ -38,7 +39,7 @@ class Classification(Task):
             return _accuracy(outputs, targets)
         classes = torch.arange(outputs[0].shape[1])
         predicted = (
-            self.answers(outputs)[:, None] == classes if self.metric == "f1" else _logits(outputs).log_softmax(1)
+            self.pseudo_labels(outputs)[:, None] == classes if self.metric == "f1" else _logits(outputs).log_softmax(1)
         )
         return mean_over_labels(self.metric, targets[:, None] == classes, predicted)
 
@@ -50,7 +51,7 @@ class Classification(Task):
             return self._ranks_by_chance(targets[:, None] == torch.arange(classes), _logits(outputs).log_softmax(1))
         predicted, true = (torch.bincount(x, minlength=classes) / len(x) for x in (outputs[0].argmax(1), targets))
         chance = 100 * float(predicted @ true)
-        margin = max(0.05 * (100 - chance), 2 * error_of_a_share(chance, len(targets)))
+        margin = max(0.05 * (100 - chance), 2 * error_of_a_proportion(chance, len(targets)))
         return _accuracy(outputs, targets) < min(chance + margin, (100 + chance) / 2)
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:

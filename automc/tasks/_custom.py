@@ -1,5 +1,3 @@
-"""A user's `automc.Task`, as the engine needs a task to be."""
-
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,21 +8,24 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 from automc.core import AutomcError, CustomTask, InputError
-from automc.data import Split
+from automc.data import RawTargets, Split
 from automc.models import call
 from automc.tasks._task import Predict, Task, relative_error
 
 
 class Custom(Task):
+    """Adapts a user's `automc.Task` to the engine's interface."""
+
     out_of_100 = False
 
-    def __init__(self, theirs: CustomTask, batch_size: int) -> None:
-        if not theirs._has("score") and not theirs._has("evaluate"):
-            raise InputError(f"task: {type(theirs).__name__} must define `score` or `evaluate`")
-        self._theirs, self._batch_size = theirs, batch_size
-        self.metric, self.higher_is_better = str(theirs.metric), bool(theirs.higher_is_better)
-        self.has_loss, self.can_estimate = theirs._has("loss"), not theirs._has("evaluate")
-        self.own_training = theirs.train if theirs._has("train") else None
+    def __init__(self, custom: CustomTask, batch_size: int) -> None:
+        if not custom._has("score") and not custom._has("evaluate"):
+            raise InputError(f"task: {type(custom).__name__} must define `score` or `evaluate`")
+        self._custom, self._batch_size = custom, batch_size
+        self.target_format = RawTargets(custom)
+        self.metric, self.higher_is_better = str(custom.metric), bool(custom.higher_is_better)
+        self.has_loss, self.can_estimate = custom._has("loss"), not custom._has("evaluate")
+        self.own_training = custom.train if custom._has("train") else None
 
     @property
     def learns_from_labels(self) -> bool:
@@ -38,15 +39,15 @@ class Custom(Task):
     def check(self, outputs: list[Tensor], targets: Any, classes: int) -> None:
         """Only the user's own code can tell."""
 
-    def answers(self, outputs: list[Tensor]) -> Tensor:
+    def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         raise InputError("data.label: a task of your own has no score without labels")
 
     def loss(self, outputs: list[Tensor], targets: Any) -> Tensor:
-        return self._ask("loss", self._nested(outputs), _as_given(targets))
+        return self._call("loss", self._nested(outputs), _as_given(targets))
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
-        if self._theirs._has("divergence"):
-            return self._ask("divergence", self._nested(outputs), self._nested(original))
+        if self._custom._has("divergence"):
+            return self._call("divergence", self._nested(outputs), self._nested(original))
         return relative_error(outputs, original)
 
     def score(self, outputs: list[Tensor], targets: Any) -> float:
@@ -55,29 +56,29 @@ class Custom(Task):
     def evaluate(self, predict: Predict, split: Split) -> tuple[float, list[Tensor]]:
         if self.can_estimate:
             return super().evaluate(predict, split)
-        model = _StandIn(lambda inputs: self._nested(predict(inputs))).eval()
+        model = _FileModule(lambda inputs: self._nested(predict(inputs))).eval()
         return self._number("evaluate", model, split.loader(self._batch_size, False)), split.answered_by(predict)
 
     def near_chance(self, outputs: list[Tensor], targets: Any) -> bool:
         return False
 
     def standard_error(self, outputs: list[Tensor], targets: Any) -> float:
-        """0 where it is unknown."""
-        return self._error_between_folds(outputs, targets, torch.arange(len(outputs[0]))) if self.can_estimate else 0.0
+        """The jackknife's, or 0 where only the user's `evaluate` can score."""
+        return self._jackknife_error(outputs, targets, torch.arange(len(outputs[0]))) if self.can_estimate else 0.0
 
     def _nested(self, outputs: list[Tensor]) -> Any:
         tensors = (output.float() if output.dtype in (torch.bfloat16, torch.float16) else output for output in outputs)
         return tree_unflatten([next(tensors) if is_tensor else None for is_tensor in self._is_tensor], self._nesting)
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            return getattr(self._theirs, method)(*arguments)
+            return getattr(self._custom, method)(*arguments)
         except Exception as error:
             raise InputError(f"The task's `{method}` raised {type(error).__name__}: {error}") from error
 
     def _number(self, method: str, *arguments: Any) -> float:
         with torch.no_grad():
-            found = self._ask(method, *arguments)
+            found = self._call(method, *arguments)
         try:
             number = float(found)
         except (TypeError, ValueError, RuntimeError):
@@ -92,8 +93,8 @@ def _as_given(targets: Any) -> Any:
     return tree_map(lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray) else leaf, targets)
 
 
-class _StandIn(nn.Module):
-    """A file, for code that expects a module."""
+class _FileModule(nn.Module):
+    """An exported file wrapped as a module, for a user's `evaluate`."""
 
     def __init__(self, predict: Callable[[Any], Any]) -> None:
         super().__init__()

@@ -2,24 +2,39 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from automc.config import Config, ModelConfig, load_code
 from automc.core import InputError
+from automc.data import BoxTargets
+from automc.models import adapter_of
 from automc.tasks._coco import MOST_DETECTIONS
-from automc.tasks._detection import Detection, Found, box_errors
+from automc.tasks._detection import Detection, Detections, box_errors
 from automc.tasks._task import relative_error
 
-_FAINTEST, _MOST_CANDIDATES = 0.001, 3000
+_LOWEST_SCORE, _MOST_CANDIDATES = 0.001, 3000
 
 
 class DecodedDetection(Detection):
-    """A YOLO-style net, whose outputs the user's `decode` turns into a box, a score and a label for each cell."""
+    """Detection by a net whose raw outputs `decode` turns into a box, a score and a label for each cell."""
 
     latency_note = "without decoding and NMS"
+    _class_count: int | None = None
 
-    def __init__(self, metric: str | None, decode: Callable[..., Any] | None, nms_iou: float) -> None:
+    def __init__(self, metric: str, decode: Callable[..., Any] | None = None, nms_iou: float = 1.0) -> None:
         super().__init__(metric)
         self._decode, self._nms_iou = decode, nms_iou
+
+    def configure(self, config: Config, model: nn.Module) -> None:
+        settings, adapter = config.model or ModelConfig(), adapter_of(model)
+        if settings.decode:
+            self._decode = load_code(settings.decode, "model.decode")
+        self._nms_iou = settings.nms_iou
+        self._class_count = adapter.class_count
+        self.target_format = BoxTargets(model_classes=adapter.class_names or ())
+
+    def setup(self, model: nn.Module, inputs: Any) -> None:
+        self._decode = self._decode or adapter_of(model).decoder(inputs)
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
         wanted = (
@@ -32,14 +47,19 @@ class DecodedDetection(Detection):
             raise InputError(f"model.decode must turn the outputs into {wanted}: {error}") from error
         if not fits or boxes.median() > 2:
             raise InputError(f"model.decode must give {wanted}, not {tuple(boxes.shape)} up to {boxes.max():.3g}")
+        if self._class_count and (label := int(targets[..., 4].max())) >= self._class_count:
+            raise InputError(
+                f"The data has the label {label}, but the model has only {self._class_count} classes. "
+                "List the model's, in its order, in data.classes"
+            )
 
-    def found(self, outputs: list[Tensor]) -> Found:
+    def detections(self, outputs: list[Tensor]) -> Detections:
         from torchvision.ops import batched_nms  # Slow to import.
 
         images = len(outputs[0])
         found = torch.zeros(images, MOST_DETECTIONS, 6)
         for at, (boxes, scores, labels) in enumerate(zip(*self._candidates(outputs), strict=True)):
-            best = scores.topk(min(int((scores > _FAINTEST).sum()), _MOST_CANDIDATES)).indices
+            best = scores.topk(min(int((scores > _LOWEST_SCORE).sum()), _MOST_CANDIDATES)).indices
             kept = best[batched_nms(boxes[best], scores[best], labels[best], self._nms_iou)[:MOST_DETECTIONS]]
             found[at, : len(kept)] = torch.column_stack([boxes[kept], scores[kept], labels[kept]]).detach()
         return found[..., :4], found[..., 4], found[..., 5].long()
@@ -52,7 +72,7 @@ class DecodedDetection(Detection):
         errors = errors + (weights * (labels != true_labels)).detach()
         return relative_error(outputs, original) + errors.sum() / weights.sum().clamp_min(1e-3)
 
-    def _candidates(self, outputs: list[Tensor]) -> Found:
+    def _candidates(self, outputs: list[Tensor]) -> Detections:
         outputs = [output.float() if output.is_floating_point() else output for output in outputs]
         boxes, scores, labels = self._decode(*outputs) if self._decode else outputs
         return boxes, scores, labels.long()

@@ -3,10 +3,12 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from automc.core import AGREEMENT
+from automc.data import BoxTargets
 from automc.tasks._coco import mean_average_precision
-from automc.tasks._task import AGREEMENT, Task
+from automc.tasks._task import Task
 
-Found = tuple[Tensor, Tensor, Tensor]
+Detections = tuple[Tensor, Tensor, Tensor]
 """Boxes as fractions of the input, scores and labels, with a row for each image. A score of 0 is no box."""
 
 _CONFIDENT = 0.5
@@ -14,29 +16,29 @@ _NEAR_CHANCE = 1.0
 
 
 class Detection(Task):
-    """Targets are each image's boxes: x1, y1, x2, y2, the label (-1 for no box) and a flag."""
+    """Object detection. Targets are each image's boxes: x1, y1, x2, y2, the label (-1 for no box) and a flag."""
 
-    metrics = ("map", "map50")
+    target_format = BoxTargets()
     has_loss = False
 
     @abstractmethod
-    def found(self, outputs: list[Tensor]) -> Found:
-        """After non-maximum suppression."""
+    def detections(self, outputs: list[Tensor]) -> Detections:
+        """The detections, after non-maximum suppression."""
 
-    def answers(self, outputs: list[Tensor]) -> Tensor:
-        """The boxes that the model is sure of; or, if it is sure of none, those that it is half as sure of as any."""
-        boxes, scores, labels = self.found([output.detach() for output in outputs])
+    def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
+        """The boxes with a score above 0.5, or above half of the highest score if that is lower."""
+        boxes, scores, labels = self.detections([output.detach() for output in outputs])
         sure = scores > min(_CONFIDENT, float(scores.max()) / 2)
         return torch.cat([boxes, labels.where(sure, -1)[..., None], torch.zeros_like(scores)[..., None]], 2)
 
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:
-        return mean_average_precision(*self.found(outputs), targets, self.metric in ("map50", AGREEMENT))
+        return mean_average_precision(*self.detections(outputs), targets, self.metric in ("map50", AGREEMENT))
 
     def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:
-        return mean_average_precision(*self.found(outputs), targets, only_at_50=True) < _NEAR_CHANCE
+        return mean_average_precision(*self.detections(outputs), targets, only_at_50=True) < _NEAR_CHANCE
 
     def standard_error(self, outputs: list[Tensor], targets: Tensor) -> float:
-        return self._error_between_folds(outputs, targets, torch.arange(len(targets)))
+        return self._jackknife_error(outputs, targets, torch.arange(len(targets)))
 
 
 def box_errors(ours: Tensor, theirs: Tensor) -> Tensor:

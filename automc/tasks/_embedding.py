@@ -1,19 +1,92 @@
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from automc.core import InputError
-from automc.tasks._task import AGREEMENT, Task, as_columns
+from automc.config import DataConfig
+from automc.core import AGREEMENT, InputError
+from automc.data import (
+    EncodedData,
+    EncodedLabels,
+    Examples,
+    InputSettings,
+    Split,
+    TargetFormat,
+    label_names,
+    some,
+    validation_share,
+)
+from automc.tasks._task import Task, as_columns
 
 _MARGIN = 0.2
 _MOST_PAIRS, _THRESHOLD_FOLDS = 20_000, 10
 _NEAR_CHANCE = 55.0
+_EXAMPLES_IN_A_RUN = 4
+
+
+class IdentityTargets(TargetFormat):
+    """An identity for each example. Each split numbers its own."""
+
+    def encode(self, examples: Mapping[str, Examples], settings: InputSettings) -> EncodedData:
+        config = settings.config
+        if config.classes or (config.group and not config.unlabelled):
+            raise InputError(
+                "An embedding's labels are identities, which stay together. Leave out data.classes and data.group"
+            )
+        encoded = super().encode(examples, settings)
+        if not examples["train"].labelled or "validation" not in examples:
+            return encoded
+        if both := sorted(set(label_names(examples["train"])) & set(label_names(examples["validation"]))):
+            warning = f"Training and validation share identities ({some(both)}), so the score flatters the model."
+            return replace(encoded, warnings=(*encoded.warnings, warning))
+        return encoded
+
+    def encode_labels(self, splits: Mapping[str, Examples], config: DataConfig) -> EncodedLabels:
+        targets = {name: _renumbered(label_names(found)) for name, found in splits.items()}
+        for name, identities in targets.items():
+            if not 2 <= identities.max() + 1 < len(identities):
+                raise InputError(f"The {name} data needs at least two identities, and two examples of one of them")
+        return targets, ()
+
+    def hold_out(self, whole: Split, examples: Examples, seed: int) -> tuple[Split, Split]:
+        """Sets whole identities aside. Those with one example make no pair, and are taken last."""
+        if not whole.labelled:
+            return super().hold_out(whole, examples, seed)
+        sizes = np.bincount(whole.labels)
+        if len(sizes) < 4 or (sizes > 1).sum() < 2:
+            raise InputError(
+                "To set whole identities aside, the training data needs four, and two examples each of two of them. "
+                "Give data.validation"
+            )
+        shuffled = np.random.default_rng(seed % 2**32).permutation(len(sizes))
+        paired, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]
+        count = max(round(validation_share(len(whole)) * len(sizes)), 2)
+        held = np.isin(whole.labels, np.r_[paired[: len(paired) // 2], single][:count])
+        train, validation = whole.subset(np.flatnonzero(~held)), whole.subset(np.flatnonzero(held))
+        return (
+            replace(train, labels=_renumbered(train.labels)),
+            replace(validation, labels=_renumbered(validation.labels)),
+        )
+
+    def shuffled(self, labels: np.ndarray, rows: Tensor, generator: torch.Generator) -> Tensor:
+        """A triplet needs two examples of an identity in one batch, so an identity's examples come in runs."""
+        identities, order = torch.tensor(labels)[rows].sort(stable=True)
+        places = torch.arange(len(rows)) - torch.searchsorted(identities, identities)
+        runs = (places % _EXAMPLES_IN_A_RUN == 0).cumsum(0) - 1
+        return rows[order][torch.randperm(int(runs[-1]) + 1, generator=generator)[runs].argsort(stable=True)]
+
+
+def _renumbered(identities: np.ndarray | list[str]) -> np.ndarray:
+    return np.unique(identities, return_inverse=True)[1].astype(np.int64)
 
 
 class Embedding(Task):
-    """The model's first output is a vector for each example. Vectors are compared by their direction."""
+    """Metric learning. The model's first output is a vector for each example, and vectors are compared by cosine."""
 
-    metrics = ("verification",)
+    target_format = IdentityTargets()
     can_estimate = False
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
@@ -24,7 +97,7 @@ class Embedding(Task):
         if targets.ndim == 1 and not 1 < len(targets.unique()) < len(targets):
             raise InputError("Each split of an embedding task needs two identities, and two examples of one of them")
 
-    def answers(self, outputs: list[Tensor]) -> Tensor:
+    def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         return F.normalize(as_columns(outputs))
 
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
@@ -32,7 +105,7 @@ class Embedding(Task):
 
         Each pair of one identity takes the nearest negative that lies beyond it, or else the farthest.
         """
-        vectors = self.answers(outputs)
+        vectors = self.pseudo_labels(outputs)
         distances, same = 2 - 2 * vectors @ vectors.T, targets[:, None] == targets
         negatives = distances.masked_fill(same, torch.inf).sort(1).values
         last = (~same).sum(1, keepdim=True) - 1
@@ -42,11 +115,11 @@ class Embedding(Task):
         return (distances[pairs] - chosen[pairs] + _MARGIN).relu().sum() / pairs.sum().clamp_min(1)
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
-        return (self.answers(outputs) - self.answers(original)).square().sum(1).mean()
+        return (self.pseudo_labels(outputs) - self.pseudo_labels(original)).square().sum(1).mean()
 
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:
         """As on LFW: pairs of both kinds count equally, and each tenth is judged at the threshold best for the rest."""
-        vectors = self.answers(outputs)
+        vectors = self.pseudo_labels(outputs)
         if self.metric == AGREEMENT:
             return 100 * float(F.cosine_similarity(vectors.double(), targets.double()).mean().round(decimals=9))
         same, different = ((vectors[first] * vectors[second]).sum(1) for first, second in _pairs(targets))
@@ -63,7 +136,7 @@ class Embedding(Task):
         return self.score(outputs, targets) < _NEAR_CHANCE
 
     def standard_error(self, outputs: list[Tensor], targets: Tensor) -> float:
-        return self._error_between_folds(outputs, targets, targets if targets.ndim == 1 else torch.arange(len(targets)))
+        return self._jackknife_error(outputs, targets, targets if targets.ndim == 1 else torch.arange(len(targets)))
 
 
 def _pairs(identities: Tensor) -> list[Tensor]:

@@ -1,9 +1,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from automc.core import InputError
+from automc.core import AGREEMENT, InputError
+from automc.data import ValueTargets
 from automc.tasks._by_label import mean_over_labels
-from automc.tasks._task import AGREEMENT, Task, as_columns, require_an_output_for_each
+from automc.tasks._task import Task, as_columns, require_an_output_for_each
 
 _RESHAPING = (
     "View",
@@ -21,9 +22,9 @@ _RESHAPING = (
 
 
 class Multilabel(Task):
-    """The model's first output holds a logit for each label, or a probability if it ends in a sigmoid."""
+    """Multi-label classification. The first output holds each label's logit, or its probability after a sigmoid."""
 
-    metrics = ("map", "f1", "auc")
+    target_format = ValueTargets(binary=True)
     _ends_in_sigmoid = False
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
@@ -38,7 +39,7 @@ class Multilabel(Task):
             step = step.next_functions[0][0]
         self._ends_in_sigmoid = step is not None and step.name().startswith("Sigmoid")
 
-    def answers(self, outputs: list[Tensor]) -> Tensor:
+    def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         return (self._logits(outputs) > 0).float()
 
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
@@ -55,9 +56,9 @@ class Multilabel(Task):
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:
         if self.metric == AGREEMENT:
             # Most labels are absent, so a model that gave none would agree on most of them.
-            answers = self.answers(outputs)
-            return 100 * (1 - int((answers != targets).sum()) / max(int((answers + targets).sum()), 1))
-        predicted = self.answers(outputs) if self.metric == "f1" else as_columns(outputs)
+            predicted = self.pseudo_labels(outputs)
+            return 100 * (1 - int((predicted != targets).sum()) / max(int((predicted + targets).sum()), 1))
+        predicted = self.pseudo_labels(outputs) if self.metric == "f1" else as_columns(outputs)
         return mean_over_labels(self.metric, targets > 0, predicted)
 
     def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:

@@ -3,17 +3,19 @@ from math import sqrt
 import torch
 from torch import Tensor
 
+from automc.data import ValueTargets
 from automc.tasks._task import Task, as_columns, require_an_output_for_each
 
-# With this, a unit of divergence costs about as many points as it does a classifier, which the search assumes at first.
+# This serves the prior of the score surrogate, which expects a unit of divergence to cost about 14 points, as it does
+# a classifier. A relative squared error of 1 costs 100 points of R², which is about 7 times as many.
 _DIVERGENCE_SCALE = 7.0
 _NEAR_CHANCE = 2.0
 
 
 class Regression(Task):
-    """The model's first output holds the values themselves. Errors count as shares of each target's variance."""
+    """Regression. The first output holds the values, whose errors count as shares of each target's variance."""
 
-    metrics = ("r2",)
+    target_format = ValueTargets()
     _variances = torch.ones(())
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
@@ -22,7 +24,7 @@ class Regression(Task):
     def adapt(self, outputs: list[Tensor], targets: Tensor) -> None:
         self._variances = _variances(targets)
 
-    def answers(self, outputs: list[Tensor]) -> Tensor:
+    def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         return as_columns(outputs)
 
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:

@@ -1,3 +1,5 @@
+"""The interface of a task, and the arithmetic that several tasks share."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from math import sqrt
@@ -7,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from automc.config import Config
 from automc.core import InputError
-from automc.data import Split, has_targets, take
+from automc.data import Split, TargetFormat, has_targets, take
 from automc.models import forward
 from automc.tasks._by_label import mean_over_labels
 
@@ -16,15 +19,19 @@ Predict = Callable[[Any], list[Tensor]]
 
 _FOLDS = 8
 
-AGREEMENT = "agreement"
-"""The metric for data without labels, whose targets are the original's own answers."""
-
 
 class Task(ABC):
-    """What a model is for. `outputs` are its tensors, in the order of its exported file's."""
+    """What a model is for: its targets, its loss, its metric, and how it is compared with the original.
 
-    metrics: tuple[str, ...]
-    """The first is the default."""
+    `outputs` are a model's tensors, in the order of its exported file's. `statistics` are what `reduce` keeps of them,
+    which by default is everything. The engine calls `configure`, loads the data, and then calls `setup`, `check` and
+    `adapt`, all before the task is copied to the workers.
+    """
+
+    target_format: TargetFormat
+    """How the targets are read, encoded, held out, ordered and augmented."""
+    output_names: tuple[str, ...] = ()
+    """The names of the file's first outputs. Otherwise the model's adapter names them."""
     higher_is_better = True
     out_of_100 = True
     has_loss = True
@@ -34,83 +41,103 @@ class Task(ABC):
     own_training: Callable[[nn.Module, Any], object] | None = None
     """A user's function of a model and a loader, in place of the loop."""
     latency_note = ""
+    """What the latency includes or leaves out, for the report."""
 
-    def __init__(self, metric: str | None = None) -> None:
-        self.metric = metric or self.metrics[0]
-        if self.metric not in (*self.metrics, AGREEMENT):
-            raise InputError(f"metric: {type(self).__name__.lower()} takes {', '.join(self.metrics)}, not {metric}")
+    def __init__(self, metric: str) -> None:
+        self.metric = metric
 
     @property
     def learns_from_labels(self) -> bool:
         return self.has_loss
 
+    def configure(self, config: Config, model: nn.Module) -> None:  # noqa: B027 (most tasks need nothing)
+        """Takes what the task needs from the config and the model, before any data is read."""
+
     def setup(self, model: nn.Module, inputs: Any) -> None:  # noqa: B027 (most tasks need nothing)
-        """Sees the model and a batch, before anything else is asked of the task."""
+        """Takes what the task needs from the model and a batch of inputs."""
 
     @abstractmethod
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
-        """Raises InputError unless a model with such outputs can learn these targets."""
+        """Raises InputError unless a model with such outputs can learn a split's targets. `classes` have names."""
 
     def adapt(self, outputs: list[Tensor], targets: Tensor) -> None:  # noqa: B027 (most tasks need nothing)
-        """Notes, once, what a single batch could not tell. `outputs` carry their gradients' history."""
+        """Takes what the task needs from all the validation targets, and from outputs with their autograd graph."""
 
     @abstractmethod
-    def answers(self, outputs: list[Tensor]) -> Tensor:
+    def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         """The targets for which these outputs would be right."""
 
+    def label(self, predict: Predict, split: Split) -> tuple[Tensor, list[Tensor]]:
+        """A model's pseudo-labels for a whole split, and its statistics against them, from one pass."""
+        outputs = split.answered_by(predict)
+        targets = self.pseudo_labels(outputs)
+        return targets, self.reduce(outputs, targets)
+
     def loss(self, outputs: list[Tensor], targets: Tensor) -> Tensor:
+        """A batch's mean loss."""
         raise NotImplementedError
 
     def training_step(
         self, model: nn.Module, inputs: Any, targets: Any, features: Collection[str]
     ) -> tuple[list[Tensor], Tensor | None]:
-        """A training pass: the outputs followed by the feature maps, and the loss against the targets, if any."""
-        answers = forward(model, inputs, features)
+        """A forward pass: the outputs followed by the feature maps, and the loss against the targets, if any."""
+        outputs = forward(model, inputs, features)
         if not (self.has_loss and has_targets(targets)):
-            return answers, None
-        with torch.autocast(answers[0].device.type, enabled=False):
-            return answers, self.loss(answers[: len(answers) - len(features)], targets)
+            return outputs, None
+        with torch.autocast(outputs[0].device.type, enabled=False):
+            return outputs, self.loss(outputs[: len(outputs) - len(features)], targets)
 
     @abstractmethod
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
-        """How far outputs are from the original's. It is both the distillation loss and a steady guide."""
+        """How far outputs, or statistics, are from the original's: the distillation loss, and the search's proxy."""
+
+    def reduce(self, outputs: list[Tensor], targets: Any) -> list[Tensor]:
+        """A batch's statistics: what `score` and `divergence` need of its outputs, with a row for each example."""
+        return outputs
+
+    def statistics(self, predict: Predict, split: Split, rows: Tensor | None = None) -> list[Tensor]:
+        """A model's statistics on some rows of a split, or on all."""
+        return split.collect(lambda inputs, targets: self.reduce(predict(inputs), targets), rows)
 
     @abstractmethod
-    def score(self, outputs: list[Tensor], targets: Tensor) -> float: ...
+    def score(self, statistics: list[Tensor], targets: Tensor, /) -> float:
+        """The metric, over all the examples given."""
 
     def evaluate(self, predict: Predict, split: Split) -> tuple[float, list[Tensor]]:
-        """A model's score on a whole split, and its outputs."""
-        outputs = split.answered_by(predict)
-        return self.score(outputs, split.targets), outputs
+        """A model's score on a whole split, and its statistics."""
+        statistics = self.statistics(predict, split)
+        return self.score(statistics, split.targets), statistics
 
     def are_alike(self, found: list[Tensor], wanted: list[Tensor]) -> bool:
-        """Whether a float file computes what its model does."""
+        """Whether a float file's outputs are those of its model."""
         return len(found) == len(wanted) and all(
             ours.shape == theirs.shape and (ours.float() - theirs.float()).abs().max() <= 0.01 * theirs.abs().max()
             for ours, theirs in zip(found, wanted, strict=True)
         )
 
     @abstractmethod
-    def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool: ...
+    def near_chance(self, statistics: list[Tensor], targets: Tensor, /) -> bool:
+        """Whether the model does little better than one that was never trained."""
 
-    def standard_error(self, outputs: list[Tensor], targets: Tensor) -> float:
-        """That of a share, which is rough for other scores."""
-        return error_of_a_share(self.score(outputs, targets), len(targets))
+    def standard_error(self, statistics: list[Tensor], targets: Tensor, /) -> float:
+        """The score's standard error. By default that of a proportion, which is rough for other scores."""
+        return error_of_a_proportion(self.score(statistics, targets), len(targets))
 
-    def _error_between_folds(self, outputs: list[Tensor], targets: Any, groups: Tensor) -> float:
-        """The jackknife's, for a score that is no mean over examples. Each group's examples are left out together."""
+    def _jackknife_error(self, statistics: list[Tensor], targets: Any, groups: Tensor) -> float:
+        """The jackknife standard error, for a score that is no mean over examples. A group is left out whole."""
         folds = groups.unique(return_inverse=True)[1] % _FOLDS
         if (count := int(folds.max()) + 1) < 2:
             return 0.0
         rests = ((folds != fold).nonzero().flatten() for fold in range(count))
-        return stdev(self.score(take(outputs, rows), take(targets, rows)) for rows in rests) * (count - 1) / sqrt(count)
+        scores = [self.score(take(statistics, rows), take(targets, rows)) for rows in rests]
+        return stdev(scores) * (count - 1) / sqrt(count)
 
     def _ranks_by_chance(self, truth: Tensor, confidences: Tensor) -> bool:
-        margin = max(2.5, 2 * error_of_a_share(50, truth.numel()))
+        margin = max(2.5, 2 * error_of_a_proportion(50, truth.numel()))
         return mean_over_labels("auc", truth, confidences) < min(50 + margin, 75)
 
 
-def error_of_a_share(score: float, examples: int) -> float:
+def error_of_a_proportion(score: float, examples: int) -> float:
     # Laplace's rule, so that a perfect score on a few examples does not look certain.
     share = (score / 100 * examples + 1) / (examples + 2)
     return 100 * sqrt(share * (1 - share) / examples)

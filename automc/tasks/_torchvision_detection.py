@@ -5,28 +5,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from automc.config import Config
 from automc.core import InputError
-from automc.data import CROWD, has_targets
-from automc.models import count_classes, dense_outputs_and_loss, watching
-from automc.tasks._detection import Detection, Found, box_errors
+from automc.data import CROWD, BoxTargets, has_targets
+from automc.models import TorchvisionDetectorAdapter, watching
+from automc.tasks._detection import Detection, Detections, box_errors
 from automc.tasks._task import relative_error
 
 
 class TorchvisionDetection(Detection):
-    """Faster R-CNN and SSD. A file gives their chosen boxes, and a training pass their dense logits and offsets."""
+    """Detection by Faster R-CNN or SSD. A file gives the final boxes, and training the dense logits and offsets."""
 
     latency_note = "including decoding and NMS"
     learns_from_labels = True
 
+    def configure(self, config: Config, model: nn.Module) -> None:
+        if any(each.name == "data.image.size" for each in config.hyperparameters()):
+            raise InputError("data.image.size cannot be searched for a detector that resizes its own input")
+        self._classes = TorchvisionDetectorAdapter(model).class_count or 0
+        self.target_format = BoxTargets(self._classes)
+
     def setup(self, model: nn.Module, inputs: Any) -> None:
         height, width = inputs.shape[2:]
-        self._pixels, self._classes = torch.tensor([width, height, width, height]), count_classes(model)
+        self._pixels = torch.tensor([width, height, width, height])
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
         if (label := int(targets[..., 4].max())) >= self._classes:
             raise InputError(f"The data has the label {label}, but the model has {self._classes}, with the background")
 
-    def found(self, outputs: list[Tensor]) -> Found:
+    def detections(self, outputs: list[Tensor]) -> Detections:
         boxes, scores, labels = outputs
         return boxes / self._pixels, scores, labels
 
@@ -42,12 +49,12 @@ class TorchvisionDetection(Detection):
             for rows, kept in zip(targets, usable, strict=True)
         ]
         with watching(model, features) as seen:
-            outputs, loss = dense_outputs_and_loss(model, inputs, listed)
+            outputs, loss = TorchvisionDetectorAdapter(model).training_outputs_and_loss(inputs, listed)
         return outputs + list(seen.values()), loss
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
         if not outputs[-1].is_floating_point():
-            ours, theirs = self.found(outputs), self.found(original)
+            ours, theirs = self.detections(outputs), self.detections(original)
             return _unmatched(ours, theirs) + _unmatched(theirs, ours)
         stages = [_dense(*outputs[at : at + 2], *original[at : at + 2]) for at in range(0, len(original), 2)]
         return relative_error(outputs, original) + torch.stack(stages).sum()
@@ -58,15 +65,15 @@ class TorchvisionDetection(Detection):
 
 
 def _dense(logits: Tensor, offsets: Tensor, true_logits: Tensor, true_offsets: Tensor) -> Tensor:
-    """For each object that the original sees. Offsets matter only where there is one."""
+    """The divergence of one stage, per object that the original sees. Offsets matter only where there is one."""
     ours, theirs = (F.log_softmax(each.float(), -1) for each in (logits, true_logits))
     objects = 1 - theirs[..., 0].exp()
     shifted = (objects * (offsets.float() - true_offsets).square().mean(-1)).sum()
     return (F.kl_div(ours, theirs, reduction="sum", log_target=True) + shifted) / (objects.sum() + len(logits))
 
 
-def _unmatched(ours: Found, theirs: Found) -> Tensor:
-    """The share of their boxes' squared scores that the likest box of ours does not account for."""
+def _unmatched(ours: Detections, theirs: Detections) -> Tensor:
+    """The share of their boxes' squared scores that the most similar box of ours does not account for."""
     missed = torch.zeros(())
     for boxes, scores, labels, true_boxes, true_scores, true_labels in zip(*ours, *theirs, strict=True):
         unlike = box_errors(boxes[:, None], true_boxes).tanh().where(labels[:, None] == true_labels, 1.0)

@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 from automc.config import DataConfig
-from automc.data import load_data
+from automc.data import BoxTargets, RawTargets, load_data
+from automc.tasks import TASKS
 
 
 def noise(count, side=8, seed=0):
@@ -30,7 +31,10 @@ def parquet(path, labels, images=None):
 
 
 def load(given=None, seed=0, task="classification", outputs=None, custom=None, **settings):
-    return load_data(DataConfig(**settings), seed, given, task, outputs=outputs, custom=custom)
+    target_format = RawTargets(custom) if custom else TASKS[task]().target_format
+    if outputs:
+        target_format = BoxTargets(outputs)
+    return load_data(DataConfig(**settings), seed, target_format, given)
 
 
 def whole(split, augment=None):

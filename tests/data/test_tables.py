@@ -10,8 +10,7 @@ import torch
 
 from automc.config import DataConfig
 from automc.core import InputError
-from automc.data import load_data
-from automc.data._files import read_files
+from automc.data.readers._files import read_files
 from tests.data.files import load, noise, png, whole
 
 CLEAN = "a,b,label\n1.5,2,cat\n-3,4e1,dog\n5,6,cat\n"
@@ -20,7 +19,7 @@ CLEAN = "a,b,label\n1.5,2,cat\n-3,4e1,dog\n5,6,cat\n"
 def read(tmp_path, text, name="t.csv", task="classification", **settings):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     path = str(tmp_path / name)
-    return load_data(DataConfig(**{"train": path, "validation": path} | settings), 0, None, task)
+    return load(task=task, **{"train": path, "validation": path} | settings)
 
 
 @pytest.mark.parametrize(

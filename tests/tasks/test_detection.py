@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 
 from automc.config import DataConfig
 from automc.core import InputError
-from automc.data import load_data
+from automc.data import BoxTargets, load_data
 from automc.tasks import DecodedDetection
 
 IDS = (2, 5, 90)
@@ -43,7 +43,7 @@ def test_the_score_equals_pycocotools(tmp_path, resize, metric):
 
     files = {"annotations": str(file), "images": str(tmp_path)}
     config = DataConfig(train=files, validation=files, image={"size": 32, "resize": resize})
-    targets = load_data(config, 0, None, "detection").validation.targets
+    targets = load_data(config, 0, BoxTargets()).validation.targets
     score = DecodedDetection(metric, None, 1.0).score([boxes, scores, labels], targets)
     assert 20 < score == pytest.approx(100 * reference.stats[int(metric == "map50")], abs=1e-4)
 
@@ -52,9 +52,9 @@ def test_overlapping_boxes_of_one_class_are_suppressed_and_pixels_are_refused():
     boxes = torch.tensor([[[0, 0, 0.5, 0.5], [0, 0, 0.5, 0.4], [0, 0, 0.5, 0.4]]])
     outputs, task = (
         [boxes, torch.tensor([[0.9, 0.8, 0.7]]), torch.tensor([[0, 0, 1]])],
-        DecodedDetection(None, None, 0.45),
+        DecodedDetection("map", None, 0.45),
     )
-    assert task.found(outputs)[1][0, :3].tolist() == pytest.approx([0.9, 0.7, 0])
+    assert task.detections(outputs)[1][0, :3].tolist() == pytest.approx([0.9, 0.7, 0])
     assert task.divergence(outputs, outputs) == 0
     with pytest.raises(InputError, match="fractions"):
         task.check([320 * boxes + 9, *outputs[1:]], torch.zeros(1, 1, 6), 2)

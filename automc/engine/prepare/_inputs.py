@@ -21,7 +21,6 @@ from automc.engine.trial._workload import ModelAndData
 from automc.models import (
     as_built,
     build_model,
-    count_classes,
     forward,
     image_settings,
     input_side,
@@ -74,11 +73,9 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
         load_data,
         seed=config.seed,
         given=given.data,
-        task="custom" if custom else config.task,
+        target_format=task.target_format,
         image_defaults=image_defaults,
         tokenizer=tokenizer,
-        outputs=count_classes(model) if is_detector(model) else None,
-        custom=custom,
     )
     data = _load_data(config, load)
     original = _in_a_layout_that_works(ModelAndData(model, data.train, data.validation), data.warnings)

@@ -1,9 +1,11 @@
-"""Fits the task to the model and the data, and gives data without labels the original's answers as its targets."""
+"""Fits the task to the model and the data, and gives data without labels the original's predictions as its targets."""
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from automc.config import Config
 from automc.core import InputError
@@ -17,33 +19,49 @@ def with_targets(config: Config, task: Task, original: ModelAndData, data: Data)
     _check_training(config, task, original)
     task.setup(original.model, original.inputs(2))
     with torch.enable_grad():
-        outputs = predict(original.model, original.inputs(2))
+        outputs = predict(original.model, original.validation.sample(2)[0])
     if not outputs or any(output.shape[:1] != (2,) for output in outputs):
         raise InputError(
             f"Each of the model's outputs needs a row for each example, but for two they are "
             f"{[list(output.shape) for output in outputs]}. Wrap it in a module that puts the batch axis first"
         )
-    # The baseline's are kept, beside each trial's own.
-    kept = len(original.validation) * sum(output[0].nbytes for output in outputs)
-    require_memory(2 * kept, "That is for the model's outputs on the validation set; use a smaller one.")
     if config.data.unlabelled:
-        task.check(outputs, task.answers(outputs).detach(), 0)
-        # This is what tells logits from probabilities, and so what the answers are.
-        task.adapt(outputs, task.answers(outputs).detach())
-
-        def answered(split: Split) -> Split:
-            with torch.no_grad():
-                laid_out = replace(split, channels_last=original.train.channels_last)
-                found = laid_out.answered_by(partial(predict, original.model))
-            return replace(split, labels=task.answers(found).numpy())
-
-        original = replace(original, validation=answered(original.validation))
-        data = replace(data, validation=original.validation, test=data.test and answered(data.test))
+        original, data = _with_pseudo_labels(task, original, data, outputs)
     for split in (data.train, data.validation, data.test):
         if split and split.labelled:
             task.check(outputs, split.targets, len(data.classes))
     task.adapt(outputs, data.validation.targets)
+    if not config.data.unlabelled:
+        _require_memory_for_statistics(task, original, outputs, data.validation.sample(2)[1])
     return original, data
+
+
+def _with_pseudo_labels(
+    task: Task, original: ModelAndData, data: Data, outputs: list[Tensor]
+) -> tuple[ModelAndData, Data]:
+    targets = task.pseudo_labels(outputs).detach()
+    task.check(outputs, targets, 0)
+    # This is what tells logits from probabilities, and so what the pseudo-labels are.
+    task.adapt(outputs, targets)
+    _require_memory_for_statistics(task, original, outputs, targets)
+
+    @torch.no_grad()
+    def labelled(split: Split) -> tuple[Split, list[Tensor]]:
+        laid_out = replace(split, channels_last=original.train.channels_last)
+        labels, statistics = task.label(partial(predict, original.model), laid_out)
+        return replace(split, labels=labels.numpy()), statistics
+
+    validation, statistics = labelled(original.validation)
+    test = labelled(data.test)[0] if data.test else None
+    data = replace(data, validation=validation, test=test, original_statistics=statistics)
+    return replace(original, validation=validation), data
+
+
+def _require_memory_for_statistics(task: Task, original: ModelAndData, outputs: list[Tensor], targets: Any) -> None:
+    statistics = task.reduce([output.detach() for output in outputs], targets)
+    size = len(original.validation) * sum(each[0].nbytes for each in statistics)
+    # The baseline's are kept, beside each trial's own.
+    require_memory(2 * size, "That is for the model's outputs on the validation set; use a smaller one.")
 
 
 def why_only_imitation(task: Task, original: ModelAndData) -> str | None:

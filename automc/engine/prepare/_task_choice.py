@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from automc.config import Config, ModelConfig, load_code
+from automc.config import Config, load_code
 from automc.core import CustomTask, InputError
-from automc.models import is_detector
+from automc.models import TorchvisionDetectorAdapter, adapter_of
 from automc.tasks import AGREEMENT, TASKS, Custom, DecodedDetection, Task, TorchvisionDetection
 
 
@@ -25,21 +25,18 @@ def load_custom_task(config: Config, given: Any) -> CustomTask | None:
 
 
 def choose_task(config: Config, model: nn.Module, custom: CustomTask | None) -> Task:
+    """The task, configured for this model."""
     metric = AGREEMENT if config.data.unlabelled else config.metric
-    if is_detector(model):
+    task: Task
+    if isinstance(adapter_of(model), TorchvisionDetectorAdapter):
         if custom or config.task != "detection":
             raise InputError("torchvision's detectors take `task: detection`, and no other task, not even your own")
-        heads = getattr(model, "roi_heads", None)
-        if heads and (heads.has_mask() or heads.has_keypoint()):
-            raise InputError("Mask R-CNN and Keypoint R-CNN are not supported: the file would give only boxes")
-        if any(each.name == "data.image.size" for each in config.hyperparameters()):
-            raise InputError("data.image.size cannot be searched for a detector that resizes its own input")
-        return TorchvisionDetection(metric)
-    if custom:
-        return Custom(custom, config.train.batch_size)
-    if config.task != "detection":
-        return TASKS[config.task](metric)
-    settings = config.model or ModelConfig()
-    return DecodedDetection(
-        metric, load_code(settings.decode, "model.decode") if settings.decode else None, settings.nms_iou
-    )
+        task = TorchvisionDetection(TASKS[config.task].choose_metric(metric))
+    elif custom:
+        task = Custom(custom, config.train.batch_size)
+    else:
+        task = TASKS[config.task](metric)
+    if config.model and config.model.decode and not isinstance(task, DecodedDetection):
+        raise InputError("model.decode: is for `task: detection`, on a detector that is not torchvision's")
+    task.configure(config, model)
+    return task

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from automc.config import AnnotatedImages, DataConfig
 from automc.core import InputError
-from automc.data._coco import read_coco
 from automc.data._examples import Examples
-from automc.data._folder import read_folder
-from automc.data._voc import read_voc
+from automc.data.detection._coco import read_coco
+from automc.data.detection._voc import read_voc
+from automc.data.readers._folder import read_folder
 
 _LISTS = {"train": "train.txt", "validation": "val.txt", "test": "test.txt"}
 

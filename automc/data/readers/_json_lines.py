@@ -1,3 +1,5 @@
+"""JSON Lines: an object on each line."""
+
 import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -5,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from automc.core import InputError
-from automc.data._table import Table, in_columns, opened_as_text
+from automc.data.readers._table import Table, in_columns, opened_as_text
 
 
 def read_json_lines(path: Path) -> Table:
-    """An object on each line."""
-
     def lines() -> Iterator[tuple[int, str]]:
         with opened_as_text(path) as file:
             yield from ((line, text) for line, text in enumerate(file, 1) if text.strip())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from automc.core import InputError
-from automc.data._table import Table, in_columns, opened_as_text
+from automc.data.readers._table import Table, in_columns, opened_as_text
 
 _SEPARATORS = ",;\t|"
 _LINES_TO_JUDGE_BY = 50

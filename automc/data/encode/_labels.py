@@ -1,3 +1,5 @@
+"""Encodes columns of labels, as classes or as values."""
+
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from unicodedata import normalize
@@ -5,48 +7,28 @@ from unicodedata import normalize
 import numpy as np
 
 from automc.core import InputError
-from automc.data._cells import class_label, is_class, numbers
 from automc.data._examples import Examples
+from automc.data.readers._cells import class_label, is_class, numbers
 
-Encoded = tuple[dict[str, Any], tuple[int | str, ...]]
+Classes = tuple[int | str, ...]
+EncodedLabels = tuple[dict[str, Any], Classes]
 """Each split's targets, and the names of the model's outputs, if they have any."""
 
 
-def encode_labels(splits: Mapping[str, Examples], task: str, classes: Sequence[int | str] | None) -> Encoded:
-    """A split without labels gets a row of no targets for each example."""
-    empty = {name: np.zeros((examples.count, 0), np.float32) for name, examples in splits.items()}
-    if raw := {name: examples.targets for name, examples in splits.items() if examples.targets is not None}:
-        return empty | raw, tuple(classes or ())
-    labelled = {name: examples for name, examples in splits.items() if examples.labels}
-    if not labelled:
-        return empty, tuple(classes or ())
-    if task == "embedding":
-        return empty | {name: _identities(name, examples) for name, examples in labelled.items()}, ()
-    as_classes = task == "classification" or (task == "custom" and _look_like_classes(labelled, classes))
-    targets, names = _classes(labelled, classes) if as_classes else _values(labelled, task, classes)
-    return empty | targets, names
-
-
-def identity_names(examples: Examples) -> list[str]:
+def label_names(examples: Examples) -> list[str]:
+    """A split's one column of labels, as text."""
     return _texts(_one_column(examples), examples)
 
 
-def _identities(name: str, examples: Examples) -> np.ndarray:
-    """Numbered for this split alone."""
-    names, targets = np.unique(identity_names(examples), return_inverse=True)
-    if not 2 <= len(names) < len(targets):
-        raise InputError(f"The {name} data needs at least two identities, and two examples of one of them")
-    return targets.astype(np.int64)
-
-
-def _look_like_classes(splits: Mapping[str, Examples], classes: Sequence[int | str] | None) -> bool:
+def look_like_classes(splits: Mapping[str, Examples], classes: Sequence[int | str] | None) -> bool:
     if any(len(examples.labels) > 1 for examples in splits.values()):
         return False
     columns = [column for examples in splits.values() for column in examples.labels.items()]
     return bool(classes) or all(not name or all(map(is_class, cells)) for name, cells in columns)
 
 
-def _values(splits: Mapping[str, Examples], task: str, classes: Sequence[int | str] | None) -> Encoded:
+def encode_values(splits: Mapping[str, Examples], classes: Sequence[int | str] | None, binary: bool) -> EncodedLabels:
+    """A row of float32 for each example. If `binary`, they must be 0 or 1."""
     targets = {}
     for name, examples in splits.items():
         columns = dict(examples.labels)
@@ -58,7 +40,7 @@ def _values(splits: Mapping[str, Examples], task: str, classes: Sequence[int | s
             columns = {str(column): columns[str(column)] for column in classes}
         values = [numbers(cells, examples.locate, f"the label {column!r}") for column, cells in columns.items()]
         targets[name] = np.column_stack(values)
-        if task == "multilabel" and len(wrong := np.argwhere(~np.isin(targets[name], (0, 1)))):
+        if binary and len(wrong := np.argwhere(~np.isin(targets[name], (0, 1)))):
             row, at = wrong[0].tolist()
             found = f"{list(columns)[at]!r} is {targets[name][row, at]:g}"
             raise InputError(f"{examples.locate(row)}: the label {found}, but multilabel takes only 0 and 1")
@@ -73,7 +55,8 @@ def _spread(rows: list[Any], examples: Examples) -> dict[str, list[Any]]:
     return {str(at): list(cells) for at, cells in enumerate(zip(*rows, strict=True))}
 
 
-def _classes(splits: Mapping[str, Examples], classes: Sequence[int | str] | None) -> Encoded:
+def encode_classes(splits: Mapping[str, Examples], classes: Sequence[int | str] | None) -> EncodedLabels:
+    """The index of its class's output for each example."""
     labels = {name: _one_column(examples) for name, examples in splits.items()}
     texts = {name: _texts(labels[name], examples) for name, examples in splits.items()}
     first = next(iter(splits))

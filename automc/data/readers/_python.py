@@ -1,3 +1,5 @@
+"""Reads a user's Dataset, DataLoader or iterable into memory."""
+
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,10 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset
 
 from automc.core import CustomTask, InputError
-from automc.data._batches import as_first_drawn, at_once, batches, is_indexed
 from automc.data._examples import Examples
-from automc.data._memory import require_memory
-from automc.data._raw_targets import from_batches, from_examples, is_uneven
+from automc.data.readers._loaders import as_first_drawn, at_once, batches, is_indexed
+from automc.data.readers._raw_targets import from_batches, from_examples, is_uneven
+from automc.data.storage._store import require_memory
 
 
 @dataclass

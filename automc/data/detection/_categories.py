@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from automc.core import InputError
-from automc.data._boxes import Category
-from automc.data._examples import Examples
-from automc.data._labels import refuse_respellings, some
+from automc.data._examples import Category, Examples
+from automc.data.encode._labels import refuse_respellings, some
 
 Labels = dict[Category | int, int]
 _BACKGROUND, _UNUSED = "__background__", "N/A"

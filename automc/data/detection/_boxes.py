@@ -3,8 +3,7 @@
 Each image's boxes come first. The rows after them are padding, whose label is -1.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,31 +11,6 @@ from automc.core import InputError
 
 PLAIN, CROWD, DIFFICULT = range(3)
 PADDING = np.array([0, 0, 0, 0, -1, PLAIN], np.float32)
-
-
-class Category(NamedTuple):
-    """Pascal VOC has no ids."""
-
-    id: int | None
-    name: str
-
-
-class Box(NamedTuple):
-    corners: tuple[float, ...]
-    """In pixels."""
-    category: Category | int
-    """From Python, the model's own label."""
-    flag: int
-
-
-@dataclass(frozen=True)
-class Annotation:
-    """What a reader knows of one image."""
-
-    where: str
-    boxes: list[Box]
-    size: tuple[int, int] | None = None
-    """The width and height that the annotation declares."""
 
 
 def checked_corners(values: Any, where: str, as_sides: bool = False) -> tuple[float, ...]:

@@ -1,4 +1,4 @@
-"""One suite for every task, and each metric against an independent answer."""
+"""Each metric against an independent answer."""
 
 import math
 
@@ -15,7 +15,7 @@ def outputs_and_targets(task, seed=0):
     """A model that is right more often than not."""
     torch.manual_seed(seed)
     truth = torch.randn(400, 5)
-    return truth + 0.7 * torch.randn(400, 5), task.answers([truth])
+    return truth + 0.7 * torch.randn(400, 5), task.pseudo_labels([truth])
 
 
 @pytest.mark.parametrize("name", ["classification", "multilabel", "regression"])
@@ -23,7 +23,7 @@ def test_the_original_agrees_with_itself_and_noise_is_chance(name):
     task = TASKS[name](AGREEMENT)
     outputs, targets = outputs_and_targets(task)
     task.check([outputs], targets, 0)
-    assert task.score([outputs], task.answers([outputs])) == 100
+    assert task.score([outputs], task.pseudo_labels([outputs])) == 100
     assert task.divergence([outputs], [outputs], 4) == pytest.approx(0, abs=1e-5)
     noise = torch.randn_like(outputs)
     assert 0 < task.divergence([outputs + 0.1 * noise], [outputs]) < task.divergence([outputs + noise], [outputs])

@@ -12,10 +12,10 @@ import numpy as np
 
 from automc.config import DataConfig
 from automc.core import InputError
-from automc.data._cells import as_list, numbers, texts
 from automc.data._examples import Examples
-from automc.data._memory import require_memory
-from automc.data._table import Table
+from automc.data.readers._cells import as_list, numbers, texts
+from automc.data.readers._table import Table
+from automc.data.storage._store import require_memory
 
 # As Python strings, short texts take about this many times the room that they do in a file.
 _TEXT_GROWTH = 2
@@ -23,6 +23,8 @@ _TEXT_GROWTH = 2
 
 @dataclass(frozen=True)
 class Columns:
+    """The names of the columns that play each part."""
+
     labels: tuple[str, ...]
     features: tuple[str, ...]
     """Empty where the inputs are images or texts."""

@@ -1,15 +1,17 @@
+"""Finds the reader for each split's files."""
+
 import glob
 from pathlib import Path
 
 from automc.config import AnnotatedImages, DataConfig
 from automc.core import InputError
-from automc.data._columns import choose_columns, examples_of
-from automc.data._delimited import read_delimited
 from automc.data._examples import Examples
-from automc.data._folder import read_folder
-from automc.data._json_lines import read_json_lines
-from automc.data._parquet import read_parquet
-from automc.data._table import Table
+from automc.data.readers._columns import choose_columns, examples_of
+from automc.data.readers._delimited import read_delimited
+from automc.data.readers._folder import read_folder
+from automc.data.readers._json_lines import read_json_lines
+from automc.data.readers._parquet import read_parquet
+from automc.data.readers._table import Table
 
 _READERS = {
     **dict.fromkeys((".parquet", ".pq"), read_parquet),

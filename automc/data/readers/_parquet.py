@@ -1,3 +1,5 @@
+"""Parquet, with columns of numbers, texts or encoded images."""
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +10,7 @@ import pyarrow.parquet as pq
 
 from automc.core import InputError
 from automc.data._examples import Picture
-from automc.data._table import Table, rows_in_a_chunk
+from automc.data.readers._table import Table, rows_in_a_chunk
 
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 _BUFFER_BYTES = 65_536

@@ -1,3 +1,5 @@
+"""Decodes pictures, and resizes them to the model's input."""
+
 import io
 import math
 import os
@@ -11,10 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from automc.config import ImageConfig
+from automc.config import ImageConfig, height_and_width
 from automc.core import InputError
 from automc.data._examples import Examples, Picture
-from automc.data._spool import CHUNK_BYTES
+from automc.data.storage._disk_cache import CHUNK_BYTES
 
 # Data is not trusted, and Pillow opens some other formats by running a program.
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF")
@@ -76,7 +78,7 @@ def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageF
         with _opened(next(_pictures(splits["train"])), splits["train"], 0) as image:
             width, height = ImageOps.exif_transpose(image).size
     else:
-        width = height = config.size
+        height, width = height_and_width(config.size)
     resize = None if config.size is None else config.resize
     mean, std = (tuple(values) * (channels // len(values)) for values in (mean, std))
     bgr = config.color == "bgr" and channels == 3

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from automc.core import InputError
-from automc.data._batches import items, unpack
-from automc.data._boxes import CROWD, PLAIN, Annotation, Box, checked_corners
-from automc.data._examples import Examples
-from automc.data._memory import require_memory
+from automc.data._examples import Annotation, Box, Examples
+from automc.data.detection._boxes import CROWD, PLAIN, checked_corners
+from automc.data.readers._loaders import items, unpack
+from automc.data.storage._store import require_memory
 
 
 def read_python_boxes(source: Any, name: str, unlabelled: bool) -> Examples:

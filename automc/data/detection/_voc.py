@@ -5,10 +5,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from automc.core import InputError
-from automc.data._boxes import DIFFICULT, PLAIN, Annotation, Box, Category, checked_corners
-from automc.data._examples import Examples
-from automc.data._folder import images_in, visible
-from automc.data._table import opened_as_text
+from automc.data._examples import Annotation, Box, Category, Examples
+from automc.data.detection._boxes import DIFFICULT, PLAIN, checked_corners
+from automc.data.readers._folder import images_in, visible
+from automc.data.readers._table import opened_as_text
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _DIFFICULTY = {"": PLAIN, "0": PLAIN, "false": PLAIN, "unspecified": PLAIN, "1": DIFFICULT, "true": DIFFICULT}

@@ -1,3 +1,5 @@
+"""Folders of images, with a subfolder for each class."""
+
 import os
 from collections.abc import Iterator
 from pathlib import Path

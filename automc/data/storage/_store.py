@@ -1,16 +1,18 @@
+"""Chooses between memory and disk for the decoded inputs, and refuses data that fits in neither."""
+
 import shutil
 import tempfile
 from collections.abc import Iterable
 
 import numpy as np
+import psutil
 
 from automc.core import InputError
-from automc.data._memory import require_memory
-from automc.data._spool import DiskArray, DiskCache
+from automc.data.storage._disk_cache import DiskArray, DiskCache
 
 
 class Store:
-    """Keeps `size` bytes of decoded inputs: in memory, or in one spool if they exceed `memory`."""
+    """Keeps `size` bytes of decoded inputs: in memory, or in one file if they exceed `memory`."""
 
     def __init__(self, size: int, memory: int, advice: str) -> None:
         self.disk_cache: DiskCache | None = None
@@ -42,3 +44,13 @@ class Store:
             except OSError as error:
                 raise InputError(f"The data cannot be written to {tempfile.gettempdir()}: {error.strerror}") from None
         return DiskArray(self.disk_cache, offset, shape, np.dtype(dtype))
+
+
+def require_memory(size: int, advice: str) -> None:
+    """Refuse data of `size` bytes that the machine cannot hold, before the kernel kills the process for it."""
+    # Splitting the data, and sharing it with the workers, each hold a second copy for a while.
+    needed, available = 2 * size, psutil.virtual_memory().available
+    if needed > available:
+        raise InputError(
+            f"The data needs {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is available. {advice}"
+        )

@@ -1,12 +1,14 @@
+"""COCO JSON: one file that lists images, categories and boxes."""
+
 import json
 from pathlib import Path
 from typing import Any
 
 from automc.core import InputError
-from automc.data._boxes import CROWD, PLAIN, Annotation, Box, Category, checked_corners
-from automc.data._examples import Examples
-from automc.data._memory import require_memory
-from automc.data._table import opened_as_text
+from automc.data._examples import Annotation, Box, Category, Examples
+from automc.data.detection._boxes import CROWD, PLAIN, checked_corners
+from automc.data.readers._table import opened_as_text
+from automc.data.storage._store import require_memory
 
 # As Python objects, JSON takes about this many times the room that its text does.
 _GROWTH = 3

@@ -1,3 +1,5 @@
+"""The interface that every format of table is read through."""
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass

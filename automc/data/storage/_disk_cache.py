@@ -54,7 +54,7 @@ class DiskCache:
 
 @dataclass(frozen=True, eq=False)
 class DiskArray:
-    """As much of a numpy array as a split uses."""
+    """An array in a `DiskCache`, with as much of numpy's interface as a split uses."""
 
     disk_cache: DiskCache
     offset: int

@@ -1,0 +1,1 @@
+"""Detection data: the readers of each format of boxes, and their encoding."""

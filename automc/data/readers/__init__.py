@@ -1,0 +1,1 @@
+"""Readers of files and of Python datasets. Each returns `Examples`."""

@@ -1,0 +1,1 @@
+"""Where decoded inputs are kept: in memory, or in a file on disk."""
