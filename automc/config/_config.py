@@ -109,6 +109,8 @@ class Config(Section):
         # Where the task is left out, the model may still imply another.
         if "task" in self.model_fields_set and self.task in TASKS:
             TASKS[self.task].choose_metric(self.metric)
+        if self.model and self.model.decode and self.task != "detection":
+            raise InputError("model.decode: is for `task: detection`")
         if self.pretrain and self.model and self.model.weights:
             raise InputError("pretrain: is for a model without weights; leave out this or model.weights")
         if self.pretrain and any(each.name.startswith("model.args.") for each in self._searched):

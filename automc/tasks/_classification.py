@@ -4,7 +4,7 @@ from torch import Tensor
 
 from automc.core import InputError
 from automc.data import ClassTargets
-from automc.tasks._by_label import mean_over_labels
+from automc.tasks._by_label import macro_f1, macro_ranking, ranks_by_chance
 from automc.tasks._task import Task, error_of_a_proportion
 
 
@@ -35,20 +35,22 @@ class Classification(Task):
         return F.kl_div(ours, theirs, reduction="batchmean", log_target=True) * temperature**2
 
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:
-        if self.metric not in ("f1", "auc"):
-            return _accuracy(outputs, targets)
-        classes = torch.arange(outputs[0].shape[1])
-        predicted = (
-            self.pseudo_labels(outputs)[:, None] == classes if self.metric == "f1" else _logits(outputs).log_softmax(1)
-        )
-        return mean_over_labels(self.metric, targets[:, None] == classes, predicted)
+        classes = outputs[0].shape[1]
+        if self.metric == "auc":
+            return macro_ranking("auc", targets[:, None] == torch.arange(classes), _logits(outputs).log_softmax(1))
+        if self.metric == "f1":
+            predicted = self.pseudo_labels(outputs)
+            counted = (targets[predicted == targets], targets, predicted)
+            hits, true, named = (torch.bincount(each, minlength=classes) for each in counted)
+            return macro_f1(hits, true, named, len(targets))
+        return _accuracy(outputs, targets)
 
     def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:
         """Chance is what the same predictions would score against shuffled labels, as in Cohen's kappa."""
         classes = outputs[0].shape[1]
         if self.metric == "auc":
             # A model may rank a rare class well, and never name it.
-            return self._ranks_by_chance(targets[:, None] == torch.arange(classes), _logits(outputs).log_softmax(1))
+            return ranks_by_chance(targets[:, None] == torch.arange(classes), _logits(outputs).log_softmax(1))
         predicted, true = (torch.bincount(x, minlength=classes) / len(x) for x in (outputs[0].argmax(1), targets))
         chance = 100 * float(predicted @ true)
         margin = max(0.05 * (100 - chance), 2 * error_of_a_proportion(chance, len(targets)))

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from automc.core import AGREEMENT, InputError
 from automc.data import ValueTargets
-from automc.tasks._by_label import mean_over_labels
+from automc.tasks._by_label import macro_f1, macro_ranking, ranks_by_chance
 from automc.tasks._task import Task, as_columns, require_an_output_for_each
 
 _RESHAPING = (
@@ -58,11 +58,13 @@ class Multilabel(Task):
             # Most labels are absent, so a model that gave none would agree on most of them.
             predicted = self.pseudo_labels(outputs)
             return 100 * (1 - int((predicted != targets).sum()) / max(int((predicted + targets).sum()), 1))
-        predicted = self.pseudo_labels(outputs) if self.metric == "f1" else as_columns(outputs)
-        return mean_over_labels(self.metric, targets > 0, predicted)
+        if self.metric == "f1":
+            predicted = self.pseudo_labels(outputs)
+            return macro_f1((predicted * targets).sum(0), targets.sum(0), predicted.sum(0), len(targets))
+        return macro_ranking(self.metric, targets > 0, as_columns(outputs))
 
     def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:
-        return self._ranks_by_chance(targets > 0, as_columns(outputs))
+        return ranks_by_chance(targets > 0, as_columns(outputs))
 
     def _logits(self, outputs: list[Tensor]) -> Tensor:
         return as_columns(outputs).logit(1e-7) if self._ends_in_sigmoid else as_columns(outputs)

@@ -13,7 +13,6 @@ from automc.config import Config
 from automc.core import InputError
 from automc.data import Split, TargetFormat, has_targets, take
 from automc.models import forward
-from automc.tasks._by_label import mean_over_labels
 
 Predict = Callable[[Any], list[Tensor]]
 
@@ -131,10 +130,6 @@ class Task(ABC):
         rests = ((folds != fold).nonzero().flatten() for fold in range(count))
         scores = [self.score(take(statistics, rows), take(targets, rows)) for rows in rests]
         return stdev(scores) * (count - 1) / sqrt(count)
-
-    def _ranks_by_chance(self, truth: Tensor, confidences: Tensor) -> bool:
-        margin = max(2.5, 2 * error_of_a_proportion(50, truth.numel()))
-        return mean_over_labels("auc", truth, confidences) < min(50 + margin, 75)
 
 
 def error_of_a_proportion(score: float, examples: int) -> float:

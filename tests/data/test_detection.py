@@ -128,7 +128,7 @@ def test_empty_boxes_stay_and_plain_images_are_unlabelled(tmp_path):
     root = voc(tmp_path, xmax=8)
     data = read(root, train=f"{root}/JPEGImages", augment=["crop", "flip"])
     assert (data.validation.labels[..., 4] >= 0).all()
-    assert "has 4, the first in" in data.warnings[1]
+    assert "has 4, the first in" in data.warnings[0]
     assert data.train.batch(torch.arange(4), torch.Generator())[1].shape == (4, 0)
 
 

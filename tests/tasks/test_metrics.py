@@ -88,3 +88,21 @@ def test_regression_does_not_depend_on_the_unit():
         task.adapt([outputs], targets)
         found.append(float(task.divergence([outputs[:1]], [targets[:1]])))
     assert found[0] == pytest.approx(found[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ties_and_constant_labels_are_treated_as_in_scikit_learn(seed):
+    torch.manual_seed(seed)
+    targets, outputs = (torch.rand(60, 7) < 0.3).float(), torch.randint(-2, 3, (60, 7)).float()
+    targets[:, 0], targets[:, 1] = 0, 1
+    for metric, reference in {"map": metrics.average_precision_score, "auc": metrics.roc_auc_score}.items():
+        expected = 100 * reference(targets[:, 2:], outputs[:, 2:])
+        assert TASKS["multilabel"](metric).score([outputs], targets) == pytest.approx(expected)
+
+
+def test_f1_of_ten_thousand_classes_equals_scikit_learns():
+    torch.manual_seed(0)
+    outputs = torch.rand(500, 10_000)
+    targets = outputs.argmax(1).where(torch.rand(500) < 0.6, torch.randint(50, (500,)))
+    expected = metrics.f1_score(targets, outputs.argmax(1), labels=targets.unique(), average="macro")
+    assert TASKS["classification"]("f1").score([outputs], targets) == pytest.approx(100 * expected)

@@ -7,7 +7,7 @@ from torch import nn
 from automc.config import Config, load_code
 from automc.core import CustomTask, InputError
 from automc.models import TorchvisionDetectorAdapter, adapter_of
-from automc.tasks import AGREEMENT, TASKS, Custom, DecodedDetection, Task, TorchvisionDetection
+from automc.tasks import AGREEMENT, TASKS, Custom, Task, TorchvisionDetection
 
 
 def load_custom_task(config: Config, given: Any) -> CustomTask | None:
@@ -36,7 +36,5 @@ def choose_task(config: Config, model: nn.Module, custom: CustomTask | None) -> 
         task = Custom(custom, config.train.batch_size)
     else:
         task = TASKS[config.task](metric)
-    if config.model and config.model.decode and not isinstance(task, DecodedDetection):
-        raise InputError("model.decode: is for `task: detection`, on a detector that is not torchvision's")
     task.configure(config, model)
     return task
