@@ -20,7 +20,7 @@ from automc.models import predict
 
 def rows(target):
     """A linear model, and data whose targets follow from its outputs."""
-    model, inputs = nn.Linear(12, 5), torch.randn(300, 12)
+    model, inputs = nn.Linear(12, 5), torch.randn(1000, 12)
     return model, [(each, target(outputs)) for each, outputs in zip(inputs, model(inputs).detach(), strict=True)]
 
 
@@ -64,7 +64,7 @@ def prepared(name, **settings):
     model, examples = CASES[name]()
     inputs = load_inputs(load_config({"task": name} | settings), UserObjects(model, {"train": examples}))
     # Workers get a copy.
-    return pickle.loads(pickle.dumps(inputs.task)), inputs.subject.model, inputs.data
+    return pickle.loads(pickle.dumps(inputs.task)), inputs.original.model, inputs.data
 
 
 def noisy(model, amount):

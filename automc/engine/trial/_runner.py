@@ -199,7 +199,7 @@ def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None
         (score, outputs), original = task.evaluate(predict, validation), baseline.outputs
     else:
         # The same examples are hard for both models, so the difference is steadier than the score.
-        outputs, original = validation.answered_by(predict, rows), take(baseline.outputs, rows)
+        outputs, original = task.statistics(predict, validation, rows), take(baseline.outputs, rows)
         targets = take(validation.targets, rows)
         score = baseline.metrics.score - task.score(original, targets) + task.score(outputs, targets)
     divergence = max(float(task.divergence(outputs, original)), 0.0) if baseline.pretrained else None

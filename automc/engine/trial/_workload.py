@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automc.config import Config
+from automc.config import Config, height_and_width
 from automc.core import Artifact, ExportSpec, Manifest, Metrics, ModelFile, Policy, Scheme, Structure
 from automc.data import DiskCache, Split
 from automc.engine._signature import describe_inputs
@@ -158,7 +158,7 @@ class Workload:
             scheme=scheme_of(config),
             inputs=describe_inputs(self.original.resized(overrides).timed(config.target.batch_size)),
             **vars(self.baseline.spec),
-            preprocessing=preprocessing | ({"size": [size, size]} if size else {}),
+            preprocessing=preprocessing | ({"size": list(height_and_width(size))} if size else {}),
             classes=self.input_format.classes,
         )
         return replace(manifest, **compressed)
