@@ -10,22 +10,20 @@ from automc.core._json import from_json, to_json
 from automc.core._kernel import Kernel, KernelTime
 from automc.core._metrics import Cost, Metrics, Verdict
 from automc.core._model_file import ModelFile
+from automc.core._normalisation import Normalisation, NormalisationStep, PlainLayer
 from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
 from automc.core._request import ApplyRequest
 from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Group, Layer, Structure, narrowing
 from automc.core._summary import ChoiceEffect, ClassChange, Entry, Mistake, Mistakes, MlflowRun, Summary, TrialCounts
-from automc.core._task_registry import AGREEMENT, TASKS, TaskEntry
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
 
 __all__ = [
-    "AGREEMENT",
     "FLOAT_BITS",
     "INT8",
     "LEAST_DIVERGENCE",
     "OPSET",
     "QUIET_ENVIRONMENT",
-    "TASKS",
     "ApplyRequest",
     "Artifact",
     "AutomcError",
@@ -53,7 +51,10 @@ __all__ = [
     "Mistakes",
     "MlflowRun",
     "ModelFile",
+    "Normalisation",
+    "NormalisationStep",
     "Origin",
+    "PlainLayer",
     "Point",
     "Policy",
     "PruningPlan",
@@ -62,7 +63,6 @@ __all__ = [
     "Space",
     "Structure",
     "Summary",
-    "TaskEntry",
     "Trial",
     "TrialCounts",
     "UserObjects",
