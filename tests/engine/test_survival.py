@@ -1,11 +1,8 @@
 import json
-import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-import pytest
 from mlflow import MlflowClient
 
 import automc
@@ -79,21 +76,3 @@ def test_a_full_disk_leaves_a_run_that_resumes(project, pytestconfig, monkeypatc
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
     done = subprocess.run(isolated(["unshare", "--mount", sys.executable, "-c", FULL_DISK]), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-
-
-def test_a_run_of_the_first_release_opens_and_resumes_on_other_hardware(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parents[1] / "releases/first", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    run, log = tmp_path / "run", tmp_path / "run/trials.jsonl"
-    assert "The goal was met" in call("search", "table.yaml", "output=run").output
-    automc.export(automc.load(run / "best", trust_code=True), "again.onnx")
-    assert (tmp_path / "again.onnx").stat().st_size == (run / "best/model.onnx").stat().st_size
-
-    log.write_text(log.read_text().replace(summary_of(run)["hardware"], "another CPU"))
-    call("search", "table.yaml", "output=run", "search.trials=4")
-    summary, rows = summary_of(run), {row["trial"]: row for row in rows_of(run)}
-    assert (len(rows), "timed on another CPU" in summary["warnings"][-1]) == (4, True)
-    assert (rows["2"]["hardware"], float(rows["2"]["speedup"])) == ("another CPU", pytest.approx(1.0129, abs=1e-3))
-    assert {rows[str(entry["trial"])]["hardware"] for entry in summary["front"] if entry["trial"]} == {
-        summary["hardware"]
-    }

@@ -1,0 +1,55 @@
+"""What users stored with an earlier release opens whole, and resumes."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+import automc
+from tests.engine.runs import accuracy_of, call, rows_of, summary_of
+
+RELEASES = Path(__file__).parents[1] / "releases"
+
+
+def test_a_run_of_the_first_release_opens_and_resumes_on_other_hardware(tmp_path, monkeypatch):
+    shutil.copytree(RELEASES / "first", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    run, log = tmp_path / "run", tmp_path / "run/trials.jsonl"
+    assert "The goal was met" in call("search", "table.yaml", "output=run").output
+    automc.export(automc.load(run / "best", trust_code=True), "again.onnx")
+    assert (tmp_path / "again.onnx").stat().st_size == (run / "best/model.onnx").stat().st_size
+
+    log.write_text(log.read_text().replace(summary_of(run)["hardware"], "another CPU"))
+    call("search", "table.yaml", "output=run", "search.trials=4")
+    summary, rows = summary_of(run), {row["trial"]: row for row in rows_of(run)}
+    assert (len(rows), "timed on another CPU" in summary["warnings"][-1]) == (4, True)
+    assert (rows["2"]["hardware"], float(rows["2"]["speedup"])) == ("another CPU", pytest.approx(1.0129, abs=1e-3))
+    assert {rows[str(entry["trial"])]["hardware"] for entry in summary["front"] if entry["trial"]} == {
+        summary["hardware"]
+    }
+
+
+def test_the_starters_run_of_release_0_2_0_opens_and_resumes_with_the_space_that_it_had(tmp_path, monkeypatch):
+    shutil.copytree(RELEASES / "0.2.0", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    run, command = tmp_path / "run", ["search", "config.yaml", "output=run", "train.stop.steps=30"]
+    stored, rows = summary_of(run), rows_of(run)
+    assert "the best is trial 3" in call(*command, "search.trials=6", "search.time=100s").output
+    call("report", "run")
+    assert "The goal was met" in (run / "report.html").read_text()
+
+    validation = runpy.run_path("data.py")["load"]()["validation"]
+    for entry in stored["front"]:
+        model = automc.load(run / entry["path"], model=runpy.run_path("model.py")["DigitsNet"]())
+        automc.export(model, "again.onnx")
+        assert accuracy_of("again.onnx", validation.images, validation.labels) == pytest.approx(entry["score"], abs=0.8)
+
+    call(*command, "search.trials=10", "search.time=10m")
+    summary, extended = summary_of(run), rows_of(run)
+    assert [(row["trial"], row["score"]) for row in extended[:6]] == [(row["trial"], row["score"]) for row in rows]
+    assert (len(extended), summary["trials"]["failed"], extended[-1]["fidelity"]) == (10, 0, "long")
+    assert summary["int8"]["trial"] == 7
+    points = [json.loads(line)["trial"]["point"] for line in (run / "trials.jsonl").read_text().splitlines()]
+    assert len({frozenset(point.keys() - {"train.lr"}) for point in points if point}) == 1
