@@ -16,14 +16,17 @@ from automc.core._request import ApplyRequest
 from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Group, Layer, Structure, narrowing
 from automc.core._summary import ChoiceEffect, ClassChange, Entry, Mistake, Mistakes, MlflowRun, Summary, TrialCounts
+from automc.core._task_registry import AGREEMENT, TASKS, TaskEntry
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
 
 __all__ = [
+    "AGREEMENT",
     "FLOAT_BITS",
     "INT8",
     "LEAST_DIVERGENCE",
     "OPSET",
     "QUIET_ENVIRONMENT",
+    "TASKS",
     "ApplyRequest",
     "Artifact",
     "AutomcError",
@@ -63,6 +66,7 @@ __all__ = [
     "Space",
     "Structure",
     "Summary",
+    "TaskEntry",
     "Trial",
     "TrialCounts",
     "UserObjects",

@@ -8,7 +8,7 @@ from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import Baseline
 from automc.models import weights_digest
 
-_IDENTITY_KEYS = ("model.source", "model.args", "model.decode", "task", "data")
+_IDENTITY_KEYS = ("model.source", "model.args", "model.normalisation", "model.decode", "task", "data")
 
 
 def model_key(inputs: Inputs, baseline: Baseline) -> list[str]:
