@@ -104,3 +104,5 @@ class TrackingConfig(Section):
 
     uri: Text | None = Field(default=None, repr=False)
     """By default `MLFLOW_TRACKING_URI`, or else `mlflow.db` beside the run folder."""
+    experiment: Text | None = None
+    """By default `MLFLOW_EXPERIMENT_NAME`, or else the search's name."""

@@ -9,13 +9,14 @@ from automc.core._inspection import Inspection, LayerFacts
 from automc.core._json import from_json, to_json
 from automc.core._kernel import Kernel, KernelTime
 from automc.core._metrics import Cost, Metrics, Verdict
+from automc.core._mistakes import ClassChange, Mistake, Mistakes
 from automc.core._model_file import ModelFile
 from automc.core._normalisation import Normalisation, NormalisationStep, PlainLayer
 from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
 from automc.core._request import ApplyRequest
 from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Group, Layer, Structure, narrowing
-from automc.core._summary import ChoiceEffect, ClassChange, Entry, Mistake, Mistakes, MlflowRun, Summary, TrialCounts
+from automc.core._summary import ChoiceEffect, Entry, MlflowRun, Summary, TrialCounts
 from automc.core._task_registry import AGREEMENT, TASKS, TaskEntry
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
 

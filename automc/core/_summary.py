@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from automc.core._metrics import Cost, Metrics
+from automc.core._mistakes import Mistakes
 
 
 @dataclass(frozen=True)
@@ -57,39 +58,6 @@ class ChoiceEffect:
 
 
 @dataclass(frozen=True)
-class ClassChange:
-    """How many examples of one class the baseline and the best model get right."""
-
-    name: str
-    examples: int
-    baseline: int
-    best: int
-
-
-@dataclass(frozen=True)
-class Mistake:
-    """An example that the baseline gets right and the best model gets wrong."""
-
-    row: int
-    """Its place in the split, from 0."""
-    label: str
-    predicted: str
-
-
-@dataclass(frozen=True)
-class Mistakes:
-    """Where the best model's answers differ from the baseline's, on one split."""
-
-    split: Literal["validation", "test"]
-    examples: int
-    newly_wrong: int
-    newly_right: int
-    classes: tuple[ClassChange, ...]
-    """Those that lose the largest share of their examples."""
-    first: tuple[Mistake, ...]
-
-
-@dataclass(frozen=True)
 class Summary:
     """The state of a search: `summary.json`, and what `automc.search` returns."""
 
@@ -130,4 +98,4 @@ class Summary:
     """Whether the metric is a percentage, so that a loss is in points."""
     effects: tuple[ChoiceEffect, ...] = ()
     mistakes: Mistakes | None = None
-    """For a task whose answer is one class."""
+    """The best model's, if it is a classifier."""

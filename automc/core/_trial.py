@@ -3,6 +3,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from automc.core._metrics import Metrics
+from automc.core._mistakes import Mistakes
 from automc.core._policy import Policy
 
 Point = dict[str, Any]
@@ -67,6 +68,10 @@ class Trial:
     """The 95% interval of its speed-up, once it has been timed alone."""
     traceback: str | None = None
     """Of the exception that it failed with."""
+    standard_error: float | None = None
+    """That of its score, unless that is an estimate."""
+    mistakes: Mistakes | None = None
+    """Likewise, for a classifier."""
 
     @property
     def speedup(self) -> float | None:

@@ -7,8 +7,17 @@ from pathlib import Path
 
 import torch
 
-from automc.core import ApplyRequest, MlflowRun, ModelFile, Origin, Policy, Summary, Trial
-from automc.engine.planning import BASELINE, Clock, FixedPolicyPlanner, Placement, ProblemSize, TimeBudget, TrialHistory
+from automc.core import ApplyRequest, ModelFile, Origin, Policy, Summary, Trial
+from automc.engine.planning import (
+    BASELINE,
+    Clock,
+    FixedPolicyPlanner,
+    ModelProfile,
+    Placement,
+    ProblemSize,
+    TimeBudget,
+    TrialHistory,
+)
 from automc.engine.prepare._baseline import measure_baseline
 from automc.engine.prepare._cache import model_key
 from automc.engine.prepare._inputs import Inputs
@@ -26,6 +35,7 @@ from automc.engine.prepare._space import (
 )
 from automc.engine.prepare._training_setup import searched_hyperparameters, set_up_training, trial_bytes
 from automc.engine.results._conclusion import closing_warnings, conclusion, enough_time, write_documents
+from automc.engine.results._effects import choice_effects
 from automc.engine.results._final_measurements import scores_on_test, time_again
 from automc.engine.results._recorder import RunRecorder
 from automc.engine.results._summary import SummaryWriter
@@ -90,11 +100,12 @@ class Run:
             self._config, self._size(), self._history, clock, torch.get_num_threads(), bool(self._space.choices)
         )
 
-    def execute(self, earlier: Sequence[Policy], previous: MlflowRun | None) -> Summary:
+    def execute(self, earlier: Sequence[Policy], mlflow: MlflowLog) -> Summary:
         """Runs in a folder that has been claimed. However that ends, the summary, the report and MLflow say so."""
         config, folder, history, clock = self._config, self._folder, self._history, self._clock
-        self._mlflow = MlflowLog(config.tracking.uri, config.output, config.name, previous)
+        self._mlflow = mlflow
         self._mlflow_started = False
+        self._profile: ModelProfile | None = None
         self._summary = summary = SummaryWriter(
             self._first_summary(), folder, history, clock, self._mlflow, self._progress
         )
@@ -149,6 +160,7 @@ class Run:
             timed=describe_timing(config, workload.original.timed(config.target.batch_size), workload.task),
             standard_error=error if workload.baseline.pretrained and error else None,
             higher_is_better=workload.task.higher_is_better,
+            out_of_100=workload.task.out_of_100,
         )
 
     def _record_baseline(self) -> None:
@@ -217,7 +229,7 @@ class Run:
             return
 
         self._prepare_trials(ranks=any(choice.group for choice in self._space.widths))
-        profile = self._profiler.profile(self._workload, self._space, self._history.goal)
+        self._profile = profile = self._profiler.profile(self._workload, self._space, self._history.goal)
         if self._profiler.hurried:
             self._summary.warn(
                 "There was no time to measure every choice, so some were inferred. A longer search.time would help."
@@ -260,7 +272,7 @@ class Run:
         self._workload = replace(self._workload, rankings=rankings, training=training)
 
     def _start_mlflow(self) -> None:
-        """Not sooner, since its thread would disturb the measurements."""
+        """Not sooner, since its worker would disturb the measurements."""
         if not self._mlflow_started:
             settings = self._config.model_dump(mode="json", exclude_none=True)
             self._mlflow.start(settings, self._recorder.attempts(), self._workload.structure.layers)
@@ -275,6 +287,9 @@ class Run:
             if test:
                 self._summary.test_scores = scores_on_test(workload, self._recorder, budget, test)
         self._recorder.close()
+        if self._profile and self._history.best:
+            cost = self._history.goal.costs[0]
+            self._summary.publish(effects=choice_effects(self._profile, self._history.best.policy, cost))
         self._summary.warn(*closing_warnings(budget))
         self._summary.publish(**conclusion(budget, searched_hyperparameters(workload), self._unchanged))
 

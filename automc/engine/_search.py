@@ -1,5 +1,6 @@
 """The whole command: load and check, run the search or apply the policy, and report."""
 
+from contextlib import nullcontext
 from hashlib import sha256
 
 from automc.config import Config, SpaceConfig, dump_config
@@ -14,7 +15,7 @@ from automc.engine.prepare._pretraining import pretrain
 from automc.engine.service._interruptions import naming_a_full_disk, stopping_on_request
 from automc.models import save_weights
 from automc.store import RunFolder, read_artifact
-from automc.tracking import Progress, send_unsent
+from automc.tracking import MlflowLog, Progress, send_unsent
 
 
 def run_search(
@@ -42,13 +43,19 @@ def _run_or_resume(
     before = folder.summary() if folder.is_a_run() and folder.trials() else None
     finished = before is not None and _is_finished(before, config)
     earlier = [] if finished else _check_plan(config)
-    with reaching_the_target(config, uses_cluster=not finished) as timer:
+    uri, experiment, mlflow = config.tracking.uri, config.tracking.experiment, None
+    if not finished:
+        # MLflow's worker starts up while the model loads.
+        mlflow = MlflowLog(uri, config.output, config.name, before.mlflow if before else None, experiment)
+    with mlflow or nullcontext(), reaching_the_target(config, uses_cluster=not finished) as timer:
         progress.phase("Loading the model and the data")
         inputs = load_inputs(config, given)
         identity = inputs.identity | ({"policy": sha256(to_json(request)).hexdigest()} if request else {})
-        if finished:
+        if mlflow is None:
+            assert before
             with folder.claim(identity):
-                summary = send_unsent(folder, config.tracking.uri)
+                folder.restore_best(before)
+                summary = send_unsent(folder, uri, experiment)
             assert summary
             return summary
 
@@ -65,7 +72,7 @@ def _run_or_resume(
             if config.pretrain and not saved:
                 folder.save_pretrained(save_weights(inputs.original.model))
             folder.write_text("config.yaml", dump_config(inputs.config))
-            return run.execute(earlier, before.mlflow if before else None)
+            return run.execute(earlier, mlflow)
 
 
 def _is_finished(summary: Summary, config: Config) -> bool:

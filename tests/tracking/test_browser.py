@@ -34,7 +34,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     with browser.new_page(viewport={"width": 1400, "height": 900}) as page:
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         page.fetched = []
         page.on("request", lambda request: page.fetched.append(request.url))
         yield page
@@ -136,7 +136,7 @@ def test_the_ui_compares_the_trials_of_a_moved_run(page, folder, trials, summary
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_text("policy.json").first.click()
         with page.expect_download() as download:
-            page.locator(".artifact-info button").last.click()
+            page.locator('[data-component-id*="artifactview.tsx_337"]').click()
         assert download.value.path().read_bytes() == (folder.path / "best/policy.json").read_bytes()
         page.get_by_role("link", name="net", exact=True).first.click()
         best.wait_for()

@@ -50,14 +50,14 @@ def test_each_layer_has_its_reason_and_the_new_mistakes_are_listed(trials, summa
         ChoiceEffect(("block.conv",), "removing block", True, "latency_ms", 0.25, 0.0123),
         ChoiceEffect(("block2.conv",), "narrowing to 8 channels", False, "size_bytes", 4000, 0.5),
     )
-    mistakes = Mistakes("test", 1000, 12, 4, (ClassChange("cat", 50, 45, 40),), (Mistake(17, "cat", "dog"),))
+    mistakes = Mistakes(1000, 12, 4, (ClassChange("cat", 50, 45, 40),), (Mistake(17, "cat", "dog"),))
     summary = replace(summary, effects=effects, mistakes=mistakes, left_float={"lstm": "it has no int8 kernel"})
     text = words(render_report(summary, trials, trials[1].policy))
     for expected in (
         "block.conv removed Removing block saves 0.25 ms, at sensitivity 0.012.",
         "16 of 32 8 8 Narrowing to 8 channels would save 4 kB, at sensitivity 0.5.",
         "whole stem it feeds a residual sum float lstm it has no int8 kernel",
-        "Of 1,000 test examples, the best model gets 12 wrong that the baseline gets right, and 4 right",
+        "Of 1,000 validation examples, the best model gets 12 wrong that the baseline gets right, and 4 right",
         "cat 50 45 40 10.0",
         "17 cat dog",
     ):
@@ -103,7 +103,7 @@ def test_it_renders_before_there_is_a_result(status, trials, summary):
 def test_users_text_stays_text_and_nothing_is_fetched(trials, summary):
     bad = '"><script>x</script>'
     summary = replace(summary, name=bad, metric=bad, goal=bad, reason=bad, warnings=(bad,), left_whole={bad: bad})
-    mistakes = Mistakes("test", 9, 1, 0, (ClassChange(bad, 2, 2, 1),), (Mistake(0, bad, bad),))
+    mistakes = Mistakes(9, 1, 0, (ClassChange(bad, 2, 2, 1),), (Mistake(0, bad, bad),))
     effects = (ChoiceEffect((bad,), bad, True, "macs", 1, 1),)
     summary = replace(summary, left_float={bad: bad}, mistakes=mistakes, effects=effects)
     html = render_report(summary, trials, Policy(1, {bad: LayerPolicy(1)}, (bad,), {bad: bad}), bad, bad)

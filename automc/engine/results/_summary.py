@@ -50,6 +50,7 @@ class SummaryWriter:
             front=tuple(map(self._entry, history.front)),
             trials=TrialCounts(**Counter(str(trial.status) for trial in history.attempts)),
             mlflow=self._mlflow.run,
+            mistakes=best.mistakes if best else None,
             **changes,
         )
         self._folder.write_summary(self.current)
@@ -62,4 +63,5 @@ class SummaryWriter:
             speedup=trial.speedup or 1.0,
             path=f"front/{folder_name(trial.number)}",
             speedup_range=trial.speedup_range,
+            standard_error=trial.standard_error,
         )

@@ -12,12 +12,14 @@ from automc.core import Artifact, AutomcError, Checkpoint, Metrics, ModelFile, P
 from automc.data import spread_rows, take
 from automc.engine.planning import Placement, TrialRequest, shaping
 from automc.engine.trial._fine_tune import FineTuner
+from automc.engine.trial._mistakes import find_mistakes
 from automc.engine.trial._workload import ModelAndData, Workload, scheme_of
 from automc.graph import analyse, apply_plan, count_macs, count_params
 from automc.models import save_weights
 from automc.policies import Exporter, Pruner, Ranking, convert
 from automc.policies.methods import replay, with_settings
 from automc.runtimes import LatencyTimer, Runner, runtime_of
+from automc.tasks._classification import Classification
 
 CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
@@ -197,6 +199,13 @@ def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None
 
     if rows is None:
         (score, outputs), original = task.evaluate(predict, validation), baseline.outputs
+        trial = replace(trial, standard_error=task.standard_error(outputs, validation.targets) or None)
+        if isinstance(task, Classification) and validation.targets.ndim == 1 and baseline.pretrained:
+            labels, classes = validation.targets, workload.input_format.classes
+            trial = replace(
+                trial,
+                mistakes=find_mistakes(labels, task.pseudo_labels(original), task.pseudo_labels(outputs), classes),
+            )
     else:
         # The same examples are hard for both models, so the difference is steadier than the score.
         outputs, original = task.statistics(predict, validation, rows), take(baseline.outputs, rows)

@@ -1,0 +1,62 @@
+"""What each of the best model's choices saves and risks, by the surrogates, for the report."""
+
+from automc.core import FLOAT_BITS, INT8, ChoiceEffect, Cost, Policy
+from automc.engine.planning import ModelProfile
+from automc.search_spaces import DENSE, REMOVED, CompressionChoice, CompressionSpace, FormatChoice, WidthChoice
+
+
+def choice_effects(profile: ModelProfile, policy: Policy, cost: Cost) -> tuple[ChoiceEffect, ...]:
+    """Those of the choices that the policy takes, and of the next ones that it leaves."""
+    space, effects = profile.space, []
+    point = space.nearest(policy)
+    own_cost = profile.costs(point, cost)
+    for choice in space.choices:
+        chosen = point[choice.name]
+        for option in _worth_explaining(choice, chosen):
+            taken = option == chosen
+            change, layers = _describe(choice, option, space)
+            removes = taken and isinstance(choice, WidthChoice) and option == REMOVED
+            if not removes and layers:
+                # A removed layer is explained by its block's removal alone.
+                layers = tuple(name for name in layers if name in policy.layers)
+                if not layers:
+                    continue
+            if taken:
+                saving = profile.costs(point | {choice.name: choice.uncompressed}, cost) - own_cost
+            else:
+                saving = own_cost - profile.costs(point | {choice.name: option}, cost)
+            sensitivity = profile.divergence.sensitivities.get(choice.name, {}).get(option, 0.0)
+            effects.append(ChoiceEffect(layers, change, taken, cost, saving, sensitivity))
+    return tuple(effects)
+
+
+def _worth_explaining(choice: CompressionChoice, chosen: int) -> list[int]:
+    """The chosen option if it compresses, or else the mildest that would. Also a block's removal, if it stays."""
+    if isinstance(choice, FormatChoice):
+        if choice.attribute == "bits" and chosen == FLOAT_BITS:
+            return list(choice.options[-2:-1])
+        # Plain int8 needs no reason.
+        is_plain = chosen == choice.uncompressed or (choice.attribute != "density" and chosen == INT8)
+        return [] if is_plain else [chosen]
+    options = [chosen] if chosen != choice.uncompressed else list(choice.options[-2:-1])
+    if isinstance(choice, WidthChoice) and choice.block and REMOVED not in options:
+        options.append(REMOVED)
+    return options
+
+
+def _describe(choice: CompressionChoice, option: int, space: CompressionSpace) -> tuple[str, tuple[str, ...]]:
+    """An option in words, and the layers that it changes."""
+    if isinstance(choice, FormatChoice):
+        changes = {
+            "bits": f"storing its weights in {option} bits",
+            "activation_bits": f"taking its input in {option} bits",
+            "density": f"zeroing {DENSE - option}% of its weights",
+        }
+        return changes[choice.attribute], (choice.layer,)
+    if isinstance(choice, WidthChoice) and choice.block and option == REMOVED:
+        return f"removing {choice.block}", space.structure.blocks[choice.block].layers
+    if isinstance(choice, WidthChoice) and choice.group:
+        layers = tuple(space.structure.groups[choice.group].producers)
+        coupled = f" {choice.layer} and the layers coupled to it" if len(layers) > 1 else ""
+        return f"narrowing{coupled} to {option * choice.unit} channels", layers
+    return f"setting {choice.name} to {option}", ()
