@@ -152,6 +152,8 @@ class Split:
         return max(16, _CHUNK_BYTES // sum(tensor.nbytes for tensor in tree_leaves(self.batch(torch.arange(1))[0])))
 
     def _preprocess(self, array: np.ndarray) -> Tensor:
+        if array.dtype in (np.float16, np.float64):
+            array = array.astype(np.float32)
         if array.ndim != 4:
             return torch.from_numpy(array)
         images = torch.from_numpy(array)

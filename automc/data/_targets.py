@@ -13,7 +13,14 @@ from automc.data._examples import Examples
 from automc.data._holdout import hold_out, stratifiable
 from automc.data._split import Split
 from automc.data.encode._inputs import EncodedData, InputSettings, encode_inputs
-from automc.data.encode._labels import EncodedLabels, encode_classes, encode_values, look_like_classes
+from automc.data.encode._labels import (
+    EncodedLabels,
+    are_numbers_out_of_order,
+    encode_classes,
+    encode_values,
+    look_like_classes,
+    some,
+)
 from automc.data.readers._files import read_files
 from automc.data.readers._python import read_python
 from automc.data.readers._raw_targets import is_dense
@@ -61,11 +68,25 @@ class TargetFormat(Batching):
         return stratifiable(whole.labels, len(whole))
 
 
+@dataclass(frozen=True)
 class ClassTargets(TargetFormat):
     """One class for each example, encoded as the index of its output."""
 
+    model_classes: tuple[str, ...] = ()
+    """The model's own names for its outputs. They stand for `data.classes` where they cover the data's labels."""
+
+    def encode(self, examples: Mapping[str, Examples], settings: InputSettings) -> EncodedData:
+        encoded = super().encode(examples, settings)
+        if settings.config.classes or not are_numbers_out_of_order(encoded.classes):
+            return encoded
+        warning = (
+            f"The classes are sorted as text ({some(encoded.classes)}), as torchvision's ImageFolder does. "
+            "If the model's outputs are in numeric order, list them so in data.classes."
+        )
+        return replace(encoded, warnings=(*encoded.warnings, warning))
+
     def encode_labels(self, splits: Mapping[str, Examples], config: DataConfig) -> EncodedLabels:
-        return encode_classes(splits, config.classes)
+        return encode_classes(splits, config.classes, self.model_classes)
 
     def strata(self, whole: Split) -> np.ndarray:
         return whole.labels

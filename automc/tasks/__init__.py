@@ -1,9 +1,19 @@
 """Tasks: a model's targets, loss and metric. The registry of the built-in ones is `automc.core.TASKS`."""
 
 from automc.core import AGREEMENT, TASKS
+from automc.tasks._classification import Classification
 from automc.tasks._custom import Custom
 from automc.tasks._decoded_detection import DecodedDetection
 from automc.tasks._task import Task, relative_error
 from automc.tasks._torchvision_detection import TorchvisionDetection
 
-__all__ = ["AGREEMENT", "TASKS", "Custom", "DecodedDetection", "Task", "TorchvisionDetection", "relative_error"]
+__all__ = [
+    "AGREEMENT",
+    "TASKS",
+    "Classification",
+    "Custom",
+    "DecodedDetection",
+    "Task",
+    "TorchvisionDetection",
+    "relative_error",
+]

@@ -1,11 +1,15 @@
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from automc.config import Config
 from automc.core import InputError
 from automc.data import ClassTargets
+from automc.models import adapter_of
 from automc.tasks._by_label import macro_f1, macro_ranking, ranks_by_chance
 from automc.tasks._task import Task, error_of_a_proportion
+
+_FEWEST_TO_JUDGE_A_CLASS, _MOSTLY = 4, 0.7
 
 
 def _logits(outputs: list[Tensor]) -> Tensor:
@@ -22,6 +26,13 @@ class Classification(Task):
     """Single-label classification. The model's first output holds a logit, or a probability, for each class."""
 
     target_format = ClassTargets()
+    _must_name_every_output = False
+
+    def configure(self, config: Config, model: nn.Module) -> None:
+        self.target_format = ClassTargets(adapter_of(model).class_names or ())
+        # A model that is trained here learns whatever order the classes are given.
+        trained_here = config.pretrain or (config.space is None and not (config.model and config.model.weights))
+        self._must_name_every_output = not (config.data.classes or trained_here)
 
     def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         return outputs[0].argmax(-1)
@@ -56,6 +67,21 @@ class Classification(Task):
         margin = max(0.05 * (100 - chance), 2 * error_of_a_proportion(chance, len(targets)))
         return _accuracy(outputs, targets) < min(chance + margin, (100 + chance) / 2)
 
+    def check_labels(self, outputs: list[Tensor], targets: Tensor) -> None:
+        """Refuses classes that are shifted or swapped: one is taken for a second, and that second for a third."""
+        predicted, classes = self.pseudo_labels(outputs), outputs[0].shape[1]
+        pairs, counts = torch.stack([targets, predicted]).unique(dim=1, return_counts=True)
+        true, named = (torch.bincount(each, minlength=classes) for each in (targets, predicted))
+        one_to_one = counts >= _MOSTLY * torch.maximum(true[pairs[0]], named[pairs[1]])
+        mistaken = one_to_one & (pairs[0] != pairs[1]) & (counts >= _FEWEST_TO_JUDGE_A_CLASS)
+        taken_for = dict(pairs[:, mistaken].T.tolist())
+        if not taken_for.keys().isdisjoint(taken_for.values()):
+            moves = ", ".join(f"{label} as {output}" for label, output in list(taken_for.items())[:5])
+            raise InputError(
+                f"The data's classes are not in the order of the model's outputs: it consistently predicts class "
+                f"{moves}. List the labels in the order of the outputs, in data.classes"
+            )
+
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
         if outputs[0].ndim != 2 or outputs[0].shape[1] < 2:
             raise InputError(
@@ -65,6 +91,11 @@ class Classification(Task):
         width = outputs[0].shape[1]
         if classes > width:
             raise InputError(f"The data has {classes} classes, but the model has only {width} outputs")
+        if 0 < classes < width and self._must_name_every_output:
+            raise InputError(
+                f"The data names {classes} classes, but the model has {width} outputs, so which output each belongs "
+                "to is unknown. List all the model's classes, in the order of its outputs, in data.classes"
+            )
         if targets.max() >= width:
             raise InputError(
                 f"The data has the label {int(targets.max())}, but the model has only {width} outputs. "

@@ -59,6 +59,9 @@ class Task(ABC):
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
         """Raises InputError unless a model with such outputs can learn a split's targets. `classes` have names."""
 
+    def check_labels(self, statistics: list[Tensor], targets: Tensor, /) -> None:  # noqa: B027 (most cannot tell)
+        """Raises InputError if a trained model's statistics show that the labels were misread."""
+
     def adapt(self, outputs: list[Tensor], targets: Tensor) -> None:  # noqa: B027 (most tasks need nothing)
         """Takes what the task needs from all the validation targets, and from outputs with their autograd graph."""
 

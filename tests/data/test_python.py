@@ -68,7 +68,7 @@ def test_nests_keep_their_structure_and_dtypes_through_collate_fn():
 
     inputs, targets = read(DataLoader(ROWS, 16, collate_fn=collate)).batch(torch.tensor([69, 1]))
     assert (inputs["ids"].tolist(), targets.tolist()) == ([[69], [1]], [69, 1])
-    assert [each.dtype for each in (inputs["ids"], *inputs["more"])] == [torch.int64, torch.float16, torch.bool]
+    assert [each.dtype for each in (inputs["ids"], *inputs["more"])] == [torch.int64, torch.float32, torch.bool]
 
 
 def test_random_transforms_follow_the_seed_and_leave_the_global_generators_alone():

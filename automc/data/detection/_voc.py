@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from automc.core import InputError
 from automc.data._examples import Annotation, Box, Category, Examples
 from automc.data.detection._boxes import DIFFICULT, PLAIN, checked_corners
-from automc.data.readers._folder import images_in, visible
+from automc.data.readers._folder import images_in, printable, visible
 from automc.data.readers._table import opened_as_text
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -31,7 +31,7 @@ def read_voc(annotations: Path, images: Path, listed: Path | None = None) -> Exa
     names = {box.category for each in found for box in each.boxes if isinstance(box.category, Category)}
     categories = tuple(sorted(names, key=lambda category: category.name))
     return Examples(
-        len(paths), {}, lambda row: str(paths[row]), lambda: iter(paths), annotations=found, categories=categories
+        len(paths), {}, lambda row: printable(paths[row]), lambda: iter(paths), annotations=found, categories=categories
     )
 
 

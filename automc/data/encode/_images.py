@@ -3,10 +3,10 @@
 import io
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -22,6 +22,36 @@ from automc.data.storage._disk_cache import CHUNK_BYTES
 _FORMATS = ("PNG", "JPEG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF")
 _CHUNK = 128
 _LETTERBOX_GREY = 114
+_MOST_NAMED = 50
+
+
+class UnreadableImageError(InputError):
+    """An image is missing, damaged, or in a format that is not read."""
+
+
+@dataclass(frozen=True)
+class ImageProblems:
+    """What decoding found, gathered over all the splits so that one run reports everything."""
+
+    unreadable: set[str] = field(default_factory=set)
+    transparent: set[str] = field(default_factory=set)
+
+    def refuse_unreadable(self) -> None:
+        lines = sorted(self.unreadable)
+        if len(lines) > 1:
+            first = f". The first {_MOST_NAMED}" if len(lines) > _MOST_NAMED else ""
+            lines = [f"{len(lines)} images cannot be used{first}:", *lines[:_MOST_NAMED]]
+        if lines:
+            raise InputError("\n".join(lines))
+
+    def warnings(self) -> tuple[str, ...]:
+        if not self.transparent:
+            return ()
+        return (
+            f"{len(self.transparent)} image(s) have transparent pixels, such as {min(self.transparent)}. Alpha is "
+            "dropped, as in torchvision, which leaves the colour beneath, often black. If the model was trained on a "
+            "background, flatten them onto it.",
+        )
 
 
 @dataclass(frozen=True)
@@ -75,8 +105,9 @@ def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageF
             raise InputError(f"data.image.{key} has {len(values)} values, for images with {channels} channel(s)")
 
     if config.size is None:
-        with _opened(next(_pictures(splits["train"])), splits["train"], 0) as image:
-            width, height = ImageOps.exif_transpose(image).size
+        sizes = _of_readable(splits["train"], lambda image: ImageOps.exif_transpose(image).size)
+        # Where none can be read, decoding reports them all.
+        width, height = next(sizes, (1, 1))
     else:
         height, width = height_and_width(config.size)
     resize = None if config.size is None else config.resize
@@ -85,16 +116,24 @@ def choose_format(config: ImageConfig, splits: Mapping[str, Examples]) -> ImageF
     return ImageFormat(width, height, channels, resize, config.crop, config.interpolation, mean, std, bgr)
 
 
-def decode(examples: Examples, form: ImageFormat, sizes: np.ndarray) -> Iterator[np.ndarray]:
+def decode(examples: Examples, form: ImageFormat, sizes: np.ndarray, problems: ImageProblems) -> Iterator[np.ndarray]:
     """The pictures as 8-bit pixels (N, H, W, C), a chunk at a time. `sizes` gets each one's own width and height."""
 
     def decoded(start: int, pictures: list[Picture]) -> np.ndarray:
         pixels = np.empty((len(pictures), *form.shape), np.uint8)
-        for at, picture in enumerate(pictures):
-            with _opened(picture, examples, start + at) as image:
-                ImageOps.exif_transpose(image, in_place=True)
-                sizes[start + at], fitted = image.size, _conform(image, form)
-                pixels[at].data.cast("B")[:] = fitted.tobytes("raw", "BGR" if form.bgr else fitted.mode)
+        for row, picture in enumerate(pictures, start):
+            try:
+                with opened(picture) as image:
+                    ImageOps.exif_transpose(image, in_place=True)
+                    sizes[row], fitted = image.size, _conform(image, form)
+                    pixels[row - start].data.cast("B")[:] = fitted.tobytes("raw", "BGR" if form.bgr else fitted.mode)
+                    if _has_transparent_pixels(image):
+                        problems.transparent.add(examples.locate(row))
+            except UnreadableImageError as error:
+                problems.unreadable.add(f"{examples.locate(row)}: {error}")
+            except InputError as error:
+                if not problems.unreadable:
+                    raise InputError(f"{examples.locate(row)}: {error}") from None
         return pixels
 
     threads = min(os.cpu_count() or 1, 8)
@@ -113,30 +152,37 @@ def _pictures(examples: Examples) -> Iterator[Picture]:
 
 
 @contextmanager
-def _opened(picture: Picture, examples: Examples, row: int) -> Iterator[Image.Image]:
-    """Open a picture, and name its place in any error: Pillow finds most damage only when the pixels are used."""
+def opened(picture: Picture) -> Iterator[Image.Image]:
+    """Opens a picture. Errors in the block count as its own: Pillow finds most damage only when the pixels are used."""
     if picture is None:
-        raise InputError(f"{examples.locate(row)}: the image is missing")
+        raise UnreadableImageError("the image is missing")
     try:
         if isinstance(picture, Image.Image):
             yield picture.copy()
         else:
             with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=_FORMATS) as image:
                 yield image
-    except InputError as error:
-        raise InputError(f"{examples.locate(row)}: {error}") from None
+    except InputError:
+        raise
     except UnidentifiedImageError:
-        raise InputError(f"{examples.locate(row)}: this is not an image in any of {', '.join(_FORMATS)}") from None
+        raise UnreadableImageError(f"this is not an image in any of {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{examples.locate(row)}: the image cannot be read: {error}") from None
+        raise UnreadableImageError(f"the image cannot be read: {error}") from None
+
+
+def _of_readable(examples: Examples, look: Callable[[Image.Image], Any]) -> Iterator[Any]:
+    """What `look` finds in each picture that can be read. `decode` reports the others."""
+    for picture in _pictures(examples):
+        with suppress(UnreadableImageError), opened(picture) as image:
+            yield look(image)
 
 
 def _is_grey(examples: Examples) -> bool:
-    for row, picture in enumerate(_pictures(examples)):
-        with _opened(picture, examples, row) as image:
-            if Image.getmodebase(image.mode) != "L":
-                return False
-    return True
+    return all(_of_readable(examples, lambda image: Image.getmodebase(image.mode) == "L"))
+
+
+def _has_transparent_pixels(image: Image.Image) -> bool:
+    return image.has_transparency_data and np.asarray(_eight_bit(image).convert("RGBA"))[..., 3].min() < 255
 
 
 def _conform(image: Image.Image, form: ImageFormat) -> Image.Image:
@@ -172,5 +218,5 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     # Pillow's own conversion clips deep pixels at 255, which turns most of a 16-bit image white.
     deep = np.asarray(image)
     if image.mode == "F" or deep.min() < 0 or deep.max() > 65535:
-        raise InputError("the image has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits")
+        raise UnreadableImageError("the image has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits")
     return Image.fromarray(np.rint(deep / 257).astype(np.uint8))

@@ -13,7 +13,7 @@ from automc.core import InputError
 from automc.data._examples import Examples
 from automc.data._split import Split
 from automc.data._tokens import Tokenizer, TokenSplit, median_length
-from automc.data.encode._images import ImageFormat, choose_format, decode
+from automc.data.encode._images import ImageFormat, ImageProblems, choose_format, decode
 from automc.data.encode._labels import Classes
 from automc.data.storage._disk_cache import chunks_of
 from automc.data.storage._store import Store, require_memory
@@ -63,13 +63,20 @@ def encode_images(
     targets_of: Callable[[str, np.ndarray, ImageFormat], Any],
 ) -> EncodedData:
     """`targets_of` is given a split's name, each picture's own width and height, and the format it was resized to."""
-    form, splits = choose_format(image, examples), {}
+    form = choose_format(image, examples)
     store = Store(_count(examples) * math.prod(form.shape), memory, "lower data.image.size.")
-    for name, found in examples.items():
-        sizes = np.empty((found.count, 2), np.int32)
-        pixels = store.keep(decode(found, form, sizes), (found.count, *form.shape), np.uint8)
-        splits[name] = Split(pixels, targets_of(name, sizes, form), normalization=(form.mean, form.std))
-    return EncodedData(splits, form.describe(), image.size)
+    problems = ImageProblems()
+    sizes = {name: np.empty((found.count, 2), np.int32) for name, found in examples.items()}
+    pixels = {
+        name: store.keep(decode(found, form, sizes[name], problems), (found.count, *form.shape), np.uint8)
+        for name, found in examples.items()
+    }
+    problems.refuse_unreadable()
+    splits = {
+        name: Split(pixels[name], targets_of(name, sizes[name], form), normalization=(form.mean, form.std))
+        for name in examples
+    }
+    return EncodedData(splits, form.describe(), image.size, warnings=problems.warnings())
 
 
 def uncropped(image_defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,10 +134,7 @@ def _row_ids(features: Sequence[str], array: Any) -> list[str]:
     for chunk in chunks_of(array):
         whole &= (chunk == chunk.round()).all(0)
         low, high = np.minimum(low, chunk.min(0)), np.maximum(high, chunk.max(0))
-    return [
-        name
-        for at, name in enumerate(features)
-        if whole[at]
-        and (_ID_NAME.fullmatch(name) or high[at] - low[at] == len(array) - 1)
-        and len(np.unique(np.concatenate([chunk[:, at].copy() for chunk in chunks_of(array)]))) == len(array)
-    ]
+    named = np.array([bool(_ID_NAME.fullmatch(name)) for name in features])
+    suspects = np.flatnonzero(whole & (named | (high - low == len(array) - 1)))
+    values = np.sort(np.concatenate([chunk[:, suspects] for chunk in chunks_of(array)]), axis=0)
+    return [features[at] for at in suspects[(values[1:] != values[:-1]).all(0)]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from automc.core import InputError
 from automc.data._examples import Examples
-from automc.data.readers._cells import class_label, is_class, numbers
+from automc.data.readers._cells import class_label, is_class, numbers, spelt_number
 
 Classes = tuple[int | str, ...]
 EncodedLabels = tuple[dict[str, Any], Classes]
@@ -55,37 +55,80 @@ def _spread(rows: list[Any], examples: Examples) -> dict[str, list[Any]]:
     return {str(at): list(cells) for at, cells in enumerate(zip(*rows, strict=True))}
 
 
-def encode_classes(splits: Mapping[str, Examples], classes: Sequence[int | str] | None) -> EncodedLabels:
-    """The index of its class's output for each example."""
+def encode_classes(
+    splits: Mapping[str, Examples], classes: Sequence[int | str] | None, model_classes: Sequence[str] = ()
+) -> EncodedLabels:
+    """The index of its class's output for each example. `model_classes` are the model's own names for its outputs."""
     labels = {name: _one_column(examples) for name, examples in splits.items()}
     texts = {name: _texts(labels[name], examples) for name, examples in splits.items()}
+    distinct = set().union(*texts.values())
     first = next(iter(splits))
     if classes:
         complaint = f"is not in data.classes ({some(classes)})"
     elif all(isinstance(label, str) for label in labels[first]):
-        classes = sorted(set(texts[first]))
-        refuse_respellings(classes)
+        classes = _in_the_models_order(distinct, model_classes) or _sorted_classes(texts[first], splits[first])
         where = "training" if first == "train" else first
         complaint = f"is not in the {where} data ({some(classes)}). If it is a class, list them all in data.classes"
     else:
         complaint = "is not an output index (0, 1, 2, ...). List the labels in output order in data.classes"
 
     if classes:
-        outputs = {str(label): index for index, label in enumerate(classes)}
-        if len(outputs) < len(classes):
-            twice = next(label for index, label in enumerate(classes) if outputs[str(label)] != index)
-            raise InputError(f"data.classes lists {twice!r} twice")
+        places = _places(classes)
+        outputs = {text: places.get(_composed(text), -1) for text in distinct}
     else:
         # Eighteen digits always fit in an int64.
-        outputs = {text: int(text) for text in set().union(*texts.values()) if text.isdecimal() and len(text) <= 18}
+        outputs = {text: int(text) if text.isdecimal() and len(text) <= 18 else -1 for text in distinct}
 
     targets = {}
     for name, examples in splits.items():
-        targets[name] = np.array([outputs.get(text, -1) for text in texts[name]], np.int64)
+        targets[name] = np.array([outputs[text] for text in texts[name]], np.int64)
         if targets[name].min() < 0:
             row = int(targets[name].argmin())
             raise InputError(f"{examples.locate(row)}: the label {labels[name][row]!r:.60} {complaint}")
     return targets, tuple(classes or ())
+
+
+def are_numbers_out_of_order(classes: Sequence[int | str]) -> bool:
+    """Whether every class spells a number, and they do not ascend, as when `10` is sorted before `2`."""
+    values = [value for label in classes if (value := spelt_number(str(label))) is not None]
+    return len(values) == len(classes) and values != sorted(values)
+
+
+def _composed(text: str) -> str:
+    """macOS spells an accented name with other code points than Linux and Windows do."""
+    return normalize("NFC", text)
+
+
+def _sorted_classes(texts: Iterable[str], examples: Examples) -> list[str]:
+    """Sorted as they are spelt, like torchvision's `ImageFolder`."""
+    spellings: dict[str, str] = {}
+    for text in sorted(set(texts)):
+        spellings.setdefault(_composed(text), text)
+    classes = list(spellings.values())
+    refuse_respellings(classes)
+    if "" not in examples.labels and are_numbers_out_of_order(classes):
+        raise InputError(
+            f"The labels ({some(classes)}) are no output indices. List them in output order in data.classes"
+        )
+    return classes
+
+
+def _in_the_models_order(texts: set[str], model_classes: Sequence[str]) -> list[str]:
+    """The model's classes, spelt as in the data. It is empty unless they include all of the data's, in any case."""
+    ours = {_composed(text).casefold(): text for text in sorted(texts)}
+    theirs = {_composed(name).casefold(): name for name in model_classes}
+    if ours.keys() <= theirs.keys() and len(theirs) == len(model_classes):
+        return [ours.get(key, name) for key, name in theirs.items()]
+    return []
+
+
+def _places(classes: Sequence[int | str]) -> dict[str, int]:
+    """Each class's output, by its text. A whole number is also found by its plain spelling."""
+    places: dict[str, int] = {}
+    for index, label in enumerate(classes):
+        if places.setdefault(_composed(str(label)), index) != index:
+            raise InputError(f"data.classes lists {label!r} twice")
+    return {str(class_label(label)): index for index, label in enumerate(classes)} | places
 
 
 def _one_column(examples: Examples) -> list[Any]:

@@ -13,8 +13,8 @@ import numpy as np
 from automc.config import DataConfig
 from automc.core import InputError
 from automc.data._examples import Examples
-from automc.data.readers._cells import as_list, numbers, texts
-from automc.data.readers._table import Table
+from automc.data.readers._cells import as_list, matrix, texts
+from automc.data.readers._table import Table, plain_name
 from automc.data.storage._store import require_memory
 
 # As Python strings, short texts take about this many times the room that they do in a file.
@@ -68,8 +68,8 @@ def examples_of(tables: Sequence[Table], columns: Columns, is_train: bool, may_l
         index = bisect_right(starts, row) - 1
         return tables[index].locate(row - starts[index])
 
-    present = {_plain(name) for table in tables for name in table.names}
-    lacks = may_lack_labels and present.isdisjoint(map(_plain, columns.labels))
+    present = {plain_name(name) for table in tables for name in table.names}
+    lacks = may_lack_labels and present.isdisjoint(map(plain_name, columns.labels))
     label_names, group = () if lacks else columns.labels, columns.group if is_train else None
     keys = dict.fromkeys(label_names, "data.label") | dict.fromkeys(columns.texts, "data.text")
     if columns.texts:
@@ -106,10 +106,7 @@ def _whole_columns(tables: Sequence[Table], keys: Mapping[str, str]) -> dict[str
 
 def _feature_rows(tables: Sequence[Table], features: Sequence[str]) -> Iterator[np.ndarray]:
     def as_numbers(table: Table, start: int, chunk: Sequence[Any]) -> np.ndarray:
-        named = zip(features, chunk, strict=True)
-        return np.column_stack(
-            [numbers(cells, lambda row: table.locate(start + row), f"the feature {name!r}") for name, cells in named]
-        )
+        return matrix(chunk, lambda row: table.locate(start + row), features)
 
     for table in tables:
         start = 0
@@ -118,14 +115,8 @@ def _feature_rows(tables: Sequence[Table], features: Sequence[str]) -> Iterator[
             start += len(chunk[0])
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
-
-
 def _named(table: Table, name: str, key: str) -> str:
-    """Letter case counts only where two columns differ in nothing else."""
-    found = [each for each in table.names if each == name]
-    found = found or [each for each in table.names if _plain(each) == _plain(name)]
+    found = table.columns_named(name)
     if len(found) > 1:
         raise InputError(f"{table.path} has {len(found)} columns named {name!r}")
     if not found:
@@ -137,9 +128,10 @@ def _matching(table: Table, patterns: Sequence[str], key: str) -> tuple[str, ...
     names: list[str] = []
     for pattern in patterns:
         # Brackets are literal, since headers hold units such as `mass [kg]`.
-        glob = _plain(pattern).replace("[", "[[]")
-        is_pattern = pattern not in table.names and bool({"*", "?"} & set(pattern))
-        found = [name for name in table.names if is_pattern and fnmatchcase(_plain(name), glob)]
+        glob = plain_name(pattern).replace("[", "[[]")
+        found = []
+        if {"*", "?"} & set(pattern) and pattern not in table.columns_named(pattern):
+            found = [name for name in table.names if fnmatchcase(plain_name(name), glob)]
         names += found or [_named(table, pattern, key)]
     return tuple(dict.fromkeys(names))
 

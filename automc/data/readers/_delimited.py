@@ -2,24 +2,29 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
 from automc.core import InputError
-from automc.data.readers._table import Table, in_columns, opened_as_text
+from automc.data.readers._cells import spelt_number
+from automc.data.readers._table import Table, in_columns, opened_as_text, plain_name
 
 _SEPARATORS = ",;\t|"
 _LINES_TO_JUDGE_BY = 50
 
 
-def read_delimited(path: Path) -> Table:
+def read_delimited(path: Path, wanted_names: Collection[str] = ()) -> Table:
+    """`wanted_names` are columns that the config names, which tell a table of one column from a title."""
     with opened_as_text(path) as file:
         first = list(islice(filter(str.strip, file), _LINES_TO_JUDGE_BY))
         separator = max(_SEPARATORS, key=lambda separator: _fit(first, separator))
+        width = _fit(first, separator)[1]
+        if _has_one_column(first, separator, wanted_names):
+            separator, width = "\t", 1
         file.seek(0)
-        quoted = separator != "\t" or not _has_bare_quotes(file, _fit(first, separator)[1])
+        quoted = separator != "\t" or not _has_bare_quotes(file, width)
 
     def rows(start: int) -> Iterator[tuple[int, list[str]]]:
         with opened_as_text(path) as file:
@@ -33,9 +38,10 @@ def read_delimited(path: Path) -> Table:
     header = top[above]
     count, places = _survey(header, rows(above + 1), path)
     names = [header[at] for at in places]
+    place_of = dict(zip(names, places, strict=True))
 
     def chunks(wanted: Sequence[str]) -> Iterator[Sequence[Any]]:
-        chosen = [places[names.index(name)] for name in wanted]
+        chosen = [place_of[name] for name in wanted]
         picked = ([cells[at] if at < len(cells) else "" for at in chosen] for _, cells in rows(above + 1))
         return in_columns(picked, len(chosen))
 
@@ -51,7 +57,7 @@ def _survey(header: list[str], rows: Iterable[tuple[int, list[str]]], path: Path
             raise InputError(f"{path}, line {line}: the header has {len(header)} cells, but this row has {len(cells)}")
         empty = [at for at in empty if at >= len(cells) or not cells[at]]
         count += 1
-    return count, [at for at in range(len(header)) if at not in empty]
+    return count, sorted(set(range(len(header))) - set(empty))
 
 
 def _fit(lines: list[str], separator: str) -> tuple[int, int]:
@@ -63,6 +69,18 @@ def _fit(lines: list[str], separator: str) -> tuple[int, int]:
     if separator == "\t":
         widths |= Counter(line.count("\t") + 1 for line in lines)
     return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
+
+
+def _has_one_column(lines: list[str], separator: str, wanted_names: Collection[str]) -> bool:
+    """Whether what looks like a separator is part of the cells: punctuation in texts, or a decimal comma."""
+    names = set(map(plain_name, wanted_names))
+    for line in lines:
+        cells = [plain_name(cell.strip().strip('"')) for cell in line.split(separator)]
+        if len(cells) > 1 and any(cells[1:]) and names.intersection(cells):
+            return False
+    if any(plain_name(line.strip().strip('"')) in names for line in lines):
+        return True
+    return len(lines) > 1 and separator not in lines[0] and all(spelt_number(line) is not None for line in lines[1:])
 
 
 def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:

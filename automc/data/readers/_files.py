@@ -10,14 +10,9 @@ from automc.data.readers._columns import choose_columns, examples_of
 from automc.data.readers._delimited import read_delimited
 from automc.data.readers._folder import read_folder
 from automc.data.readers._json_lines import read_json_lines
+from automc.data.readers._layouts import refuse_other_layouts, unsupported_file
 from automc.data.readers._parquet import read_parquet
 from automc.data.readers._table import Table
-
-_READERS = {
-    **dict.fromkeys((".parquet", ".pq"), read_parquet),
-    **dict.fromkeys((".csv", ".tsv"), read_delimited),
-    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
-}
 
 
 def read_files(config: DataConfig) -> dict[str, Examples]:
@@ -25,9 +20,11 @@ def read_files(config: DataConfig) -> dict[str, Examples]:
     written = {"train": config.train, "validation": config.validation, "test": config.test}
     for name, files in written.items():
         if isinstance(files, AnnotatedImages):
-            raise InputError(f"data.{name}: annotations and images are for `task: detection`")
+            raise InputError(
+                f"data.{name}: images with annotations or masks are for `task: detection` or `segmentation`"
+            )
     paths = {name: Path(str(pattern)) for name, pattern in written.items() if pattern}
-    tables = {name: _tables(path, f"data.{name}") for name, path in paths.items() if not path.is_dir()}
+    tables = {name: _tables(path, f"data.{name}", config) for name, path in paths.items() if not path.is_dir()}
     if len(tables) < len(paths) and (config.features or config.text or (config.group and "train" not in tables)):
         raise InputError("data.features, data.text and data.group name columns, which a folder of images does not have")
     columns = choose_columns(config, tables) if tables else None
@@ -37,21 +34,27 @@ def read_files(config: DataConfig) -> dict[str, Examples]:
         if columns and name in tables:
             examples[name] = examples_of(tables[name], columns, name == "train", may_lack_labels)
         else:
+            refuse_other_layouts(path, f"data.{name}", config)
             examples[name] = read_folder(path, config.unlabelled, may_lack_labels)
     return examples
 
 
-def _tables(pattern: Path, key: str) -> list[Table]:
+def _tables(pattern: Path, key: str, config: DataConfig) -> list[Table]:
     paths = [pattern] if pattern.exists() else _matches(pattern)
     if not paths:
         raise InputError(f"{key}: {'no file matches' if glob.has_magic(str(pattern)) else 'there is no'} {pattern}")
-    for path in paths:
-        if path.suffix.lower() not in _READERS:
-            raise InputError(
-                f"{key}: {path} is in a format that is not supported. "
-                "Use .parquet, .csv, .tsv or .jsonl files, a folder with a subfolder for each class, or data.source"
-            )
-    return [_READERS[path.suffix.lower()](path) for path in paths]
+    return [_table(path, key, config) for path in paths]
+
+
+def _table(path: Path, key: str, config: DataConfig) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        return read_parquet(path)
+    if suffix in (".csv", ".tsv"):
+        return read_delimited(path, (*config.text, *config.features, *(() if config.unlabelled else config.label)))
+    if suffix in (".jsonl", ".ndjson"):
+        return read_json_lines(path)
+    raise unsupported_file(path, key)
 
 
 def _matches(pattern: Path) -> list[Path]:

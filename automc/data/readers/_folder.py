@@ -25,12 +25,14 @@ def read_folder(root: Path, unlabelled: bool, may_lack_labels: bool) -> Examples
             labels = {"": [name for name, images in classes.items() for _ in images]}
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
-    return Examples(len(paths), labels, lambda row: str(paths[row]), lambda: iter(paths))
+    return Examples(len(paths), labels, lambda row: printable(paths[row]), lambda: iter(paths))
 
 
 def _classes(root: Path) -> Iterator[tuple[str, list[Path]]]:
     for entry in visible(root):
         if entry.is_dir():
+            if printable(entry.name) != entry.name:
+                raise InputError(f"The name of the class folder {printable(entry.path)} is not UTF-8. Rename it")
             images = list(images_in(Path(entry)))
             # Passing over an empty class would shift the outputs of all that follow it.
             if not images:
@@ -40,6 +42,11 @@ def _classes(root: Path) -> Iterator[tuple[str, list[Path]]]:
             raise InputError(
                 f"{entry.path} has no class. Put it in a subfolder named after its class, or set data.label=none"
             )
+
+
+def printable(path: str | Path) -> str:
+    """A path as text that can be printed and saved, with escapes for any bytes that are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def visible(folder: Path) -> list[os.DirEntry[str]]:

@@ -14,6 +14,8 @@ from automc.data.readers._table import Table, rows_in_a_chunk
 
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 _BUFFER_BYTES = 65_536
+# Each column of each batch is a Python call, which a wide table would otherwise make for every few cells.
+_FEWEST_ROWS = 256
 
 
 def read_parquet(path: Path) -> Table:
@@ -23,7 +25,9 @@ def read_parquet(path: Path) -> Table:
 
     def chunks(wanted: Sequence[str]) -> Iterator[Sequence[Any]]:
         with _opened(path) as file:
-            for batch in file.iter_batches(rows_in_a_chunk(len(wanted)), columns=wanted, use_threads=False):
+            for batch in file.iter_batches(
+                max(rows_in_a_chunk(len(wanted)), _FEWEST_ROWS), columns=wanted, use_threads=False
+            ):
                 yield [_cells(batch[name]) for name in wanted]
 
     def pictures() -> Iterator[Picture]:

@@ -19,7 +19,7 @@ from automc.data.storage._store import require_memory
 
 @dataclass
 class _Gathered:
-    """The batches read so far."""
+    """The batches of one split that have been read so far."""
 
     pictures: list[Image.Image] = field(default_factory=list)
     inputs: list[Any] = field(default_factory=list)
@@ -108,15 +108,19 @@ def _one_each(found: _Gathered) -> list[Any]:
 def _array(leaf: Any) -> np.ndarray:
     if not isinstance(leaf, torch.Tensor | np.ndarray):
         raise InputError(f"inputs must be PIL images or tensors, but they hold a {type(leaf).__name__}")
-    array = leaf.numpy(force=True) if isinstance(leaf, torch.Tensor) else leaf
+    array = _without_half(leaf).numpy(force=True) if isinstance(leaf, torch.Tensor) else leaf
     # Always a copy, since a loader may reuse its buffer for the next batch.
     return (array.transpose(0, 2, 3, 1) if array.ndim == 4 else array).copy()
 
 
 def _copied(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
-        return leaf.detach().cpu().clone()
+        return _without_half(leaf).detach().cpu().clone()
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _without_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _count(leaves: list[Any]) -> int:

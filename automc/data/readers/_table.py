@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
+from unicodedata import normalize
 
 from automc.core import InputError
 from automc.data._examples import Picture
@@ -25,6 +27,22 @@ class Table:
     locate: Callable[[int], str]
     """It may read the file again, so it is for errors only."""
     pictures: Callable[[], Iterator[Picture]] | None = None
+
+    def columns_named(self, name: str) -> list[str]:
+        """Letter case counts only where two columns differ in nothing else."""
+        alike = self._by_plain_name.get(plain_name(name), [])
+        return [each for each in alike if each == name] or alike
+
+    @cached_property
+    def _by_plain_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.names:
+            found.setdefault(plain_name(name), []).append(name)
+        return found
+
+
+def plain_name(name: str) -> str:
+    return normalize("NFC", name).strip().casefold()
 
 
 def rows_in_a_chunk(columns: int) -> int:
