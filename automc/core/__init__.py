@@ -15,7 +15,7 @@ from automc.core._normalisation import Normalisation, NormalisationStep, PlainLa
 from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
 from automc.core._request import ApplyRequest
 from automc.core._space import Choice, Range, Space
-from automc.core._structure import Block, Group, Layer, Structure, narrowing
+from automc.core._structure import Block, Feature, Group, Layer, Structure, narrowing
 from automc.core._summary import ChoiceEffect, Entry, MlflowRun, Summary, TrialCounts
 from automc.core._task_registry import AGREEMENT, TASKS, TaskEntry
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
@@ -40,6 +40,7 @@ __all__ = [
     "CustomTask",
     "Entry",
     "ExportSpec",
+    "Feature",
     "Fidelity",
     "Group",
     "InputError",

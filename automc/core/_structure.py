@@ -1,19 +1,47 @@
 """A model's structure, as plain values: its layers, its groups of coupled channels and its residual blocks."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
+from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
-from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator
 
 from automc.core._artifact import PruningPlan
+from automc.core._policy import Policy
 
-Ids = NDArray[np.int64]
+
+def _parse_indices(rows: list[list[int]]) -> Any:
+    import numpy as np  # `import automc` must stay quick.
+
+    return np.array(rows, dtype=np.int64)
+
+
+def _parse_tensor_axis(text: str) -> tuple[str, int]:
+    name, _, axis = text.rpartition(":")
+    return name, int(axis)
+
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    Indices = np.typing.NDArray[np.int64]
+else:
+    Indices = Annotated[Any, PlainValidator(_parse_indices), PlainSerializer(lambda rows: rows.tolist())]
+TensorAxis = Annotated[
+    tuple[str, int], PlainValidator(_parse_tensor_axis), PlainSerializer(lambda key: f"{key[0]}:{key[1]}")
+]
+"""The name of a parameter or a buffer, and one of its axes."""
 
 
 @dataclass(frozen=True)
 class Layer:
+    """A convolution or a linear layer.
+
+    A transposed convolution is described as the ordinary one that does the same work: at its input's positions, with
+    a stride of 1.
+    """
+
     name: str
     inputs: int
     outputs: int
@@ -30,6 +58,9 @@ class Layer:
     """The batch normalisation that alone reads its output."""
     feeds: tuple[str, ...]
     """The nearest layers that its output reaches."""
+    transposed: bool = False
+    tied: bool = False
+    """Whether something else uses its weight or its bias too, or it takes its bias from elsewhere."""
 
     @property
     def depthwise(self) -> bool:
@@ -48,17 +79,21 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Each array has a row for each of the group's channels, which lists the indices that the channel owns."""
+    """Coupled channels, which have one width to choose.
+
+    Each array has a row for each of the group's channels, which lists the indices that the channel owns.
+    """
 
     name: str
     """The first layer whose outputs are exactly these channels."""
     width: int
-    tensors: dict[tuple[str, int], Ids]
-    """By parameter or buffer, and axis."""
-    producers: dict[str, Ids]
-    readers: dict[str, Ids]
+    tensors: dict[TensorAxis, Indices]
+    producers: dict[str, Indices]
+    readers: dict[str, Indices]
     counts: dict[str, int] = field(default_factory=dict)
     """The attributes that must shrink with it, such as a number of heads, and their values."""
+    normalised: bool = False
+    """Whether a layer norm runs over its channels, so that removing one changes the others."""
 
     @property
     def unit(self) -> int:
@@ -81,23 +116,48 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Feature:
+    """Where the channels lie in a module's output, at which a pruned model can be compared with the original."""
+
+    axis: int
+    """1 for a feature map, and -1 for a transformer's hidden states."""
+    tensor: TensorAxis
+    """One that has just these channels, and that is in no removable block."""
+
+    def kept(self, plan: PruningPlan) -> tuple[int, ...] | None:
+        """The original's channels that a plan leaves; None if it leaves all."""
+        name, axis = self.tensor
+        return plan.kept.get(name, {}).get(axis)
+
+
+@dataclass(frozen=True)
 class Structure:
+    """What can be pruned in a model, and why the rest cannot."""
+
     layers: dict[str, Layer]
     """In the order in which they run."""
     groups: dict[str, Group]
     blocks: dict[str, Block]
     branch_ends: frozenset[str]
     """The layers whose output is added to a shortcut."""
-    features: dict[str, str]
-    """The modules that end the last stages, each with a layer that has the same channels."""
+    features: dict[str, Feature]
+    """By the module that returns each."""
     left_whole: dict[str, str]
+    """The reason for each layer that is in no group, and for whatever else holds weights or does MACs."""
     shapes: dict[str, tuple[int, ...]]
+    """Those of the parameters and buffers."""
+    layer_norms: dict[str, int] = field(default_factory=dict)
+    """The modules that normalise over the channels of a group, each with the axis that those lie on."""
+    complete: bool = True
+    """False if time ran out before every group and block was checked."""
 
-    def surgery(self, removed_channels: Mapping[str, Ids], removed_blocks: tuple[str, ...]) -> PruningPlan:
-        surgery = narrowing({self.groups[name]: channels for name, channels in removed_channels.items()}, self.shapes)
-        for name in removed_blocks:
-            surgery = surgery.then(self.blocks[name].removal)
-        return surgery
+    def plan(self, removed_channels: Mapping[str, Indices], removed_blocks: Iterable[str]) -> PruningPlan:
+        """The plan that takes the given channels out of the named groups, and removes the named blocks."""
+        plan = narrowing({self.groups[name]: channels for name, channels in removed_channels.items()}, self.shapes)
+        removals = (self.blocks[name].removal.skipped for name in removed_blocks)
+        return replace(plan, skipped={name: returns for skipped in removals for name, returns in skipped.items()})
+
+    surgery = plan
 
     def widths(self, group_widths: Mapping[str, int]) -> dict[str, list[int]]:
         """Each layer's input and output channels, once the named groups have these widths."""
@@ -110,17 +170,30 @@ class Structure:
                         widths[layer][side] -= (group.width - width) * rows.shape[1]
         return widths
 
+    def units(self, name: str) -> dict[str, int]:
+        """The layers whose outputs are just a group's channels, each with those that it has for a step of the width."""
+        producers = self.groups[name].producers
+        return {layer: rows.shape[1] for layer, rows in producers.items() if rows.size == self.layers[layer].outputs}
 
-def narrowing(removed: Mapping[Group, Ids], shapes: Mapping[str, tuple[int, ...]]) -> PruningPlan:
-    """The surgery that takes the given channels out of each group."""
-    doomed: dict[tuple[str, int], list[int]] = {}
+    def width_in(self, policy: Policy, name: str) -> int:
+        """The width that a policy gives a group. The group's own layer may have gone with a removed block."""
+        units = {name: self.groups[name].unit} | self.units(name)
+        widths = (policy.layers[layer].channels // unit for layer, unit in units.items() if layer in policy.layers)
+        return next(widths, self.groups[name].width)
+
+
+def narrowing(removed: Mapping[Group, Indices], shapes: Mapping[str, tuple[int, ...]]) -> PruningPlan:
+    """The plan that takes the given channels out of each group."""
+    dropped: dict[tuple[str, int], set[int]] = {}
     for group, channels in removed.items():
         for key, rows in group.tensors.items():
-            doomed.setdefault(key, []).extend(rows[channels].ravel().tolist())
+            dropped.setdefault(key, set()).update(rows[channels].ravel().tolist())
     kept: dict[str, dict[int, tuple[int, ...]]] = {}
-    for (name, axis), indices in doomed.items():
+    for (name, axis), indices in dropped.items():
         if indices:
-            kept.setdefault(name, {})[axis] = tuple(np.delete(np.arange(shapes[name][axis]), indices).tolist())
+            kept.setdefault(name, {})[axis] = tuple(
+                index for index in range(shapes[name][axis]) if index not in indices
+            )
     counts = {
         name: value - value // group.width * len(channels)
         for group, channels in removed.items()

@@ -230,7 +230,7 @@ class Run:
 
         self._prepare_trials(ranks=any(choice.group for choice in self._space.widths))
         self._profile = profile = self._profiler.profile(self._workload, self._space, self._history.goal)
-        if self._profiler.hurried:
+        if self._profiler.hurried or not self._workload.structure.complete:
             self._summary.warn(
                 "There was no time to measure every choice, so some were inferred. A longer search.time would help."
             )

@@ -1,7 +1,7 @@
 """A model's structure: its layers, its groups of coupled channels and its residual blocks."""
 
-from automc.graph._analysis import analyse
-from automc.graph._count import count_macs, count_params
+from automc.graph._analysis import analyse, find_layers_only
+from automc.graph._counting import count_macs, count_params
 from automc.graph._layers import LAYER_FUNCTIONS
 from automc.graph._plan import apply_plan
 from automc.graph._trace import function_name
@@ -12,5 +12,6 @@ __all__ = [
     "apply_plan",
     "count_macs",
     "count_params",
+    "find_layers_only",
     "function_name",
 ]

@@ -1,115 +1,68 @@
-"""What can be pruned in a model. Each group and each block is proved by trying it."""
+"""Finds what can be pruned in a model, from one trace of it."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from automc.core import Block, Group, PruningPlan, Structure, first_line, narrowing
-from automc.graph._blocks import Branch, find_branches
-from automc.graph._channels import LaneMap
-from automc.graph._features import find_features
+from automc.core import Structure
+from automc.graph._blocks import branch_ends, find_branches
+from automc.graph._channels import ChannelMap
+from automc.graph._checks import Checker
+from automc.graph._features import find_features, find_layer_norms
 from automc.graph._groups import find_groups
 from automc.graph._layers import find_layers
-from automc.graph._plan import apply_plan
-from automc.graph._trace import stored_tensors, trace
-from automc.models import forward
+from automc.graph._left_whole import other_weights
+from automc.graph._trace import Call, stored_shapes, trace
 
 
-def analyse(model: nn.Module, example: Any) -> Structure:
-    """`example` is a batch of two or more, so that a reshape which spills into the batch axis is noticed."""
-    calls, returned, paired = trace(model, example)
-    lanes = LaneMap(calls)
-    shapes = {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
-    groups, left_whole = find_groups(lanes)
-    branches = find_branches(calls)
-    experiment = _Experiment(model, example)
-    for group in list(groups.values()):
-        try:
-            groups[group.name] = _proved(group, model, shapes, lanes, experiment)
-        except Exception as error:  # The user's forward may raise anything.
-            left_whole[group.name] = f"the model fails once it is narrowed: {first_line(error)}"
-            del groups[group.name]
-    blocks = [block for branch in branches if branch.modules and (block := _removable(branch, paired, experiment))]
+def analyse(model: nn.Module, example: Any, out_of_time: Callable[[], bool] = lambda: False) -> Structure:
+    """A model's structure, in which each group and block has been tried. What there is no time to try stays whole.
+
+    `example` is a batch of two or more, so that a reshape which spills into the batch axis is noticed.
+    """
+    traced = trace(model, example)
+    channels, branches = ChannelMap(traced.calls), find_branches(traced.calls)
+    layers = find_layers(model, traced.calls, len(tree_leaves(example)[0]))
+    candidates, left_whole = find_groups(channels)
+    checker = Checker(model, example, traced, channels.parts, layers, out_of_time)
+    blocks = checker.removable([branch for branch in branches if branch.modules])
+    groups = checker.narrowable(list(candidates.values()))
+
+    narrowed = {name for group in groups.values() for name, _ in group.tensors}
+    pruned_roots = {root for name in groups for root in channels.roots(channels.layer_outputs[name]).tolist()}
+
+    def is_narrowed(call: Call) -> bool:
+        found = channels.of(call.outputs[0])
+        return found is not None and not pruned_roots.isdisjoint(channels.roots(found.ids).tolist())
+
+    producers = {name for group in groups.values() for name in group.producers}
+    reasons = left_whole | checker.reasons
+    for name, reason in other_weights(model, traced.calls, narrowed, is_narrowed).items():
+        reasons.setdefault(name, reason)
     return Structure(
-        layers=find_layers(model, calls, len(tree_leaves(example)[0])),
+        layers=layers,
         groups=groups,
-        blocks={block.name: block for block in blocks},
-        branch_ends=frozenset(branch.last for branch in branches if branch.last),
-        features=find_features(returned, calls, {call for branch in branches for call in branch.calls}, lanes),
-        left_whole=left_whole,
-        shapes=shapes,
+        blocks=blocks,
+        branch_ends=branch_ends(branches, traced.calls),
+        features=find_features(traced, branches, channels),
+        left_whole={name: reason for name, reason in reasons.items() if name not in producers},
+        shapes=stored_shapes(model),
+        layer_norms=find_layer_norms(traced.returned, channels, narrowed),
+        complete=checker.complete,
     )
 
 
-class _Experiment:
-    def __init__(self, model: nn.Module, example: Any) -> None:
-        self._model, self._example = model, example
-        self._shapes = [output.shape for output in self._outputs(model)]
-        try:
-            self._outputs(apply_plan(model, PruningPlan()).train())
-            self._trains = True
-        except Exception:  # The user's forward may raise anything.
-            self._trains = False
-
-    def parts_after(self, surgery: PruningPlan) -> list[int]:
-        return LaneMap(trace(apply_plan(self._model, surgery), self._example).calls).parts
-
-    def run(self, surgery: PruningPlan) -> list[Tensor]:
-        model = apply_plan(self._model, surgery)
-        outputs = self._outputs(model)
-        if [output.shape for output in outputs] != self._shapes:
-            raise ValueError("its output changes shape")
-        if self._trains:
-            # An auxiliary head runs only in training, where the trace has not seen it.
-            self._outputs(model.train())
-        return outputs
-
-    @torch.no_grad()
-    def _outputs(self, model: nn.Module) -> list[Tensor]:
-        with torch.random.fork_rng(devices=[]):
-            return forward(model, self._example)
-
-
-def _proved(
-    group: Group, model: nn.Module, shapes: dict[str, tuple[int, ...]], lanes: LaneMap, experiment: _Experiment
-) -> Group:
-    """Where narrowing alone fails, the module around the layer may state its number of heads, or their total size."""
-
-    def tried(group: Group) -> Group:
-        surgery = narrowing({group: np.array([0])}, shapes)
-        experiment.run(surgery)
-        if lanes.parts and experiment.parts_after(surgery) != lanes.parts:
-            raise ValueError("its channels are then divided differently")
-        return group
-
-    try:
-        return tried(group)
-    except Exception:  # The user's forward may raise anything.
-        owner = group.name.rpartition(".")[0]
-        totals = {rows.size for rows in group.readers.values()}
-        counts = {
-            f"{owner}.{name}".lstrip("."): value
-            for name, value in vars(model.get_submodule(owner)).items()
-            if type(value) is int and (value in totals or (value == group.width and name.endswith(("head", "heads"))))
-        }
-        if group.unit == 1 or not counts:
-            raise
-        return tried(replace(group, counts=counts))
-
-
-def _removable(branch: Branch, paired: set[str], experiment: _Experiment) -> Block | None:
-    block = None
-    try:
-        silenced = experiment.run(branch.silenced(paired))
-        block = Block(branch.modules[0], branch.layers, branch.silenced(paired))
-        # Where the module that makes the sum does nothing else, all of it can go, which also trains faster.
-        bypass = PruningPlan(skipped={branch.home: "input"})
-        if all(map(torch.equal, experiment.run(bypass), silenced)):
-            block = Block(branch.home, branch.layers, bypass)
-    except Exception:  # The user's forward may raise anything.
-        pass
-    return block
+def find_layers_only(model: nn.Module, example: Any) -> Structure:
+    """A structure with no groups, blocks or features, which is all that quantization needs. It takes one pass."""
+    calls = trace(model, example).calls
+    return Structure(
+        layers=find_layers(model, calls, len(tree_leaves(example)[0])),
+        groups={},
+        blocks={},
+        branch_ends=branch_ends(find_branches(calls), calls),
+        features={},
+        left_whole=other_weights(model, calls, (), lambda call: all(value.live for value in call.inputs[:2])),
+        shapes=stored_shapes(model),
+    )

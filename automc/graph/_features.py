@@ -1,32 +1,74 @@
-"""Finds the feature maps at which a compressed model can be compared with the original."""
+"""Finds the modules whose outputs matter to pruning: features to distil from, and layer norms to refit."""
 
 from collections.abc import Collection, Mapping
+from math import prod
 
 import numpy as np
 
-from automc.graph._channels import LaneMap
-from automc.graph._trace import Call, Value
+from automc.core import Feature
+from automc.graph._blocks import Branch
+from automc.graph._channels import ChannelMap
+from automc.graph._trace import Trace, Value
 
-_MOST = 2
+_LAST_STAGES = 2
 
 
-def find_features(
-    returned: Mapping[str, list[Value]], calls: list[Call], in_branches: Collection[Call], lanes: LaneMap
-) -> dict[str, str]:
-    """The modules that end the last stages, each with a layer that keeps just the channels that it does.
+def find_features(trace: Trace, branches: list[Branch], channels: ChannelMap) -> dict[str, Feature]:
+    """The modules that end a convolutional network's last stages, or a transformer's middle and last blocks.
 
     A stage is a run of feature maps of one size. The insides of residual branches do not count: they may be removed.
     """
-    order = {call: index for index, call in enumerate(calls)}
-    # The first layer on a stream is not in a removable block.
-    layers = {lanes.roots(ids).tobytes(): name for name, ids in reversed(lanes.layer_outputs.items())}
-    once = [(name, values[0]) for name, values in returned.items() if len(values) == 1 and values[0].producer in order]
-    stages: dict[tuple[int, ...], tuple[str, str]] = {}
-    # Of the modules that return one tensor, the outermost comes last: it is the one that outlives any surgery.
-    for name, value in sorted(once, key=lambda pair: (order[pair[1].producer], -len(pair[0]))):  # type: ignore[index]
-        ids = lanes.channels(value)
-        is_map = np.prod(value.shape[2:]) > 1 and not value.is_output and value.producer not in in_branches
-        if is_map and ids is not None and (layer := layers.get(lanes.roots(ids).tobytes())):
+    in_branches = {call for branch in branches for call in branch.calls}
+    removable = {
+        value.stored for branch in branches if branch.modules for call in branch.calls for value in call.inputs
+    }
+    tensors = {
+        channels.roots(ids).tobytes(): key for key, ids in reversed(channels.tensors.items()) if key[0] not in removable
+    }
+    around_sums = {name for branch in branches for name in branch.scope}
+    stages: dict[tuple[int, ...], tuple[str, Feature]] = {}
+    hidden_states: list[tuple[str, Feature]] = []
+    ends_in_hidden_states = False
+    for value, name in _outermost_modules(trace).items():
+        found = channels.of(value)
+        if found is None or value.is_output or value.producer in in_branches:
+            continue
+        if not (tensor := tensors.get(channels.roots(found.ids).tobytes())):
+            continue
+        if found.axis == 1 and prod(value.shape[2:]) > 1:
             stages.pop(value.shape[2:], None)
-            stages[value.shape[2:]] = name, layer
-    return dict(list(stages.values())[-_MOST:])
+            stages[value.shape[2:]] = name, Feature(1, tensor)
+            ends_in_hidden_states = False
+        elif 1 < found.axis == len(value.shape) - 1 and name in around_sums:
+            hidden_states.append((name, Feature(-1, tensor)))
+            ends_in_hidden_states = True
+    if ends_in_hidden_states:
+        return dict([hidden_states[(len(hidden_states) - 1) // 2], hidden_states[-1]])
+    return dict(list(stages.values())[-_LAST_STAGES:])
+
+
+def _outermost_modules(trace: Trace) -> dict[Value, str]:
+    """In order of time. Of the modules that return one tensor, the outermost is the one that outlives any pruning."""
+    return {
+        value: name
+        for call in trace.calls
+        for value in call.outputs
+        for name in reversed(call.scope)
+        if trace.returned.get(name) == [value]
+    }
+
+
+def find_layer_norms(
+    returned: Mapping[str, list[Value]], channels: ChannelMap, narrowed: Collection[str]
+) -> dict[str, int]:
+    """The modules that normalise over channels and then scale each by a `narrowed` weight, with the channels' axis."""
+    norms = {}
+    for name in channels.normalised:
+        values, weight = returned.get(name, []), f"{name}.weight"
+        found = channels.of(values[0]) if len(values) == 1 else None
+        scaled = channels.tensors.get((weight, 0))
+        if found is None or scaled is None or weight not in narrowed or name in channels.layer_outputs:
+            continue
+        if np.array_equal(channels.roots(found.ids), channels.roots(scaled)):
+            norms[name] = found.axis
+    return norms

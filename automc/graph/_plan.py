@@ -1,5 +1,7 @@
-"""Physically narrows a model and takes blocks out of it."""
+"""Applies a PruningPlan: physically narrows a model, and takes blocks out of it."""
 
+import gc
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -11,7 +13,7 @@ from automc.graph._trace import stored_tensors
 
 
 class Skipped(nn.Module):
-    """Stands where a module of a removed block stood."""
+    """The stand-in for a module of a removed block. It returns its input or zeros, alone or first of a pair."""
 
     def __init__(self, returns: str) -> None:
         super().__init__()
@@ -26,41 +28,69 @@ class Skipped(nn.Module):
         return self.returns
 
 
-def apply_plan(model: nn.Module, surgery: PruningPlan) -> nn.Module:
-    """A new model, with the surgery done."""
-    model = deepcopy(model)
+def apply_plan(model: nn.Module, plan: PruningPlan, shared: Iterable[nn.Module | Tensor] = ()) -> nn.Module:
+    """A new model, with the plan applied.
+
+    A short-lived model need not be a whole copy. It holds the original's own `shared` modules, which the plan must not
+    touch, and its `shared` tensors, or views of them.
+    """
+    copies: dict[int, Any] = {id(each): each for each in shared}
     tensors = stored_tensors(model)
-    for name, axes in surgery.kept.items():
-        for axis, indices in axes.items():
-            # Assigning to `data` keeps tied weights tied.
-            tensors[name].data = tensors[name].data.index_select(
-                axis, torch.tensor(indices, device=tensors[name].device)
-            )
-    for owner in {name.rpartition(".")[0] for name in surgery.kept}:
-        _restate_widths(model.get_submodule(owner))
-    for name, count in surgery.counts.items():
+    narrowed = {id(tensors[name]): (tensors[name], axes) for name, axes in plan.kept.items()}
+    copies |= {key: _narrowed(tensor, axes, may_view=key in copies) for key, (tensor, axes) in narrowed.items()}
+    changed = {id(copies[key]) for key in narrowed}
+    model = _deep_copy(model, copies)
+    for module in model.modules():
+        if any(id(tensor) in changed for tensor in (*module.parameters(False), *module.buffers(False))):
+            _restate_widths(module)
+    for name, count in plan.counts.items():
         owner, _, attribute = name.rpartition(".")
         # A manifest may come from anyone, and may change nothing but a number.
         if type(vars(model.get_submodule(owner))[attribute]) is int:
             setattr(model.get_submodule(owner), attribute, count)
-    for name, returns in surgery.skipped.items():
+    for name, returns in plan.skipped.items():
         model.set_submodule(name, Skipped(returns).train(model.training), strict=True)
     return model
 
 
-def _restate_widths(module: nn.Module) -> None:
+def _deep_copy(model: nn.Module, copies: dict[int, Any]) -> nn.Module:
+    """A deep model's copy makes enough small objects to set off full garbage collections, which cost more than it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return deepcopy(model, copies)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _narrowed(tensor: Tensor, axes: Mapping[int, tuple[int, ...]], may_view: bool) -> Tensor:
+    data = tensor.detach() if axes else tensor.detach().clone()
+    for axis, indices in axes.items():
+        if may_view and indices[-1] - indices[0] + 1 == len(indices):
+            data = data.narrow(axis, indices[0], len(indices))
+        else:
+            data = data.index_select(axis, torch.tensor(indices, device=data.device))
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+
+
+def _restate_widths(module: Any) -> None:
+    """Brings a module's attributes into line with its narrowed tensors."""
     if isinstance(module, nn.Linear):
         module.out_features, module.in_features = module.weight.shape
     elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         if 1 < module.groups == module.in_channels:
             module.groups = len(module.weight) * module.groups // module.out_channels
         module.out_channels, module.in_channels = len(module.weight), module.weight.shape[1] * module.groups
+    elif isinstance(module, nn.modules.conv._ConvTransposeNd):
+        module.in_channels, module.out_channels = len(module.weight), module.weight.shape[1] * module.groups
     elif isinstance(module, nn.modules.batchnorm._NormBase):
         module.num_features = len(next(iter(stored_tensors(module).values())))
-    elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
+    elif hasattr(module, "normalized_shape") and hasattr(module, "weight"):
+        # Hand-written layer norms, such as ConvNeXt's, keep this attribute too.
         module.normalized_shape = tuple(module.weight.shape)
-    elif isinstance(module, nn.modules.conv._ConvTransposeNd):
-        module.in_channels = len(module.weight)
+    elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        module.embedding_dim = module.weight.shape[1]
     elif isinstance(module, nn.RNNBase):
         module.input_size = module.get_parameter("weight_ih_l0").shape[1]
     elif isinstance(module, nn.GroupNorm):

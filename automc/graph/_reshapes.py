@@ -10,7 +10,8 @@ from automc.graph._trace import Call, Value
 
 REARRANGEMENTS = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim"),
-    *("getitem", "expand", "expand_as", "contiguous"),
+    *("getitem", "expand", "expand_as", "contiguous", "repeat", "repeat_interleave", "tile", "narrow", "select"),
+    *("roll", "flip", "swapaxes", "pixel_unshuffle"),
 }
 
 
@@ -39,3 +40,13 @@ def keeps_order(positions: NDArray[np.int64], count: int) -> bool:
     """True after flattening an image, channels first or last. A slice picks by position, and pruning moves those."""
     channels, times = np.arange(count), len(positions) // count
     return np.array_equal(positions, channels.repeat(times)) or np.array_equal(positions, np.tile(channels, times))
+
+
+def source_axis(call: Call, axis: int) -> int | None:
+    """The axis of a rearrangement's input that becomes this one of its output, whole and in order."""
+    shape, width = call.inputs[0].shape, call.outputs[0].shape[axis]
+    for candidate in (each for each, size in enumerate(shape) if size == width):
+        axes, positions = layout(rearranged(call, marked(shape, candidate)))
+        if axes == [axis] and np.array_equal(positions, np.arange(width)):
+            return candidate
+    return None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ class Value:
 
 @dataclass(eq=False)
 class Call:
+    """One call of a torch function, with a Value in place of each tensor."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -36,10 +39,16 @@ class Call:
     """The modules that it ran inside, outermost first."""
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
+    in_place: bool = False
 
-    @property
+    @cached_property
     def name(self) -> str:
         return function_name(self.function)
+
+    @property
+    def module(self) -> str:
+        """The innermost module that it ran inside."""
+        return self.scope[-1] if self.scope else ""
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
@@ -57,12 +66,20 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
+def stored_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}
+
+
 class Trace(NamedTuple):
+    """The record of one forward pass."""
+
     calls: list[Call]
     returned: dict[str, list[Value]]
     """The tensor that each module returned, each time that it ran."""
     paired: set[str]
     """The modules that return a pair, as attention does with its weights."""
+    shapes: list[tuple[int, ...]]
+    """Those of the model's outputs."""
 
 
 def trace(model: nn.Module, example: Any) -> Trace:
@@ -71,11 +88,25 @@ def trace(model: nn.Module, example: Any) -> Trace:
         recorder.value(tensor).stored = name
     for tensor in tree_leaves(example):
         recorder.value(tensor).live = True
-    with torch.no_grad(), _scopes(model, recorder), recorder:
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), _scopes(model, recorder), recorder:
         outputs = forward(model, example)
     for tensor in outputs:
         recorder.value(tensor).is_output = True
-    return Trace(recorder.calls, recorder.returned, recorder.paired)
+    return Trace(
+        _without_discarded(recorder.calls), recorder.returned, recorder.paired, [tuple(each.shape) for each in outputs]
+    )
+
+
+def _without_discarded(calls: list[Call]) -> list[Call]:
+    """Leaves out each call on one tensor whose result nothing reads, such as attention's mean over its heads."""
+    kept = []
+    for call in reversed(calls):
+        is_read = any(value.users or value.is_output for value in call.outputs)
+        if is_read or call.in_place or len(call.inputs) != 1:
+            kept.append(call)
+        else:
+            call.inputs[0].users.remove(call)
+    return kept[::-1]
 
 
 def _tensors(nest: Any) -> list[Tensor]:
@@ -102,6 +133,8 @@ def _scopes(model: nn.Module, recorder: "_Recorder") -> Iterator[None]:
 
 
 class _Recorder(TorchFunctionMode):
+    """Notes each torch call that makes or changes a tensor."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
@@ -125,6 +158,7 @@ class _Recorder(TorchFunctionMode):
         if made:
             inputs = [self.value(tensor) for tensor in given]
             call = Call(func, *tree_map_only(Tensor, self.value, (args, kwargs)), tuple(self.scope), inputs)  # type: ignore[call-arg]
+            call.in_place = any(id(tensor) in versions for tensor in made)
             for value in inputs:
                 value.users.append(call)
             for tensor in made:

@@ -1,9 +1,9 @@
-"""Applying a Policy: pruning, repair, quantization and sparsity."""
+"""Applying a Policy: pruning, reconstruction, quantization and sparsity."""
 
 from automc.policies._exporter import Exporter
 from automc.policies._pruner import Pruned, Pruner
 from automc.policies.importance import RANKINGS, Ranking
-from automc.policies.quantization import convert, outputs_with_int8, restore, training_hooks
+from automc.policies.quantization import convert, restore
 
 __all__ = [
     "RANKINGS",
@@ -12,7 +12,5 @@ __all__ = [
     "Pruner",
     "Ranking",
     "convert",
-    "outputs_with_int8",
     "restore",
-    "training_hooks",
 ]

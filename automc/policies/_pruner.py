@@ -1,6 +1,6 @@
-"""Applies a policy to one model, without training: cuts, refits and rounds it."""
+"""Applies a policy to one model, without training: prunes, refits and rounds it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,8 @@ from automc.core import Policy, PruningPlan, Scheme, Structure
 from automc.graph import apply_plan
 from automc.models import forward
 from automc.policies.importance import Ranking
-from automc.policies.pruning import Affine, Reconstructor, tappable
-from automc.policies.quantization import Quantizer, attach, new_quantizers, round_weights
+from automc.policies.pruning import Affine, PrefixCache, Reconstructor, refittable
+from automc.policies.quantization import Quantizer, attach, new_quantizers, outputs_with_int8, round_weights
 
 # This much of a layer's sparsity costs next to nothing at once, and the gradual schedule starts from there.
 _SPARSITY_BEFORE_TRAINING = 2 / 3
@@ -23,53 +23,121 @@ _SPARSITY_BEFORE_TRAINING = 2 / 3
 
 @dataclass(frozen=True)
 class Pruned:
+    """A model to which a policy has been applied, and the plan that gives its architecture."""
+
     model: nn.Module
-    surgery: PruningPlan
-    outputs: Any
+    plan: PruningPlan
+    outputs: list[Tensor]
     """On the pruner's sample."""
 
 
 class Pruner:
+    """Applies any number of policies to one model, which it never changes. `sample` is the batch that refits see."""
+
     def __init__(self, model: nn.Module, structure: Structure, sample: Any, scheme: Scheme) -> None:
         self._model, self._structure, self._sample, self._scheme = model, structure, sample, scheme
-        self._repairer = Reconstructor(model, structure, sample)
-        self.outputs = self._repairer.outputs
+        self._reconstructor = Reconstructor(model, structure, sample)
+        self._caches: dict[int, PrefixCache] = {}
+        self.outputs = self._reconstructor.outputs
         """The unpruned model's, on the sample."""
 
-    def apply(
-        self, policy: Policy, rankings: Mapping[str, Ranking], local: bool = False, will_train: bool = False
-    ) -> Pruned:
-        """A new model. With `local`, only the layers next to a change are refitted, which is quicker."""
+    def apply(self, policy: Policy, rankings: Mapping[str, Ranking], will_train: bool = False) -> Pruned:
+        """A new model, in which every layer from the first change on is refitted."""
+        plan, layers = self._plan(policy, rankings)
+        names = list(self._structure.layers)
+        first = next((index for index, name in enumerate(names) if name in layers), len(names))
+        layers = set(names[first:]) - self._removed_layers(policy)
+        model = apply_plan(self._model, plan)
+        return Pruned(model, plan, self._refit(model, policy, plan, layers, will_train))
+
+    @torch.no_grad()
+    def probe(self, policy: Policy, rankings: Mapping[str, Ranking], inputs: Any) -> list[Tensor]:
+        """The outputs for a batch under a policy, if only the layers next to its changes are refitted.
+
+        Nothing else is copied, and nothing before the first change is run again for a batch that has been seen.
+        """
+        plan, layers = self._plan(policy, rankings)
+        changed = self._changed_modules(plan, layers)
+        model = apply_plan(self._model, plan, shared=_unchanged_modules(self._model, changed))
+        with self._cache(self._sample).skipping_until(changed):
+            outputs = self._refit(model, policy, plan, layers, will_train=False, needs_outputs=inputs is self._sample)
+        if inputs is self._sample:
+            return outputs
+        with self._cache(inputs).skipping_until(changed):
+            return forward(model, inputs)
+
+    def probe_int8(self, layer: str, inputs: Any) -> list[Tensor]:
+        """The outputs for a batch with one layer in simulated int8."""
+        with self._cache(inputs).skipping_until([self._model.get_submodule(layer)]):
+            return outputs_with_int8(self._model, layer, inputs)
+
+    def _plan(self, policy: Policy, rankings: Mapping[str, Ranking]) -> tuple[PruningPlan, set[str]]:
+        """A policy's plan, and the layers next to its changes."""
         structure = self._structure
-        blocks = tuple(name for name in policy.removed_blocks if name in structure.blocks)
         removed = {
             name: np.array(rankings[name].order[: group.width - width])
             for name, group in structure.groups.items()
-            if name in policy.layers and (width := policy.layers[name].channels // group.unit) < group.width
+            if (width := structure.width_in(policy, name)) < group.width
         }
-        surgery = structure.surgery(removed, blocks)
-        model = apply_plan(self._model, surgery)
-        rounding = _Rounding(model, new_quantizers(model, policy, self._scheme), will_train)
-        for name in rounding.quantizers.keys() - set(tappable(structure)):
-            affine = Affine(model, structure.layers[name])
-            affine.weight.copy_(rounding.round(name, affine.weight, affine.gains()))
-
+        blocks = [name for name in policy.removed_blocks if name in structure.blocks]
+        layers = {layer for name in removed for layer in structure.groups[name].readers}
+        layers.update(self._scheme.coded(policy))
         names = list(structure.layers)
-        touched = {layer for name in removed for layer in structure.groups[name].readers} | rounding.quantizers.keys()
-        for name in blocks:
-            after = names.index(structure.blocks[name].layers[-1]) + 1
-            touched.update(names[after : after + len(structure.blocks[name].layers)])
-        if touched and not local:
-            touched.update(names[min(map(names.index, touched)) :])
-        touched -= {layer for name in blocks for layer in structure.blocks[name].layers}
-        kept_outputs = {name: axes[0] for name in names if 0 in (axes := surgery.kept.get(f"{name}.weight", {}))}
+        for block in map(structure.blocks.__getitem__, blocks):
+            after = names.index(block.layers[-1]) + 1
+            layers.update(names[after : after + len(block.layers)])
+        return structure.plan(removed, blocks), layers - self._removed_layers(policy)
+
+    def _removed_layers(self, policy: Policy) -> set[str]:
+        blocks = self._structure.blocks
+        return {layer for name in policy.removed_blocks if name in blocks for layer in blocks[name].layers}
+
+    def _changed_modules(self, plan: PruningPlan, layers: Collection[str]) -> set[nn.Module]:
+        """The original's modules that a plan changes, or a refit of `layers`."""
+        names = {*layers, *plan.skipped, *(name.rpartition(".")[0] for name in plan.counts)}
+        names.update(norm for name in layers if (norm := self._structure.layers[name].norm))
+        # A tensor may belong to several modules.
+        tensors = [
+            *self._model.named_parameters(remove_duplicate=False),
+            *self._model.named_buffers(remove_duplicate=False),
+        ]
+        narrowed = {id(tensor) for name, tensor in tensors if name in plan.kept}
+        names.update(name.rpartition(".")[0] for name, tensor in tensors if id(tensor) in narrowed)
+        return set(map(self._model.get_submodule, names))
+
+    def _cache(self, inputs: Any) -> PrefixCache:
+        if id(inputs) not in self._caches:
+            self._caches[id(inputs)] = PrefixCache(self._model, self._structure.layers, inputs)
+        return self._caches[id(inputs)]
+
+    def _refit(
+        self,
+        model: nn.Module,
+        policy: Policy,
+        plan: PruningPlan,
+        layers: Collection[str],
+        will_train: bool,
+        needs_outputs: bool = True,
+    ) -> list[Tensor]:
+        rounding = _Rounding(model, new_quantizers(model, policy, self._scheme), will_train)
+        for name in rounding.quantizers.keys() - set(refittable(self._structure)):
+            affine = Affine(model, self._structure.layers[name])
+            affine.weight.copy_(rounding.round(name, affine.weight, affine.gains()))
         rounders = {name: partial(rounding.round, name) for name in rounding.quantizers}
-        outputs = self._repairer.refit(model, touched, kept_outputs, rounders)
-        return Pruned(model, surgery, rounding.finish(self._sample) or outputs)
+        outputs = self._reconstructor.refit(model, plan, layers, rounders, needs_outputs)
+        return rounding.finish(self._sample) or outputs
+
+
+def _unchanged_modules(model: nn.Module, changed: Collection[nn.Module]) -> list[nn.Module]:
+    """Those that hold no changed module."""
+    return [module for module in model.modules() if not any(each in changed for each in module.modules())]
 
 
 class _Rounding:
-    """While the layers are refitted they hold rounded weights, so that each makes up for those before it."""
+    """The quantizers of a model that is being refitted.
+
+    Meanwhile its layers hold rounded weights, so that each makes up for those before it.
+    """
 
     def __init__(self, model: nn.Module, quantizers: dict[str, Quantizer], will_train: bool) -> None:
         self._model, self.quantizers = model, quantizers
@@ -92,10 +160,12 @@ class _Rounding:
             weight.copy_(self._unrounded[name])
         attach(self._model, self.quantizers)
         narrow = [name for name, quantizer in self.quantizers.items() if quantizer.rounds_input]
+        if not narrow:
+            return None
         with ExitStack() as hooks:
             for name in narrow:
                 hooks.enter_context(self._model.get_submodule(name).register_forward_pre_hook(_fit_input))
-            return forward(self._model, sample) if narrow else None
+            return forward(self._model, sample)
 
 
 def _fit_input(layer: Any, args: tuple[Tensor, ...]) -> None:

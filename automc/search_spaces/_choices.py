@@ -75,8 +75,8 @@ class WidthChoice(CompressionChoice):
     layer: str
     group: str | None = None
     block: str | None = None
-    unit: int = 1
-    """The layer's channels in each step of the group's width."""
+    units: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The layers whose outputs are just the group's channels, each with those that it has for a step of the width."""
 
     @property
     def kind(self) -> str:
@@ -96,9 +96,11 @@ class WidthChoice(CompressionChoice):
     def read(self, policy: Policy) -> int | None:
         if self.block in policy.removed_blocks:
             return REMOVED
-        if not self.group or self.layer not in policy.layers:
+        # The group's own layer may have gone with a removed block.
+        layer = next((name for name in self.units if name in policy.layers), None)
+        if layer is None:
             return None
-        wanted = policy.layers[self.layer].channels / self.unit
+        wanted = policy.layers[layer].channels / self.units[layer]
         return min([*self.narrower, self.uncompressed], key=lambda width: abs(width - wanted))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 
 from automc.config import SpaceConfig
-from automc.core import FLOAT_BITS, INT8, ApplyRequest, InputError, LayerPolicy, Policy, Scheme, Structure
+from automc.core import FLOAT_BITS, INT8, ApplyRequest, Group, InputError, LayerPolicy, Policy, Scheme, Structure
 from automc.search_spaces._space import excluded_layers
 
 
@@ -21,10 +21,8 @@ def requested_policy(
     groups = {}
     for name, group in structure.groups.items():
         if request.prune is None:
-            named = next((layer for layer in (name, *group.producers) if layer in given.layers), None)
-            if named and (named == name or structure.layers[named].outputs == group.width * group.unit):
-                groups[name] = min(max(given.layers[named].channels // group.unit, group.narrowest), group.width)
-        elif excluded.isdisjoint(group.producers):
+            groups[name] = min(max(structure.width_in(given, name), group.narrowest), group.width)
+        elif excluded.isdisjoint(group.producers) and not _is_transformer_width(structure, group):
             groups[name] = max(round(group.width * (1 - request.prune)), group.narrowest)
 
     layers = {}
@@ -40,12 +38,22 @@ def requested_policy(
         if request.sparsity is not None and name not in excluded:
             layer = replace(layer, sparsity=request.sparsity)
         _check_storage(name, layer, scheme)
+        if structure.layers[name].transposed:  # It is plain int8 or float.
+            bits = FLOAT_BITS if layer.bits == FLOAT_BITS else INT8
+            layer = LayerPolicy(outputs, bits, bits)
         if name not in gone:
             layers[name] = layer
     if request.bits is not None:
         quantized = [name for name in others if name not in excluded and request.bits != FLOAT_BITS]
         given = replace(given, other_int8=tuple(quantized))
     return replace(given, layers=layers, removed_blocks=tuple(dict.fromkeys(given.removed_blocks)))
+
+
+def _is_transformer_width(structure: Structure, group: Group) -> bool:
+    """Such a group loses far more by a given share than heads and feed-forward layers do."""
+    producers = [structure.layers[name] for name in group.producers]
+    is_stream = group.normalised and sum(layer.over_sequence for layer in producers) > 1
+    return is_stream and not any(layer.depthwise for layer in producers)
 
 
 def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:

@@ -21,6 +21,8 @@ def assert_pruning_equals_masking(model, inputs, seed):
     removed = {
         name: random.permutation(group.width)[: random.integers(0, group.width - group.narrowest) + 1]
         for name, group in structure.groups.items()
+        # A layer norm's statistics change with its width, so masking is no reference there.
+        if not group.normalised
     }
     masked = copy.deepcopy(model)
     with torch.no_grad():
@@ -30,10 +32,11 @@ def assert_pruning_equals_masking(model, inputs, seed):
                 reads = 0 if isinstance(owner, torch.nn.ConvTranspose2d) else 1
                 if axis == reads and "weight" in key and masked.state_dict()[key].ndim > 1:
                     masked.get_parameter(key).index_fill_(axis, torch.from_numpy(columns[channels].ravel()), 0)
-        pruned = apply_plan(model, structure.surgery(removed, ()))
+        pruned = apply_plan(model, structure.plan(removed, ()))
         torch.testing.assert_close(pruned(inputs), masked(inputs), atol=1e-4, rtol=1e-4)
     widths = structure.widths({name: structure.groups[name].width - len(gone) for name, gone in removed.items()})
-    assert all(len(pruned.get_submodule(name).weight) == outputs for name, (_, outputs) in widths.items())
+    for name, (_, outputs) in widths.items():
+        assert pruned.get_submodule(name).weight.shape[int(structure.layers[name].transposed)] == outputs
     return structure, pruned, widths
 
 
@@ -67,9 +70,9 @@ def test_channels_are_followed_through_parts_and_into_other_kinds_of_layer(kind,
 
 def test_a_group_norm_loses_a_channel_from_each_of_its_groups():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 12, 1), torch.nn.GroupNorm(3, 12), torch.nn.Conv2d(12, 2, 1))
-    surgery = analyse(model, images(2)).surgery({"0": np.array([1])}, ())
-    assert surgery.kept["1.weight"] == {0: (0, 2, 3, 4, 6, 7, 8, 10, 11)}
-    assert apply_plan(model, surgery)[1].num_channels == 9
+    plan = analyse(model, images(2)).plan({"0": np.array([1])}, ())
+    assert plan.kept["1.weight"] == {0: (0, 2, 3, 4, 6, 7, 8, 10, 11)}
+    assert apply_plan(model, plan)[1].num_channels == 9
 
 
 def test_a_recurrent_layers_macs_are_counted():
@@ -97,7 +100,7 @@ def test_channels_are_followed_through_padding():
         (nets.HardCoded, "second.0", "narrowed"),
         (nets.AuxiliaryHead, "stem.0", "narrowed"),
         (nets.SwappedAtSix, "stem.0", "divided differently"),
-        (lambda: nets.Shuffled((-1, 2)), "left.0", "divided differently"),
+        (lambda: nets.Shuffled((-1, 2)), "left.0", "only two"),
         (nets.ResNet, "head", "output"),
     ],
 )
@@ -120,7 +123,7 @@ def test_removing_a_block_equals_zeroing_its_branch(kind, last_layers):
     assert structure.blocks.keys() == last_layers.keys()
     for name, last in last_layers.items():
         model = built(kind)
-        smaller = apply_plan(model, structure.surgery({}, (name,)))
+        smaller = apply_plan(model, structure.plan({}, (name,)))
         with torch.no_grad():
             for parameter in model.get_submodule(last).parameters():
                 parameter.zero_()
@@ -129,14 +132,17 @@ def test_removing_a_block_equals_zeroing_its_branch(kind, last_layers):
 
 
 def test_features_end_each_stage_and_outlive_its_blocks():
-    assert structure_of(nets.ResNet).features == {"early": "stem.0", "late": "late.0.b.0"}
+    structure = structure_of(nets.ResNet)
+    plan = structure.plan({"late.0.b.0": np.arange(2, 32)}, structure.blocks)
+    found = {name: (feature.axis, feature.kept(plan)) for name, feature in structure.features.items()}
+    assert found == {"early": (1, None), "late": (1, (0, 1))}
 
 
-def test_two_surgeries_compose():
+def test_two_plans_compose():
     model = built(nets.ResNet)
-    first = analyse(model, images(2)).surgery({"stem.0": np.array([1, 5])}, ("late.1",))
+    first = analyse(model, images(2)).plan({"stem.0": np.array([1, 5])}, ("late.1",))
     once = apply_plan(model, first)
-    second = analyse(once, images(2)).surgery({"stem.0": np.array([0, 4]), "late.0.b.0": np.array([7])}, ("early.0",))
+    second = analyse(once, images(2)).plan({"stem.0": np.array([0, 4]), "late.0.b.0": np.array([7])}, ("early.0",))
     torch.testing.assert_close(
         apply_plan(model, first.then(second)).state_dict(), apply_plan(once, second).state_dict()
     )
@@ -144,15 +150,15 @@ def test_two_surgeries_compose():
 
 def test_awkward_models_are_never_pruned_wrongly(shared):
     for name, kind in runpy.run_path(shared / "models/awkward.py")["MODELS"].items():
-        # A layer or group norm's statistics change with its width, so masking is no reference for those.
-        if name not in ("fused_attention", "bare_parameter", "groupnorm_prelu"):
+        # A group norm's statistics change with its width, so masking is no reference there.
+        if name != "groupnorm_prelu":
             torch.manual_seed(0)
             assert_pruning_equals_masking(kind().eval(), torch.randn(3, 1, 28, 28), seed=0)
 
 
 def test_a_stream_can_still_be_narrowed_after_its_branch_is_removed():
     model = built(nets.InlineBranch)
-    assert "stem.0" in analyse(apply_plan(model, analyse(model, images(2)).surgery({}, ("up",))), images(2)).groups
+    assert "stem.0" in analyse(apply_plan(model, analyse(model, images(2)).plan({}, ("up",))), images(2)).groups
 
 
 def test_heads_that_share_one_projection_and_are_counted_in_code_are_pruned():
@@ -161,7 +167,7 @@ def test_heads_that_share_one_projection_and_are_counted_in_code_are_pruned():
     structure = analyse(model, images(2))
     group = structure.groups["blocks.0.attn.qkv"]
     assert (group.width, group.unit) == (4, 18)
-    smaller = apply_plan(model, structure.surgery({group.name: np.array([1, 2])}, ()))
+    smaller = apply_plan(model, structure.plan({group.name: np.array([1, 2])}, ()))
     with torch.no_grad():
         model.blocks[0].attn.proj.weight[:, 6:18] = 0
         torch.testing.assert_close(smaller(images(5)), model(images(5)))

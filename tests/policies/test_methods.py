@@ -15,7 +15,8 @@ from automc.core import Artifact, ExportSpec, LayerPolicy, Manifest, ModelFile, 
 from automc.data import Split
 from automc.graph import analyse
 from automc.models import save_weights
-from automc.policies import Exporter, Pruner, convert, restore, training_hooks
+from automc.policies import Exporter, Pruner, convert, restore
+from automc.policies.methods import hooks_for_training
 from automc.policies.quantization._hooks import GradualSparsity
 from automc.policies.quantization._quantizer import Quantizer
 from automc.runtimes import Session
@@ -57,7 +58,7 @@ def file_of(model, policy):
 
 def fine_tune(model, examples):
     split = Split(images(1024).permute(0, 2, 3, 1).numpy().copy(), labels_of(images(1024)).numpy())
-    recipe = Recipe("muon", 0.01, 0.0, 32, Distillation(4.0), 0, hooks=training_hooks(model))
+    recipe = Recipe("muon", 0.01, 0.0, 32, Distillation(4.0), 0, hooks=hooks_for_training(model))
     list(train(model, split, task, None, recipe, TrainLimits(600, examples)))
     return model
 
@@ -187,7 +188,7 @@ def test_steps_centroids_and_input_steps_train(trained):
 def test_dampening_clears_the_edges_between_levels(trained, monkeypatch):
     def on_an_edge():
         layer = fine_tune(applied(trained, (2, 8, 0.0), Scheme())[0], 9600)[3]
-        return float(((layer.weight.flatten(1) / layer.quantizer.steps() + 1) % 2 - 1).abs().lt(0.2).float().mean())
+        return float(((layer.weight.flatten(1) / layer.quantizer.scales() + 1) % 2 - 1).abs().lt(0.2).float().mean())
 
     monkeypatch.setattr("automc.policies.quantization._hooks._SETTLING_PULL", 0.05)
     dampened = on_an_edge()

@@ -6,7 +6,7 @@ from torch import nn
 
 from automc.core import LayerPolicy, Policy, Scheme
 from automc.graph import analyse, apply_plan
-from automc.policies import RANKINGS, Pruner, outputs_with_int8
+from automc.policies import RANKINGS, Pruner
 from tests import nets
 from tests.nets import NETS, built, images
 
@@ -33,7 +33,7 @@ def test_repair_beats_cutting_alone_on_new_inputs(kind, method):
     model = built(kind)
     before = copy.deepcopy(model.state_dict())
     pruned = prune(model, halved(model), images(1024), method)
-    assert error(pruned.model, model, images(256, 9)) < error(apply_plan(model, pruned.surgery), model, images(256, 9))
+    assert error(pruned.model, model, images(256, 9)) < error(apply_plan(model, pruned.plan), model, images(256, 9))
     torch.testing.assert_close(model.state_dict(), before)
     torch.testing.assert_close(pruned.outputs[0], pruned.model(images(1024)), atol=1e-4, rtol=1e-3)
 
@@ -57,7 +57,7 @@ def test_a_later_branch_makes_up_for_a_removed_block():
     model = built(nets.ResNet)
     pruned = prune(model, Policy(removed_blocks=("early.0",)), images(512))
     assert error(pruned.model, model, images(256, 9)) < 0.7 * error(
-        apply_plan(model, pruned.surgery), model, images(256, 9)
+        apply_plan(model, pruned.plan), model, images(256, 9)
     )
 
 
@@ -70,5 +70,6 @@ def test_training_starts_from_the_repaired_function():
 def test_imitating_int8_changes_the_outputs_a_little_and_the_model_not_at_all():
     model = built(nets.ResNet)
     exact = model(images(8))
-    assert 0 < (outputs_with_int8(model, "late.1.a.0", images(8))[0] - exact).abs().max() < 0.02
+    pruner = Pruner(model, analyse(model, images(2)), images(8), Scheme())
+    assert 0 < (pruner.probe_int8("late.1.a.0", images(8))[0] - exact).abs().max() < 0.02
     assert torch.equal(model(images(8)), exact)

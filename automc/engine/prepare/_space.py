@@ -10,10 +10,11 @@ from automc.config import Config
 from automc.core import FLOAT_BITS, INT8, ApplyRequest, Choice, Cost, InputError, Policy, Scheme, Structure, Trial
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import scheme_of
-from automc.graph import analyse
+from automc.graph import analyse, find_layers_only
 from automc.policies.methods import MethodContext, build_space, check_settings
 from automc.runtimes import runtime_of
 from automc.search_spaces import CompressionSpace, excluded_layers, requested_policy
+from automc.store import Cache
 
 
 def find_structure(
@@ -22,8 +23,8 @@ def find_structure(
     """Without its groups and blocks, where only plain int8 is asked for."""
     model, example = inputs.original.model, inputs.original.inputs(2)
     if request and _asks_only_for_int8(request, inputs.config):
-        return analyse(model, example)
-    return analyse(model, example)
+        return find_layers_only(model, example)
+    return Cache().fetch(Structure, key, lambda: analyse(model, example, out_of_time), lambda found: found.complete)
 
 
 def other_weights(graph: ModelProto, structure: Structure) -> dict[str, int]:

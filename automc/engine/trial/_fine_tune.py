@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from automc.core import PruningPlan
+from automc.core import Feature, PruningPlan
 from automc.engine.planning import Placement, TrialRequest
 from automc.engine.trial._training_settings import device_of, limits_of, recipe_of, validator
 from automc.engine.trial._workload import Workload
@@ -71,7 +71,7 @@ class FineTuner:
             )
         teacher = self._the_teacher() if config.methods.distill else None
         frozen = setup.frozen_norms and config.methods.distill
-        kept = {module: plan.kept.get(f"{layer}.weight", {}).get(0) for module, layer in setup.features.items()}
+        kept = {module: each.kept(plan) if each.axis == 1 else None for module, each in setup.features.items()}
         recipe = replace(
             recipe,
             batch_size=max(recipe.batch_size, workers),
@@ -115,7 +115,7 @@ class FineTuner:
 class _OnDevice:
     """The original, as a teacher that keeps up with a student on a GPU."""
 
-    def __init__(self, model: nn.Module, features: dict[str, str], device: str) -> None:
+    def __init__(self, model: nn.Module, features: dict[str, Feature], device: str) -> None:
         self._model, self._features = deepcopy(model).to(device), features
         self._device = device
 

@@ -116,7 +116,7 @@ class TrialRunner:
             return apply_plan(model, PruningPlan()), done
         pruner, rankings = self._pruner(replace(variant, model=model), assignment, scheme)
         pruned = pruner.apply(request.policy, rankings, will_train=request.fidelity != "repaired")
-        return pruned.model, done.then(pruned.surgery)
+        return pruned.model, done.then(pruned.plan)
 
     def _pruner(
         self, variant: ModelAndData, assignment: Assignment, scheme: Scheme

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from automc.config import Config, height_and_width
-from automc.core import Artifact, ExportSpec, Manifest, Metrics, ModelFile, Policy, Scheme, Structure
+from automc.core import Artifact, ExportSpec, Feature, Manifest, Metrics, ModelFile, Policy, Scheme, Structure
 from automc.data import DiskCache, Split
 from automc.engine._signature import describe_inputs
 from automc.models import forward
@@ -61,11 +61,11 @@ class ModelAndData:
         needed = max((layer.inputs // prod(layer.positions) for layer in linear), default=0)
         inputs, targets = self.train.sample(min(max(count, needed), 4 * count))
         if task.has_loss and self.train.labelled:
-            return RANKINGS[method](self.model, structure, inputs, lambda found: task.loss(found, targets))
+            return RANKINGS[method](self.model, structure, inputs, lambda found: task.loss(found, targets), out_of_time)
         with torch.no_grad():
             original = forward(self.model, inputs)
         return RANKINGS[method](
-            self.model, structure, inputs, lambda found: task.divergence(found, original)
+            self.model, structure, inputs, lambda found: task.divergence(found, original), out_of_time
         )
 
 
@@ -110,7 +110,7 @@ class TrainingSetup:
 
     teacher: ModelFile | None
     """The fastest file that answers as the original does, and gives its feature maps too."""
-    features: dict[str, str]
+    features: dict[str, Feature]
     optimizer: str
     """What `auto` stands for."""
     lr_scale: float

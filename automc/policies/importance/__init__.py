@@ -1,11 +1,11 @@
-"""The ways to choose channels, by their names in `methods.prune`. Each gives a Ranking for every group."""
+"""Channel importance: the ways to order a group's channels, by their names in `methods.prune`.
+
+Each takes `(model, structure, inputs, loss, out_of_time)`, and gives a Ranking for every group. Once `out_of_time()`,
+the groups that remain are ranked by magnitude.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
-from torch import nn
-
-from automc.core import Structure
 from automc.policies.importance._discrimination import by_discrimination
 from automc.policies.importance._lasso import by_lasso
 from automc.policies.importance._proximal import by_proximal_gradient
@@ -14,7 +14,7 @@ from automc.policies.importance._reconstruction import by_reconstruction
 
 __all__ = ["RANKINGS", "Loss", "Ranking"]
 
-RANKINGS: dict[str, Callable[[nn.Module, Structure, Any, Loss], dict[str, Ranking]]] = {
+RANKINGS: dict[str, Callable[..., dict[str, Ranking]]] = {
     "magnitude": by_magnitude,
     "reconstruct": by_reconstruction,
     "lasso": by_lasso,

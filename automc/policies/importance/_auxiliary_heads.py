@@ -8,7 +8,7 @@ from torch import Tensor
 
 from automc.policies.importance._ranking import Loss
 from automc.policies.importance._readers import Reader, centred
-from automc.policies.pruning import LayerCapture
+from automc.policies.pruning import LayerCapture, grid_of, rows_at
 
 _MOST_VALUES = 2_000_000
 """Bounds a head's patches, by pooling over only some positions of each example."""
@@ -18,7 +18,7 @@ _DECAY = 5.0
 
 
 def head_loss(
-    reader: Reader, visit: LayerCapture, outputs: list[Tensor], loss: Loss
+    reader: Reader, capture: LayerCapture, outputs: list[Tensor], loss: Loss
 ) -> Callable[[Tensor], Tensor] | None:
     """The task's loss through a head on a layer, as a function of weights like `reader.matrix`.
 
@@ -26,21 +26,25 @@ def head_loss(
     head for a layer whose first axis does not run over examples, nor for a task that ignores the first output.
     """
     first, examples = outputs[0], len(outputs[0])
-    if visit.output.ndim < 2 or len(visit.output) % examples:
+    if capture.output.ndim < 2 or len(capture.output) % examples:
         return None
     with torch.enable_grad():
         if not loss([first.clone().requires_grad_(), *outputs[1:]]).requires_grad:
             return None
-    positions = _positions(examples, visit.positions // examples, len(reader.matrix))
-    patches = centred(visit.patches(positions)) * (reader.output_unit / reader.input_unit)
-    shortcut = torch.zeros(()) if visit.shortcut is None else centred(visit.rows(visit.shortcut, positions))
+    grid = grid_of(capture.output, capture.channel_axis)
+    positions = torch.unravel_index(_positions(examples, grid.numel() // examples, len(reader.matrix)), grid)
+    # Each example must keep as many rows as the others, so what is not finite counts as zero.
+    patches = centred(capture.patches(positions).nan_to_num(0, 0, 0)) * (reader.output_unit / reader.input_unit)
+    shortcut = torch.zeros(())
+    if capture.shortcut is not None:
+        shortcut = centred(rows_at(capture.shortcut, capture.channel_axis, positions).nan_to_num(0, 0, 0))
     original = patches @ reader.matrix + shortcut
 
     def task_loss(prediction: Tensor) -> Tensor:
         return loss([prediction, *outputs[1:]])
 
     head: Callable[[Tensor], Tensor]
-    if first.ndim == 2 and torch.equal(visit.output, first):
+    if first.ndim == 2 and torch.equal(capture.output, first):
         head = partial(torch.add, first.mean(0))
     else:
         head = _train(original, first, task_loss)

@@ -1,3 +1,5 @@
+"""Ranks channels by discrimination-aware selection."""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -5,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from automc.core import Group, Layer, Structure
+from automc.core import Group, Structure
 from automc.models import forward
 from automc.policies.importance._auxiliary_heads import head_loss
 from automc.policies.importance._ranking import Loss, Ranking
@@ -22,7 +24,9 @@ _STEPS_IN_A_ROUND = 3
 _FEWEST_ROUNDS = 8
 
 
-def by_discrimination(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) -> dict[str, Ranking]:
+def by_discrimination(
+    model: nn.Module, structure: Structure, inputs: Any, loss: Loss, out_of_time: Callable[[], bool] = lambda: False
+) -> dict[str, Ranking]:
     """Zhuang et al. (Discrimination-aware Channel Pruning for Deep Neural Networks, 2018).
 
     The next layer starts with none of the group's channels. It repeatedly takes the one whose weights have the largest
@@ -35,13 +39,17 @@ def by_discrimination(model: nn.Module, structure: Structure, inputs: Any, loss:
     """
     with torch.no_grad():
         outputs = forward(model, inputs)
-    return rank_by_readers(model, structure, inputs, partial(_HeadedReader, outputs=outputs, loss=loss), _select)
+    return rank_by_readers(
+        model, structure, inputs, partial(_HeadedReader, outputs=outputs, loss=loss), _select, out_of_time
+    )
 
 
 class _HeadedReader(Reader):
-    def __init__(self, model: nn.Module, layer: Layer, visit: LayerCapture, outputs: list[Tensor], loss: Loss) -> None:
-        super().__init__(model, layer, visit)
-        self.head: Callable[[Tensor], Tensor] | None = head_loss(self, visit, outputs, loss) if self.varies else None
+    """A reader with an auxiliary head on its output."""
+
+    def __init__(self, model: nn.Module, capture: LayerCapture, outputs: list[Tensor], loss: Loss) -> None:
+        super().__init__(model, capture)
+        self.head: Callable[[Tensor], Tensor] | None = head_loss(self, capture, outputs, loss) if self.varies else None
 
 
 def _select(group: Group, readers: list[_HeadedReader]) -> Ranking:

@@ -1,4 +1,7 @@
+"""Ranks channels by the LASSO path."""
+
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +16,9 @@ _PENALTIES = np.geomspace(1, 1e-4, 200)
 """As shares of the least penalty that removes every channel."""
 
 
-def by_lasso(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) -> dict[str, Ranking]:
+def by_lasso(
+    model: nn.Module, structure: Structure, inputs: Any, loss: Loss, out_of_time: Callable[[], bool] = lambda: False
+) -> dict[str, Ranking]:
     """He, Zhang and Sun (Channel Pruning for Accelerating Very Deep Neural Networks, 2017).
 
     Each channel's weights in the next layer are scaled to length 1, and a LASSO regresses that layer's output on what
@@ -21,7 +26,7 @@ def by_lasso(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) ->
     order. The weights stay fixed along it, as in their faster variant. Unlike theirs, every group is ranked on the
     unpruned model, and all the layers that read a group share its coefficients.
     """
-    return rank_by_readers(model, structure, inputs, Reader, _rank)
+    return rank_by_readers(model, structure, inputs, Reader, _rank, out_of_time)
 
 
 def _rank(group: Group, readers: list[Reader]) -> Ranking:

@@ -1,3 +1,6 @@
+"""Ranks channels by a group-sparse proximal gradient."""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +22,9 @@ _FEWEST_ROUNDS = 4
 _POWER_ITERATIONS = 20
 
 
-def by_proximal_gradient(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) -> dict[str, Ranking]:
+def by_proximal_gradient(
+    model: nn.Module, structure: Structure, inputs: Any, loss: Loss, out_of_time: Callable[[], bool] = lambda: False
+) -> dict[str, Ranking]:
     """Group-sparse proximal gradient, as in the channel pruning on GPU of PocketFlow (Wu et al., 2018).
 
     A gradient step on the next layer's squared error alternates with shrinking each channel's weights as a whole, by
@@ -28,7 +33,7 @@ def by_proximal_gradient(model: nn.Module, structure: Structure, inputs: Any, lo
     with the size and momentum of FISTA (Beck and Teboulle, 2009). Every group is ranked on the unpruned model, and a
     channel's weights in all the layers that read it shrink together.
     """
-    return rank_by_readers(model, structure, inputs, Reader, _rank)
+    return rank_by_readers(model, structure, inputs, Reader, _rank, out_of_time)
 
 
 def _rank(group: Group, readers: list[Reader]) -> Ranking:

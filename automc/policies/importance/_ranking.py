@@ -22,7 +22,9 @@ class Ranking:
     """The method's own measure of what is lost, once each channel and those before it are gone."""
 
 
-def by_magnitude(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) -> dict[str, Ranking]:
+def by_magnitude(
+    model: nn.Module, structure: Structure, inputs: Any, loss: Loss, out_of_time: Callable[[], bool] = lambda: False
+) -> dict[str, Ranking]:
     """Li et al. (Pruning Filters, 2017), with squared weights summed over every layer that touches the channel."""
     return {name: magnitude(model, structure, group) for name, group in structure.groups.items()}
 

@@ -9,7 +9,16 @@ from torch import Tensor, nn
 
 from automc.core import Group, Layer, Structure
 from automc.policies.importance._ranking import Ranking, magnitude
-from automc.policies.pruning import Affine, LayerCapture, capture_layers, sample_positions, tappable
+from automc.policies.pruning import (
+    Affine,
+    LayerCapture,
+    StopCapture,
+    capture_layers,
+    finite_rows,
+    input_scales,
+    refittable,
+    sample_positions,
+)
 
 MOST_ROUNDS = 32
 """The channels of a wider group are decided several at a time."""
@@ -25,11 +34,10 @@ class Reader:
     Its inputs are centred and have a mean variance of 1. The variances of its outputs add up to 1.
     """
 
-    def __init__(self, model: nn.Module, layer: Layer, visit: LayerCapture) -> None:
-        self._layer = layer
-        patches = centred(visit.patches(sample_positions(visit)))
-        covariance = patches.T @ patches / len(patches)
-        matrix = Affine(model, layer).matrix().T
+    def __init__(self, model: nn.Module, capture: LayerCapture) -> None:
+        self._layer = capture.layer
+        patches, matrix = self._regression(model, capture)
+        covariance = patches.T @ patches / max(len(patches), 1)
         self.input_unit = float(covariance.diagonal().mean().sqrt())
         self.output_unit = float((matrix * (covariance @ matrix)).sum().clamp_min(0).sqrt())
         self.varies = self.output_unit > 1e-12
@@ -37,9 +45,14 @@ class Reader:
         self.matrix = matrix * (self.input_unit / self.output_unit) if self.varies else matrix
         """A column for each output."""
 
+    def _regression(self, model: nn.Module, capture: LayerCapture) -> tuple[Tensor, Tensor]:
+        """A sample of the layer's centred inputs, and its weights."""
+        (patches,) = finite_rows(capture.patches(sample_positions(capture)))
+        return centred(patches), Affine(model, capture.layer).matrix().T
+
     def columns(self, group: Group) -> Tensor:
         """For each of the group's channels, its indices among the layer's flattened inputs."""
-        area = self._layer.weights(1, 1)
+        area = len(self.matrix) // self._layer.inputs
         return (torch.from_numpy(group.readers[self._layer.name])[..., None] * area + torch.arange(area)).flatten(1)
 
     def other_columns(self, group: Group) -> Tensor:
@@ -47,8 +60,11 @@ class Reader:
         return torch.from_numpy(np.delete(np.arange(len(self.matrix)), self.columns(group).flatten().numpy()))
 
     def damped(self) -> Tensor:
-        """The covariance for a fit that is pulled towards the existing weights, as the repair's is."""
-        return self.covariance + _RIDGE * torch.eye(len(self.covariance))
+        """The covariance for a fit that is pulled towards the existing weights, as the reconstruction's is."""
+        variances, damped = self.covariance.diagonal(), self.covariance.clone()
+        squares = input_scales(self.matrix.T, variances, self._layer.inputs).square()
+        damped.diagonal().add_(_RIDGE * (variances * squares).mean() / squares)
+        return damped
 
 
 AnyReader = TypeVar("AnyReader", bound=Reader)
@@ -58,30 +74,42 @@ def rank_by_readers(
     model: nn.Module,
     structure: Structure,
     inputs: Any,
-    read: Callable[[nn.Module, Layer, LayerCapture], AnyReader],
+    read: Callable[[nn.Module, LayerCapture], AnyReader],
     rank: Callable[[Group, list[AnyReader]], Ranking],
+    out_of_time: Callable[[], bool],
 ) -> dict[str, Ranking]:
     """Ranks each group as soon as one forward pass has met all its readers, so that few are held at once.
 
-    A group is ranked by magnitude if its readers cannot be refitted, are too wide to invert, or never vary.
+    A group is ranked by magnitude if its readers cannot be refitted, are too wide to invert, or never vary,
+    or if time has run out. A layer that runs several times is judged by its first call.
     """
     rankings = {name: magnitude(model, structure, group) for name, group in structure.groups.items()}
-    usable = {name for name in tappable(structure) if _fits(structure.layers[name])}
-    waiting = {name: usable & group.readers.keys() for name, group in structure.groups.items()}
+    usable = {name for name in refittable(structure) if _fits(structure.layers[name])}
+    readers_of = {name: sorted(usable & group.readers.keys()) for name, group in structure.groups.items()}
+    # For each layer, the groups that it reads and that are not ranked yet.
+    waiting: dict[str, list[str]] = {}
+    for name, layers in readers_of.items():
+        for layer in layers:
+            waiting.setdefault(layer, []).append(name)
     met: dict[str, AnyReader] = {}
 
-    def gather(visit: LayerCapture) -> bool:
-        met[visit.name] = read(model, structure.layers[visit.name], visit)
-        for name, layers in list(waiting.items()):
-            if visit.name in layers and layers <= met.keys():
-                if readers := [met[layer] for layer in sorted(layers) if met[layer].varies]:
-                    rankings[name] = rank(structure.groups[name], readers)
-                del waiting[name]
-        for layer in met.keys() - set().union(*waiting.values()):
-            del met[layer]
-        return False
+    def gather(capture: LayerCapture) -> None:
+        if capture.layer.name in met or not waiting[capture.layer.name]:
+            return
+        if out_of_time():
+            raise StopCapture
+        met[capture.layer.name] = read(model, capture)
+        for name in [name for name in waiting[capture.layer.name] if met.keys() >= set(readers_of[name])]:
+            readers = [met[layer] for layer in readers_of[name] if met[layer].varies]
+            if readers and not out_of_time():
+                rankings[name] = rank(structure.groups[name], readers)
+            for layer in readers_of[name]:
+                waiting[layer].remove(name)
+                if not waiting[layer]:
+                    del met[layer]
 
-    capture_layers(model, structure, set().union(*waiting.values()), inputs, gather)
+    if not out_of_time():
+        capture_layers(model, structure, waiting, inputs, gather)
     return rankings
 
 
@@ -91,7 +119,7 @@ def _fits(layer: Layer) -> bool:
 
 def centred(rows: Tensor) -> Tensor:
     # Taking off the first row leaves a constant column at exactly zero, which a rounded mean does not.
-    rows = rows - rows[0]
+    rows = rows - rows[:1]
     return rows - rows.mean(0)
 
 

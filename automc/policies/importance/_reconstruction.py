@@ -1,3 +1,6 @@
+"""Ranks channels by the reconstruction error that their removal leaves."""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +11,14 @@ from automc.policies.importance._ranking import Loss, Ranking
 from automc.policies.importance._readers import MOST_ROUNDS, Reader, rank_by_readers
 
 
-def by_reconstruction(model: nn.Module, structure: Structure, inputs: Any, loss: Loss) -> dict[str, Ranking]:
+def by_reconstruction(
+    model: nn.Module, structure: Structure, inputs: Any, loss: Loss, out_of_time: Callable[[], bool] = lambda: False
+) -> dict[str, Ranking]:
     """Repeatedly drops the channel that its readers, once refitted, miss least.
 
     This is Optimal Brain Surgeon (Hassibi and Stork, 1993) on each reader's squared error, for whole channels.
     """
-    return rank_by_readers(model, structure, inputs, Reader, _eliminate)
+    return rank_by_readers(model, structure, inputs, Reader, _eliminate, out_of_time)
 
 
 def _eliminate(group: Group, readers: list[Reader]) -> Ranking:
@@ -38,7 +43,7 @@ class _Fit:
     def __init__(self, reader: Reader, group: Group) -> None:
         self._columns = reader.columns(group)
         self._matrix = reader.matrix.clone()
-        self._inverse = torch.linalg.inv(reader.damped())
+        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(reader.damped()))
 
     def losses(self, channels: Tensor) -> Tensor:
         columns = self._columns[channels]

@@ -27,7 +27,7 @@ class ChannelPruning(CompressionMethod[WidthChoice]):
         elif "size_bytes" in context.costs:
             step = _INT8_STEP
         choices = {
-            name: WidthChoice(f"{name}.channels", _widths(group, step), name, group=name, unit=group.unit)
+            name: WidthChoice(f"{name}.channels", _widths(group, step), name, group=name, units=structure.units(name))
             for name, group in structure.groups.items()
             if context.space.channels and context.excluded.isdisjoint(group.producers)
         }

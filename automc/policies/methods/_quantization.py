@@ -2,20 +2,16 @@ from collections.abc import Callable, Sequence
 from statistics import median
 
 from torch import nn
-from torch.utils._pytree import tree_map
 
 from automc.core import FLOAT_BITS, INT8, LEAST_DIVERGENCE, InputError
-from automc.policies import outputs_with_int8
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._sensitivity import SensitivityMeter
-from automc.policies.quantization._hooks import Settling
+from automc.policies.quantization import OscillationDampening
 from automc.search_spaces import FormatChoice, Prices
 from automc.surrogates import priors
 from automc.trainers import Hook
 
 _BITS_FOR_SIZE = (2, 3, 4, 5, 6, INT8, FLOAT_BITS)
-# Rounding noise is alike in every example, so few will do.
-_EXAMPLES_FOR_INT8 = 16
 
 
 class Quantization(CompressionMethod[FormatChoice]):
@@ -25,8 +21,12 @@ class Quantization(CompressionMethod[FormatChoice]):
         bits, activation_bits = weight_bits(context), _quantized_activations(context) or (FLOAT_BITS,)
         _explain_what_is_left_out(context, bits)
         choices = []
-        for name in context.structure.layers:
+        for name, layer in context.structure.layers.items():
             if name in context.excluded or bits == (FLOAT_BITS,):
+                continue
+            if layer.transposed:  # It is plain int8 or float.
+                plain = (INT8, FLOAT_BITS) if FLOAT_BITS in bits else (INT8,)
+                choices.append(FormatChoice(f"{name}.bits", plain, name, "bits"))
                 continue
             choices.append(FormatChoice(f"{name}.bits", bits, name, "bits", activation_bits[-1]))
             if len(activation_bits) > 1:
@@ -43,8 +43,7 @@ class Quantization(CompressionMethod[FormatChoice]):
             return meter.of_point({f"{choice.layer}.bits": INT8, choice.name: option})
         if option != INT8:
             return meter.of_point({choice.name: option})
-        few = tree_map(lambda tensor: tensor[:_EXAMPLES_FOR_INT8], meter.inputs)
-        return meter.of_outputs(outputs_with_int8(meter.model, choice.layer, few))
+        return meter.of_int8(choice.layer)
 
     def sensitivities(self, choices: Sequence[FormatChoice], measured: Measured, meter: SensitivityMeter) -> Prices:
         """The other bit-widths follow the error that they leave in normally distributed numbers."""
@@ -56,7 +55,7 @@ class Quantization(CompressionMethod[FormatChoice]):
         return found
 
     def training_hooks(self, model: nn.Module) -> tuple[Hook, ...]:
-        return (Settling(),)
+        return (OscillationDampening(),)
 
 
 def in_proportion(

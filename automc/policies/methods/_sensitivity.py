@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from automc.core import LEAST_DIVERGENCE, Point
 from automc.models import forward
@@ -13,6 +14,9 @@ from automc.policies import Pruner, Ranking
 from automc.search_spaces import CompressionSpace
 from automc.surrogates import priors
 from automc.tasks import Task
+
+# Rounding noise is alike in every example, so few will do.
+_EXAMPLES_FOR_INT8 = 8
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,17 @@ class SensitivityMeter:
     def _original(self) -> list[Tensor]:
         return forward(self.model, self.inputs)
 
+    @cached_property
+    def _few(self) -> Any:
+        return tree_map(lambda tensor: tensor[:_EXAMPLES_FOR_INT8], self.inputs)
+
     def of_point(self, point: Point) -> float:
         """The divergence with some widths or formats, once the layers next to them are refitted."""
-        pruned = self._pruner.apply(self.space.policy(point), self.rankings, local=True)
-        return self.of_outputs(pruned.outputs if self.unseen is None else forward(pruned.model, self.unseen))
+        return self.of_outputs(self._pruner.probe(self.space.policy(point), self.rankings, self.inputs))
+
+    def of_int8(self, layer: str) -> float:
+        """The divergence with one layer in int8."""
+        return self.of_outputs(self._pruner.probe_int8(layer, self._few))
 
     def of_outputs(self, outputs: list[Tensor]) -> float:
         """The divergence of a changed model's outputs for `inputs`, or for the first of them."""

@@ -7,7 +7,7 @@ from automc.core import InputError
 from automc.policies.methods._method import CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._quantization import in_proportion, weight_bits
 from automc.policies.methods._sensitivity import SensitivityMeter
-from automc.policies.quantization._hooks import GradualSparsity
+from automc.policies.quantization import GradualSparsity
 from automc.search_spaces import DENSE, FormatChoice, Prices
 from automc.trainers import Hook
 
@@ -26,8 +26,11 @@ class Sparsity(CompressionMethod[FormatChoice]):
         densities = tuple(sorted({round(DENSE * (1 - sparsity)) for sparsity in sparsities}))
         if densities == (DENSE,):
             return []
-        layers = [name for name in context.structure.layers if name not in context.excluded]
-        return [FormatChoice(f"{name}.density", densities, name, "density") for name in layers]
+        return [
+            FormatChoice(f"{name}.density", densities, name, "density")
+            for name, layer in context.structure.layers.items()
+            if name not in context.excluded and not layer.transposed
+        ]
 
     def probes(self, choices: Sequence[FormatChoice]) -> list[Probe]:
         """Each layer at its middle density."""

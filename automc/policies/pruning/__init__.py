@@ -1,7 +1,29 @@
 """Reconstruction: refits the layers of a pruned model, so that they compute what the original's did."""
 
-from automc.policies.pruning._affine import Affine
-from automc.policies.pruning._capture import LayerCapture, capture_layers, tappable
+from automc.policies.pruning._affine import Affine, input_scales
+from automc.policies.pruning._capture import (
+    LayerCapture,
+    StopCapture,
+    capture_layers,
+    finite_rows,
+    grid_of,
+    refittable,
+    rows_at,
+)
+from automc.policies.pruning._prefix_cache import PrefixCache
 from automc.policies.pruning._reconstructor import Reconstructor, sample_positions
 
-__all__ = ["Affine", "LayerCapture", "Reconstructor", "capture_layers", "sample_positions", "tappable"]
+__all__ = [
+    "Affine",
+    "LayerCapture",
+    "PrefixCache",
+    "Reconstructor",
+    "StopCapture",
+    "capture_layers",
+    "finite_rows",
+    "grid_of",
+    "input_scales",
+    "refittable",
+    "rows_at",
+    "sample_positions",
+]

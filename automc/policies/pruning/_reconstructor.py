@@ -2,18 +2,32 @@
 
 After He, Zhang and Sun (Channel Pruning, 2017): layers are refitted in order, each on the inputs that the pruned
 model really gives it, and the last layer of a residual branch also makes up for the error in the shortcut. Unlike
-theirs, the fit is pulled towards the existing weights, which lets a hundred images do.
+theirs, the fit is pulled towards the existing weights, which lets a hundred images do, and narrowed layer norms get
+a new scale and shift.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from automc.core import Structure
-from automc.policies.pruning._affine import Affine
-from automc.policies.pruning._capture import LayerCapture, capture_layers, tappable
+from automc.core import PruningPlan, Structure
+from automc.policies.pruning._affine import Affine, input_scales
+from automc.policies.pruning._capture import (
+    LayerCapture,
+    Positions,
+    StopCapture,
+    capture_layers,
+    finite_rows,
+    grid_of,
+    refittable,
+    rows_at,
+)
 
 Rounder = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a layer's weight, its outputs' gains and a sample of its centred inputs, the weight that can be stored."""
@@ -24,50 +38,148 @@ _LARGEST_PRODUCT = 3e10
 """Bounds rows × unknowns², the work of one layer's fit."""
 
 
-def sample_positions(visit: LayerCapture) -> Tensor:
-    unknowns = visit.call[1][1][0].numel()
-    rows = min(max(_FEWEST_ROWS, _ROWS_FOR_EACH_UNKNOWN * unknowns), int(_LARGEST_PRODUCT / unknowns**2))
-    return torch.randperm(visit.positions, generator=torch.Generator().manual_seed(0))[: max(rows, _FEWEST_ROWS)]
+def sample_positions(capture: LayerCapture) -> Positions:
+    """As many random positions as a fit of this layer should see, in random order."""
+    unknowns = capture.layer.weights(capture.layer.inputs, 1)
+    rows = max(min(_ROWS_FOR_EACH_UNKNOWN * unknowns, int(_LARGEST_PRODUCT / unknowns**2)), _FEWEST_ROWS)
+    return _random_positions(grid_of(capture.output, capture.channel_axis), rows)
+
+
+def _random_positions(grid: torch.Size, count: int) -> Positions:
+    chosen = torch.randperm(grid.numel(), generator=torch.Generator().manual_seed(0))[:count]
+    return torch.unravel_index(chosen, grid)
+
+
+@dataclass(frozen=True)
+class _Target:
+    """What one call of a layer or a layer norm computed in the original, at some positions."""
+
+    grid: torch.Size
+    """That of the call's input. Where a model picks rows by their values, it may differ once that is pruned."""
+    positions: Positions
+    rows: Tensor
 
 
 class Reconstructor:
-    """Remembers what each layer of the original computed on a sample."""
+    """Remembers what each layer of the original computed on a sample, and fits a pruned model to that."""
 
     def __init__(self, model: nn.Module, structure: Structure, inputs: Any) -> None:
         self._structure, self._inputs = structure, inputs
-        self._targets: dict[str, tuple[Tensor, Tensor]] = {}
-        self.outputs = capture_layers(model, structure, tappable(structure), inputs, self._remember)
+        self._targets: dict[str, list[_Target]] = defaultdict(list)
+        with _hooked(model, structure.layer_norms, self._remember_norm):
+            self.outputs = capture_layers(model, structure, refittable(structure), inputs, self._remember)
 
-    def _remember(self, visit: LayerCapture) -> bool:
-        positions = sample_positions(visit)
-        target = visit.rows(visit.output, positions)
-        if visit.shortcut is not None:
-            target = target + visit.rows(visit.shortcut, positions)
-        self._targets[visit.name] = positions, target
-        return False
+    def _remember(self, capture: LayerCapture) -> None:
+        positions, axis = sample_positions(capture), capture.channel_axis
+        rows = rows_at(capture.output, axis, positions)
+        if capture.shortcut is not None:
+            rows += rows_at(capture.shortcut, axis, positions)
+        self._targets[capture.layer.name].append(_Target(grid_of(capture.input, axis), positions, rows))
+
+    def _remember_norm(self, name: str, _norm: nn.Module, _args: Any, _kwargs: Any, output: Tensor) -> None:
+        axis = self._structure.layer_norms[name]
+        grid = grid_of(output, axis)
+        positions = _random_positions(grid, _FEWEST_ROWS)
+        self._targets[name].append(_Target(grid, positions, rows_at(output, axis, positions)))
 
     def refit(
         self,
         model: nn.Module,
+        plan: PruningPlan,
         layers: Collection[str],
-        kept_outputs: Mapping[str, tuple[int, ...]],
         rounders: Mapping[str, Rounder],
-    ) -> Any:
-        """Changes `model` in place, and returns its outputs on the sample."""
+        needs_outputs: bool = True,
+    ) -> list[Tensor]:
+        """Refits `layers` of `model`, to which `plan` has been applied, in place. Returns its outputs on the sample."""
+        structure = self._structure
+        names = [name for name in structure.layers if name in layers and name in self._targets]
+        remaining = dict(model.named_modules())
+        norms = [name for name in structure.layer_norms if f"{name}.weight" in plan.kept and name in remaining]
+        with _hooked(model, norms, partial(self._refit_norm, plan)):
+            if repeated := [name for name in names if structure.layers[name].calls > 1]:
+                # These change between their calls, so what lies after their first is fitted in a second pass.
+                self._pass(model, plan, names, rounders, needs_outputs=False)
+                names = [name for name in names[names.index(repeated[0]) :] if name not in repeated]
+            return self._pass(model, plan, names, rounders, needs_outputs)
 
-        def fit(visit: LayerCapture) -> bool:
-            positions, target = self._targets[visit.name]
-            if visit.name in kept_outputs:
-                target = target[:, list(kept_outputs[visit.name])]
-            if visit.shortcut is not None:
-                target = target - visit.rows(visit.shortcut, positions)
-            patches = visit.patches(positions)
-            rows = _ROWS_FOR_EACH_UNKNOWN * patches.shape[1] + _FEWEST_ROWS
-            affine = Affine(model, self._structure.layers[visit.name])
-            _fit(affine, patches[:rows], target[:rows], rounders.get(visit.name))
-            return True
+    def _pass(
+        self,
+        model: nn.Module,
+        plan: PruningPlan,
+        names: list[str],
+        rounders: Mapping[str, Rounder],
+        needs_outputs: bool,
+    ) -> list[Tensor]:
+        unmet = {name: list(self._targets[name]) for name in names}
+        earlier: dict[str, tuple[Tensor, Tensor]] = {}
 
-        return capture_layers(model, self._structure, self._targets.keys() & set(layers), self._inputs, fit)
+        def fit(capture: LayerCapture) -> None:
+            name = capture.layer.name
+            if name not in unmet:
+                return
+            target = unmet[name].pop(0)
+            if not unmet[name]:
+                del unmet[name]
+            if grid_of(capture.input, capture.channel_axis) == target.grid:
+                patches, wanted = _regression(capture, target, plan)
+                if name in earlier:
+                    earlier_patches, earlier_wanted = earlier.pop(name)
+                    patches, wanted = torch.cat([earlier_patches, patches]), torch.cat([earlier_wanted, wanted])
+                if name in unmet:
+                    earlier[name] = patches, wanted
+                if len(patches):
+                    _fit(Affine(model, capture.layer), patches, wanted, None if name in unmet else rounders.get(name))
+            if not unmet and not needs_outputs:
+                raise StopCapture
+
+        return capture_layers(model, self._structure, names, self._inputs, fit, changes_layers=True)
+
+    def _refit_norm(self, plan: PruningPlan, name: str, norm: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        """With fewer channels a layer norm divides by another deviation, which its scale and shift can mostly undo."""
+        (target,), axis = self._targets[name], self._structure.layer_norms[name]
+        if grid_of(output, axis) != target.grid:
+            return output
+        wanted = target.rows[:, list(plan.kept[f"{name}.weight"][0])]
+        rows, wanted = finite_rows(rows_at(output, axis, target.positions), wanted)
+        before = {key: value.clone() for key, value in norm.state_dict().items()}
+        has_shift = isinstance(getattr(norm, "bias", None), Tensor) and norm.bias.shape == norm.weight.shape
+        centre, mean = rows.mean(0) * has_shift, wanted.mean(0) * has_shift
+        scale = ((wanted - mean).square().sum(0) + 1e-12).sqrt() / ((rows - centre).square().sum(0) + 1e-12).sqrt()
+        norm.weight.view(-1).mul_(scale)
+        if has_shift:
+            norm.bias.view(-1).sub_(centre).mul_(scale).add_(mean)
+        refitted = norm.forward(*args, **kwargs)
+        (found,) = finite_rows(rows_at(refitted, axis, target.positions))
+        predicted = (rows - centre) * scale + mean
+        if found.shape == predicted.shape and (found - predicted).norm() <= 1e-3 * predicted.norm():
+            return refitted
+        # The module does more than scale by its weight: Gemma's adds one to it.
+        norm.load_state_dict(before)
+        return output
+
+
+@contextmanager
+def _hooked(model: nn.Module, modules: Collection[str], hook: Callable[..., Any]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for name in modules:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(hook, name), with_kwargs=True))
+        yield
+
+
+def _regression(capture: LayerCapture, target: _Target, plan: PruningPlan) -> tuple[Tensor, Tensor]:
+    """A layer's inputs in the pruned model, and what it should make of them."""
+    layer = capture.layer
+    kept = plan.kept.get(f"{layer.name}.weight", {})
+    output_axis, input_axis = (1, 0) if layer.transposed else (0, 1)
+    inputs = len(kept[input_axis]) if input_axis in kept else layer.inputs
+    count = _ROWS_FOR_EACH_UNKNOWN * layer.weights(inputs, 1) + _FEWEST_ROWS
+    positions, wanted = tuple(indices[:count] for indices in target.positions), target.rows[:count]
+    if output_axis in kept:
+        wanted = wanted[:, list(kept[output_axis])]
+    if capture.shortcut is not None:
+        wanted = wanted - rows_at(capture.shortcut, capture.channel_axis, positions)
+    patches, wanted = finite_rows(capture.patches(positions), wanted)
+    return patches, wanted
 
 
 def _fit(affine: Affine, patches: Tensor, target: Tensor, rounder: Rounder | None) -> None:
@@ -77,22 +189,23 @@ def _fit(affine: Affine, patches: Tensor, target: Tensor, rounder: Rounder | Non
     patches = patches - centre
     matrix = affine.matrix()
     error = target - mean - patches @ matrix.T
+    scales = input_scales(matrix, patches.square().mean(0), affine.weight.shape[1])
+    scaled = patches * scales
     # The fewer rows there are for each unknown, the more the existing weights count.
-    ridge = (0.001 + 0.2 * unknowns / rows) * patches.square().sum() / unknowns + 1e-8
+    ridge = (0.001 + 0.2 * unknowns / rows) * scaled.norm().square() / unknowns + 1e-8
     if rows >= unknowns:
-        change = _solve(patches.T @ patches, ridge, patches.T @ error)
+        change = _solve(scaled.T @ scaled, ridge, scaled.T @ error)
     else:
-        change = patches.T @ _solve(patches @ patches.T, ridge, error)
-    matrix = matrix + change.T
+        change = scaled.T @ _solve(scaled @ scaled.T, ridge, error)
+    matrix = matrix + change.T * scales
     gains = affine.gains_for(matrix)
     if rounder:
-        matrix = (
-            rounder((matrix / gains[:, None]).view(affine.weight.shape), gains, patches).flatten(1) * gains[:, None]
-        )
+        weight = (matrix / gains[:, None]).reshape(affine.weight.shape)
+        matrix = rounder(weight, gains, patches).flatten(1) * gains[:, None]
     # The offset comes last, so that it also corrects the bias that rounding leaves (Nagel et al., 2019).
-    affine.assign(matrix, gains, mean - matrix @ centre, mean, (patches @ matrix.T).var(0, correction=0))
+    affine.assign(matrix, gains, mean, centre, patches)
 
 
 def _solve(gram: Tensor, ridge: Tensor, right: Tensor) -> Tensor:
     gram.diagonal().add_(ridge)
-    return torch.linalg.solve(gram, right)
+    return torch.cholesky_solve(right, torch.linalg.cholesky(gram))

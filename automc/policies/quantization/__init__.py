@@ -1,11 +1,13 @@
 """Weights in few bits, and sparse weights: after training (GPTQ) and during it (QAT)."""
 
 from automc.policies.quantization._gptq import round_weights
-from automc.policies.quantization._hooks import training_hooks
+from automc.policies.quantization._hooks import GradualSparsity, OscillationDampening
 from automc.policies.quantization._quantizer import Quantizer
 from automc.policies.quantization._simulation import attach, convert, new_quantizers, outputs_with_int8, restore
 
 __all__ = [
+    "GradualSparsity",
+    "OscillationDampening",
     "Quantizer",
     "attach",
     "convert",
@@ -13,5 +15,4 @@ __all__ = [
     "outputs_with_int8",
     "restore",
     "round_weights",
-    "training_hooks",
 ]

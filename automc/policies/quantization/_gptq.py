@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from automc.policies.pruning import input_scales
 from automc.policies.quantization._quantizer import Quantizer, midpoints
 from automc.policies.quantization._sparsity import keep_most_important
 
@@ -22,15 +23,17 @@ def round_weights(
     """Fits `quantizer`, and returns unrounded weights which it rounds well.
 
     `gains` are what each output is later multiplied by. Without `patches`, a sample of centred inputs, each weight
-    simply takes its nearest level.
+    simply takes its nearest code.
     """
     rows = weight.flatten(1)
     if patches is None or rows.shape[1] > _MOST_UNKNOWNS:
         _fit(quantizer, sparsity, weight, rows * gains[:, None])
         return weight.clone()
     gram = (patches.T @ patches).double()
-    gram.diagonal().add_((0.01 + 0.2 * rows.shape[1] / len(patches)) * gram.diagonal().mean() + 1e-8)
     order = gram.diagonal().argsort(descending=True)
+    squares = input_scales(rows * gains[:, None], gram.diagonal(), weight.shape[1]).square()
+    damping = (0.01 + 0.2 * rows.shape[1] / len(patches)) * (gram.diagonal() * squares).mean() + 1e-8
+    gram.diagonal().add_(damping / squares)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram[order][:, order]))
     _fit(quantizer, sparsity, weight, rows * gains[:, None] * inverse.diagonal()[order.argsort()].rsqrt().float())
     adjusted = _compensate(quantizer, rows, order, torch.linalg.cholesky(inverse, upper=True).float())
@@ -53,7 +56,7 @@ def _compensate(quantizer: Quantizer, rows: Tensor, order: Tensor, factor: Tenso
     columns, spread = columns_of(rows), factor.numpy()
     kept = None if quantizer.mask is None else columns_of(quantizer.mask.flatten(1))
     if quantizer.rounds_weights:
-        steps, levels = columns_of(quantizer.steps()), quantizer.levels().numpy()
+        scales, levels = columns_of(quantizer.scales()), quantizer.levels().numpy()
         edges = midpoints(quantizer.levels()).numpy()
     errors = np.zeros_like(columns)
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
@@ -62,7 +65,7 @@ def _compensate(quantizer: Quantizer, rows: Tensor, order: Tensor, factor: Tenso
             columns[at] -= spread[start:at, at] @ errors[start:at]
             stored = columns[at]
             if quantizer.rounds_weights:
-                stored = levels[edges.searchsorted(stored / steps[at])] * steps[at]
+                stored = levels[edges.searchsorted(stored / scales[at])] * scales[at]
             errors[at] = (columns[at] - (stored if kept is None else stored * kept[at])) / spread[at, at]
         columns[end:] -= spread[start:end, end:].T @ errors[start:end]
     return torch.from_numpy(columns).T

@@ -1,6 +1,6 @@
 """What one layer's weights and input become in the file, computed so that training can pass through it.
 
-Steps are learned as in Esser et al. (LSQ, 2020), but as logarithms, so that one learning rate suits them all.
+Scales are learned as in Esser et al. (LSQ, 2020), but as logarithms, so that one learning rate suits them all.
 A codebook is that of Han et al. (Deep Compression, 2016), but its weights may change centroid as they train, and each
 centroid is an int8 value, so that the layer still runs in int8.
 """
@@ -35,7 +35,11 @@ def midpoints(levels: Tensor) -> Tensor:
 
 
 class Quantizer(nn.Module):
-    """weight = mask × step × level. The layer keeps its unrounded weights, which are what trains."""
+    """Fake quantization and sparsity for one layer, which keeps the unrounded weights that train.
+
+    A weight is mask × scale × level, and its code is its level's index. A scale serves a group of weights, an output
+    or the whole tensor. Saved models call a scale a step, and the input's zero point `input_zero`.
+    """
 
     mask: Tensor | None
     input_zero: Tensor
@@ -44,12 +48,14 @@ class Quantizer(nn.Module):
         super().__init__()
         self.layer, self.scheme = layer, scheme
         self._rows, self._columns = weight.flatten(1).shape
-        self._bucket = min(scheme.granularity, self._columns) if isinstance(scheme.granularity, int) else self._columns
+        self._group_size = (
+            min(scheme.granularity, self._columns) if isinstance(scheme.granularity, int) else self._columns
+        )
         self.register_buffer("mask", torch.ones_like(weight, dtype=torch.bool) if layer.sparsity else None)
         self.centroids: nn.Parameter | None = None
         if self.rounds_weights:
-            buckets = self._rows * -(-self._columns // self._bucket)
-            self.log_steps = nn.Parameter(torch.zeros(1 if scheme.granularity == "tensor" else buckets))
+            groups = self._rows * -(-self._columns // self._group_size)
+            self.log_steps = nn.Parameter(torch.zeros(1 if scheme.granularity == "tensor" else groups))
             # With more bits than this, every int8 level is in use already.
             if scheme.quantize == "codebook" and 2**layer.bits <= WEIGHT_LEVELS:
                 self.centroids = nn.Parameter(torch.linspace(-_CENTROID_REACH, _CENTROID_REACH, 2**layer.bits))
@@ -75,86 +81,86 @@ class Quantizer(nn.Module):
             return _uniform_levels(self.layer.bits).to(self.log_steps)
         return _round(WEIGHT_LEVELS * self.centroids.sort().values).clamp(-WEIGHT_LEVELS, WEIGHT_LEVELS)
 
-    def steps(self) -> Tensor:
+    def scales(self) -> Tensor:
         """Broadcasts over the weights, taken as a row for each output."""
-        steps = self.log_steps.exp()
-        if self._bucket == self._columns:
-            return steps[:, None]
-        return steps.view(self._rows, -1).repeat_interleave(self._bucket, 1)[:, : self._columns]
+        scales = self.log_steps.exp()
+        if self._group_size == self._columns:
+            return scales[:, None]
+        return scales.view(self._rows, -1).repeat_interleave(self._group_size, 1)[:, : self._columns]
 
     def forward(self, weight: Tensor) -> Tensor:
         if self.rounds_weights:
-            steps, levels = self.steps(), self.levels()
-            scaled = weight.flatten(1) / steps
+            scales, levels = self.scales(), self.levels()
+            scaled = weight.flatten(1) / scales
             # Gradients pass straight through the rounding, up to half a gap beyond the outermost levels.
             low, high = (1.5 * levels[[0, -1]] - 0.5 * levels[[1, -2]]).tolist()
             passing = scaled.clamp(low, high)
             nearest = levels.index_select(0, self._codes(scaled).flatten()).view(scaled.shape)
-            weight = ((nearest + (passing - passing.detach())) * steps).view(weight.shape)
+            weight = ((nearest + (passing - passing.detach())) * scales).view(weight.shape)
         return weight if self.mask is None else weight * self.mask
 
     def round_input(self, inputs: Tensor) -> Tensor:
-        return (
-            self._on_grid(inputs.float(), self.log_input_step.exp(), self.input_zero) if self.rounds_input else inputs
-        )
+        if not self.rounds_input:
+            return inputs
+        return self._on_grid(inputs.float(), self.log_input_step.exp(), self.input_zero)
 
     @torch.no_grad()
     def fit(self, weight: Tensor) -> None:
-        """Sets the steps, and any centroids, for the least squared error: a coarse search, then Lloyd's algorithm."""
+        """Sets the scales, and any centroids, for the least squared error: a coarse search, then Lloyd's algorithm."""
         rows = weight.flatten(1)
         kept = torch.ones_like(rows) if self.mask is None else self.mask.flatten(1).float()
-        widest = self._granules(rows.abs() * kept).amax(1).clamp_min(1e-8) / self.levels()[-1]
+        widest = self._by_scale(rows.abs() * kept).amax(1).clamp_min(1e-8) / self.levels()[-1]
 
-        def nearest(steps: Tensor) -> Tensor:
-            self.log_steps.copy_(steps.log())
-            return self.levels()[self._codes(rows / self.steps())]
+        def nearest(scales: Tensor) -> Tensor:
+            self.log_steps.copy_(scales.log())
+            return self.levels()[self._codes(rows / self.scales())]
 
         errors = [
-            self._granules((nearest(share * widest) * self.steps() - rows).square() * kept).sum(1)
+            self._by_scale((nearest(share * widest) * self.scales() - rows).square() * kept).sum(1)
             for share in _CLIPPINGS
         ]
-        steps = torch.tensor(_CLIPPINGS)[torch.stack(errors).argmin(0)] * widest
+        scales = torch.tensor(_CLIPPINGS)[torch.stack(errors).argmin(0)] * widest
         for _ in range(_LLOYD_STEPS):
-            levels = nearest(steps) * kept
-            steps = self._granules(levels * rows).sum(1) / self._granules(levels.square()).sum(1).clamp_min(1)
-            steps = steps.maximum(widest / 100)
-            self.log_steps.copy_(steps.log())
+            levels = nearest(scales) * kept
+            scales = self._by_scale(levels * rows).sum(1) / self._by_scale(levels.square()).sum(1).clamp_min(1)
+            scales = scales.maximum(widest / 100)
+            self.log_steps.copy_(scales.log())
             if self.centroids is not None:
-                scaled = rows / self.steps()
+                scaled = rows / self.scales()
                 codes, values = self._codes(scaled)[kept > 0], scaled[kept > 0] / WEIGHT_LEVELS
                 self.centroids.scatter_reduce_(0, codes, values.clamp(-1, 1), "mean", include_self=False)
 
     @torch.no_grad()
     def fit_input(self, inputs: Tensor) -> None:
-        values = inputs.flatten()
+        values = inputs[inputs.isfinite()]
         values = values[torch.randint(len(values), (_MOST_INPUT_VALUES,), generator=torch.Generator().manual_seed(0))]
         low, high = values.min().clamp_max(0), values.max().clamp_min(1e-6)
         widest = (high - low) / (2**self.layer.activation_bits - 1)
         self.input_zero.copy_((-low / widest).round())
-        steps = (share * widest for share in _CLIPPINGS)
-        best = min(steps, key=lambda step: float(F.mse_loss(self._on_grid(values, step, self.input_zero), values)))
+        scales = (share * widest for share in _CLIPPINGS)
+        best = min(scales, key=lambda scale: float(F.mse_loss(self._on_grid(values, scale, self.input_zero), values)))
         self.log_input_step.copy_(best.log())
 
     @torch.no_grad()
-    def coding(self, weight: Tensor) -> QuantizedWeight:
+    def stored(self, weight: Tensor) -> QuantizedWeight:
         kept = None if self.mask is None else self.mask.flatten(1).numpy()
         if not self.rounds_weights:
             return QuantizedWeight(FLOAT_BITS, kept)
-        codes = self._codes(weight.flatten(1) / self.steps()).to(torch.uint8).numpy()
-        buckets = self.log_steps.exp().view(self._rows, -1).numpy() if self._bucket < self._columns else None
+        codes = self._codes(weight.flatten(1) / self.scales()).to(torch.uint8).numpy()
+        groups = self.log_steps.exp().view(self._rows, -1).numpy() if self._group_size < self._columns else None
         grid = None
         if self.rounds_input:
             grid = InputGrid(self.layer.activation_bits, float(self.log_input_step.exp()), int(self.input_zero))
         return QuantizedWeight(
-            self.layer.bits, kept, codes, self.levels().to(torch.int8).numpy(), buckets, self._bucket, grid
+            self.layer.bits, kept, codes, self.levels().to(torch.int8).numpy(), groups, self._group_size, grid
         )
 
     def _codes(self, scaled: Tensor) -> Tensor:
         return torch.bucketize(scaled.detach().contiguous(), midpoints(self.levels()))
 
-    def _granules(self, rows: Tensor) -> Tensor:
-        """A row for each step, of the values that share it."""
-        return F.pad(rows, (0, -self._columns % self._bucket)).reshape(len(self.log_steps), -1)
+    def _by_scale(self, rows: Tensor) -> Tensor:
+        """A row for each scale, of the values that share it."""
+        return F.pad(rows, (0, -self._columns % self._group_size)).reshape(len(self.log_steps), -1)
 
-    def _on_grid(self, values: Tensor, step: Tensor, zero: Tensor) -> Tensor:
-        return _round((values / step).clamp(-float(zero), 2**self.layer.activation_bits - 1 - float(zero))) * step
+    def _on_grid(self, values: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        return _round((values / scale).clamp(-float(zero), 2**self.layer.activation_bits - 1 - float(zero))) * scale

@@ -16,9 +16,11 @@ from automc.runtimes import ACTIVATION_LEVELS, WEIGHT_LEVELS, QuantizedWeight
 
 
 def new_quantizers(model: nn.Module, policy: Policy, scheme: Scheme) -> dict[str, Quantizer]:
+    """One for each layer that is not plain float or int8. A transposed convolution is always one of those."""
     return {
         name: Quantizer(model.get_parameter(f"{name}.weight"), layer, scheme)
         for name, layer in scheme.coded(policy).items()
+        if not isinstance(model.get_submodule(name), nn.modules.conv._ConvTransposeNd)
     }
 
 
@@ -50,12 +52,12 @@ def convert(model: nn.Module) -> tuple[nn.Module, dict[str, QuantizedWeight]]:
     """A plain model with the rounded weights, and how each such layer is stored."""
     if not quantized_layers(model):
         return model, {}
-    model, codings = deepcopy(model), {}
+    model, stored = deepcopy(model), {}
     for name, layer in quantized_layers(model).items():
-        codings[name] = layer.quantizer.coding(layer.weight)
+        stored[name] = layer.quantizer.stored(layer.weight)
         layer.weight = nn.Parameter(layer.quantizer(layer.weight))
         del layer.quantizer, layer.forward
-    return model, codings
+    return model, stored
 
 
 def restore(original: nn.Module, artifact: Artifact) -> nn.Module:
@@ -71,15 +73,17 @@ def outputs_with_int8(model: nn.Module, name: str, inputs: Any) -> list[Tensor]:
     """The model's outputs when this layer's weights and input are rounded. The model is left as it was."""
     layer: Any = model.get_submodule(name)
     weight = layer.weight.data
-    steps = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True).clamp_min(1e-12) / WEIGHT_LEVELS
-    layer.weight.data = (weight / steps).round() * steps
+    within_an_output = [axis for axis in range(weight.ndim) if axis != int(getattr(layer, "transposed", False))]
+    scales = weight.abs().amax(within_an_output, keepdim=True).clamp_min(1e-12) / WEIGHT_LEVELS
+    layer.weight.data = (weight / scales).round() * scales
     try:
-        with layer.register_forward_pre_hook(lambda _, args: (_rounded(args[0]), *args[1:])):
+        with layer.register_forward_pre_hook(lambda _, args: (*map(_rounded, args[:1]), *args[1:])):
             return forward(model, inputs)
     finally:
         layer.weight.data = weight
 
 
 def _rounded(tensor: Tensor) -> Tensor:
-    step = (tensor.max().clamp_min(0) - tensor.min().clamp_max(0)).clamp_min(1e-6) / ACTIVATION_LEVELS
-    return (tensor / step).round() * step
+    low, high = tensor.nan_to_num(0, 0, 0).aminmax()
+    scale = (high.clamp_min(0) - low.clamp_max(0)).clamp_min(1e-6) / ACTIVATION_LEVELS
+    return (tensor / scale).round_().mul_(scale)

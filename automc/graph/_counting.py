@@ -1,3 +1,5 @@
+"""Counts a PyTorch model's multiply-accumulates and parameters."""
+
 from typing import Any
 
 import torch
