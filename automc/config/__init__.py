@@ -4,11 +4,10 @@ from automc.config._code import code_digest, load_code, split_hub
 from automc.config._config import Config
 from automc.config._credentials import without_credentials
 from automc.config._data import AnnotatedImages, DataConfig, ImageConfig, ImageSize, height_and_width
-from automc.config._dump import dump_config
+from automc.config._dump import dump_config, json_schema
 from automc.config._function_digest import function_digest
 from automc.config._goal import GoalConfig
 from automc.config._hyperparameters import default_of
-from automc.config._json_schema import json_schema
 from automc.config._load import load_config
 from automc.config._model import ModelConfig
 from automc.config._sections import ClusterConfig, MethodsConfig, SearchConfig, SpaceConfig, TrackingConfig

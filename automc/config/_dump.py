@@ -1,8 +1,12 @@
+"""Writes a config as YAML, and its schema as JSON."""
+
+from typing import Any
+
 from automc.config._config import Config
 from automc.config._credentials import without_credentials
 from automc.config._document import assign, lookup
 from automc.config._goal import OBJECTIVES
-from automc.config._hyperparameters import as_written
+from automc.config._hyperparameters import SEARCHABLE, WrittenChoices, WrittenRange, as_written
 from automc.config._units import format_limit
 from automc.config._yaml import format_yaml
 
@@ -27,3 +31,16 @@ def dump_config(config: Config) -> str:
         if uri := lookup(document, key):
             assign(document, key, without_credentials(uri))
     return format_yaml(document)
+
+
+def json_schema() -> dict[str, Any]:
+    """The JSON Schema of a config as it is written: with units, ranges and choices."""
+    schema = Config.model_json_schema()
+    definitions = schema["$defs"]
+    for key, kind in SEARCHABLE.items():
+        *_, section, name = key.split(".")
+        properties = definitions[f"{section.title()}Config"]["properties"]
+        choices = WrittenChoices.model_json_schema()
+        choices["properties"]["choices"]["items"] = properties[name]
+        properties[name] = {"anyOf": [properties[name], choices, *([WrittenRange.model_json_schema()] if kind else [])]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "automc config"}

@@ -26,6 +26,8 @@ LIMIT_UNITS: dict[str, tuple[Mapping[str, int | Decimal], str]] = {
 
 @dataclass(frozen=True)
 class Limit:
+    """A bound on one cost: an amount, or a share of the baseline's."""
+
     amount: float
     """Milliseconds, bytes or a count; a fraction of the baseline's when `relative`."""
     relative: bool = False

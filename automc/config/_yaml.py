@@ -18,6 +18,8 @@ MAX_VALUES = 100_000
 
 
 class _Constructor(SafeConstructor):
+    """Builds Python values from YAML's nodes."""
+
     def check_mapping_key(self, node: Any, key_node: Any, mapping: Any, key: Any, value: Any) -> bool:
         # The library's own message quotes both values, which may be long or secret.
         if key in mapping:

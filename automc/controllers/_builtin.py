@@ -13,7 +13,7 @@ _RETRIES = 8
 
 
 class BuiltIn(Controller):
-    """What the built-in controllers share: they begin at `space.start`, keep to the budget and avoid repeats.
+    """The base of the built-in controllers, which begin at `space.start`, keep to the budget and avoid repeats.
 
     They learn from `history` when next asked, so from the points that ran and never from those before clipping.
     """
@@ -64,7 +64,7 @@ class BuiltIn(Controller):
         loads = np.array([self.space.load(decode(self.space.dimensions, each)) for each in new])
         fitness = self.fitness()
         pays = len(fitness) > 1 and np.cov(self._loads, fitness)[0, 1] > 0
-        return new[np.where(loads > 1, -loads, loads * pays).argmax()]
+        return new[np.where(loads > 1, -loads, loads if pays else 0).argmax()]
 
     def best(self) -> Coordinates:
         ranked = [(verdict.rank, coordinates) for coordinates, verdict in self.history if verdict is not None]

@@ -55,6 +55,8 @@ class _Network(nn.Module):
 
 
 class Ddpg(BuiltIn):
+    """The actor-critic controller."""
+
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__(space, seed)
         self._origin = self.positions(self.start)

@@ -20,6 +20,8 @@ _CHANGES = (1, 2, 2, 2, 3)
 
 
 class _Sampled(BuiltIn):
+    """A controller that asks an Optuna sampler."""
+
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__(space, seed)
         self._distributions = distributions(space.dimensions)

@@ -4,7 +4,6 @@ from automc.core._artifact import OPSET, Artifact, Checkpoint, ExportSpec, Manif
 from automc.core._custom_task import CustomTask
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
 from automc.core._errors import AutomcError, InputError, first_line
-from automc.core._given import UserObjects
 from automc.core._inspection import Inspection, LayerFacts
 from automc.core._json import from_json, to_json
 from automc.core._kernel import Kernel, KernelTime
@@ -13,7 +12,7 @@ from automc.core._mistakes import ClassChange, Mistake, Mistakes
 from automc.core._model_file import ModelFile
 from automc.core._normalisation import Normalisation, NormalisationStep, PlainLayer
 from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
-from automc.core._request import ApplyRequest
+from automc.core._request import ApplyRequest, UserObjects
 from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Feature, Group, Layer, Structure, narrowing
 from automc.core._summary import ChoiceEffect, Entry, MlflowRun, Summary, TrialCounts

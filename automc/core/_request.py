@@ -1,4 +1,7 @@
+"""What a caller asks for beside the config."""
+
 from dataclasses import dataclass
+from typing import Any
 
 from automc.core._policy import Policy
 
@@ -11,3 +14,13 @@ class ApplyRequest:
     prune: float | None = None
     bits: int | None = None
     sparsity: float | None = None
+
+
+@dataclass(frozen=True)
+class UserObjects:
+    """Python objects that take the place of the config's, as yet unchecked."""
+
+    model: Any = None
+    data: Any = None
+    reward: Any = None
+    task: Any = None

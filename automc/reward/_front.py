@@ -5,7 +5,7 @@ from automc.core import Cost, Metrics
 
 
 def choose_front(models: Mapping[int, Metrics], cost: Cost, keep: int, most: int, direction: int = 1) -> list[int]:
-    """At most `most` models that none beats on both score and cost, cheapest first. `keep` is always among them."""
+    """The Pareto front of score and cost, cheapest first, thinned to `most` models. `keep` is always among them."""
     front: list[int] = []
     merits = {number: direction * metrics.score for number, metrics in models.items()}
     for number in sorted(models, key=lambda number: (getattr(models[number], cost), -merits[number], number)):
@@ -18,5 +18,8 @@ def choose_front(models: Mapping[int, Metrics], cost: Cost, keep: int, most: int
 
     while len(front) > most:
         inner = [at for at in range(1, len(front) - 1) if front[at] != keep]
-        del front[min(inner, key=gap_left) if inner else -(front[0] == keep)]
+        if inner:
+            del front[min(inner, key=gap_left)]
+        else:
+            del front[-1 if front[0] == keep else 0]
     return front

@@ -25,6 +25,8 @@ _PROBES = (0.01, 0.3, 1.0)
 
 @dataclass(frozen=True)
 class Goal:
+    """The config's goal, against one baseline: it turns metrics into a reward and constraints."""
+
     config: GoalConfig
     baseline: Metrics
     custom: Reward | None = None

@@ -26,7 +26,9 @@ def explain_miss(goal: Goal, nearest: Metrics) -> str:
 
 
 def _loss(goal: Goal, amount: float, form: str) -> str:
-    return f"{amount:{form}} point{'s' * (amount != 1)}" if goal.out_of_100 else f"{amount:.3g} of its score"
+    if not goal.out_of_100:
+        return f"{amount:.3g} of its score"
+    return f"{amount:{form}} {'point' if amount == 1 else 'points'}"
 
 
 def _amount(name: str, value: float) -> str:
