@@ -22,9 +22,11 @@ def split_reference(reference: str) -> tuple[str, str]:
 
 
 def split_hub(source: str) -> tuple[str, str] | None:
-    """The library and the model's name, for a source such as `timm:resnet18`."""
+    """The library and the model's name, for a source such as `timm:resnet18`. An ONNX file's library is `onnx`."""
     library, _, name = source.partition(":")
-    return (library, name) if name and library in ("timm", "torchvision", "hf") else None
+    if name and library in ("timm", "torchvision", "hf", "ultralytics"):
+        return library, name
+    return ("onnx", source) if source.endswith(".onnx") and ":" not in Path(source).name else None
 
 
 def is_reference(text: str) -> bool:
@@ -57,6 +59,10 @@ def load_code(reference: str, key: str) -> Any:
 def code_digest(reference: str) -> str:
     """Changes with the name and with the file's content, but not with the file's place."""
     where, name = split_reference(reference)
+    library, model = split_hub(reference) or ("", "")
+    if library in ("onnx", "ultralytics") and Path(model).is_file():
+        with Path(model).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
     if not where.endswith(".py"):
         return hashlib.sha256(reference.encode()).hexdigest()
     try:

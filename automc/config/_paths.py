@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from automc.config._code import split_reference
+from automc.config._code import split_hub, split_reference
 from automc.config._document import Document, assign, lookup
 
 
@@ -26,9 +26,14 @@ def _code(text: str, folder: Path) -> str:
 
 
 def _model(text: str, folder: Path) -> str:
-    """`hf:` names a folder where there is one, and otherwise a model on the hub."""
-    local = _path(text.removeprefix("hf:"), folder)
-    return f"hf:{local}" if text.startswith("hf:") and Path(local).is_dir() else _code(text, folder)
+    """`hf:` names a folder, and `ultralytics:` a file, where there is one. Otherwise they name a published model."""
+    library, name = split_hub(text) or ("", text)
+    local = Path(_path(name, folder))
+    if library == "onnx":
+        return str(local)
+    if (library == "hf" and local.is_dir()) or (library == "ultralytics" and local.is_file()):
+        return f"{library}:{local}"
+    return _code(text, folder)
 
 
 def _command(text: str, folder: Path) -> str:

@@ -2,6 +2,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from automc.core._model_file import ModelFile
+from automc.core._normalisation import Normalisation
 from automc.core._policy import Policy, Scheme
 from automc.core._trial import Trial
 
@@ -58,6 +59,8 @@ class Manifest:
     classes: tuple[int | str, ...] = ()
     free_axes: tuple[tuple[int, int], ...] = ()
     opset: int = OPSET
+    normalisation: Normalisation = field(default_factory=Normalisation)
+    """How the model was rewritten on loading, before anything above was done to it."""
 
     @property
     def form(self) -> ExportSpec:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from automc.config import ModelConfig, TargetConfig
 from automc.core import InputError, ModelFile
 from automc.engine._signature import zeros_like_described
-from automc.models import build_model, unwrapped
+from automc.models import adopt, build_model, copy_of, replay_normalisation, unwrapped
 from automc.policies import Exporter
 from automc.policies.methods import replay
 from automc.runtimes import runtime_of
@@ -32,8 +32,10 @@ def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Modul
         model = build_model(ModelConfig(source=manifest.source, args=manifest.args), download=False)
     elif not isinstance(model, nn.Module):
         raise InputError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}")
+    else:
+        model = adopt(copy_of(unwrapped(model)), manifest.source, manifest.args)
     try:
-        rebuilt = replay(unwrapped(model), artifact).cpu()
+        rebuilt = replay(replay_normalisation(model.cpu().eval(), manifest.normalisation), artifact)
     except (KeyError, IndexError, AttributeError, RuntimeError) as error:
         raise InputError(f"The model is not the architecture that {folder} was compressed from: {error}") from None
     setattr(rebuilt, _ORIGIN, (artifact.policy, manifest))

@@ -1,7 +1,16 @@
 """Building a model from its source, calling it through its family's adapter, and reading and writing its weights."""
 
-from automc.models._adapter import BuildOptions, ModelAdapter, call, numbered
-from automc.models._build import build, build_model, has_weights, image_settings, load_source, load_tokenizer, unwrapped
+from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, call, numbered
+from automc.models._build import (
+    adopt,
+    build,
+    build_model,
+    check_against_source,
+    has_weights,
+    image_settings,
+    load_source,
+    load_tokenizer,
+)
 from automc.models._old_names import (
     as_built,
     count_classes,
@@ -15,16 +24,29 @@ from automc.models._registry import adapter_of, forward, predict, watching
 from automc.models._torchvision_detectors import TorchvisionDetectorAdapter
 from automc.models._traits import is_transformer
 from automc.models._weights import load_weights, load_weights_file, save_weights, weights_digest
+from automc.models.normalising import (
+    NormalisedModel,
+    copy_of,
+    make_callable,
+    normalise,
+    replay_normalisation,
+    unwrapped,
+)
 
 __all__ = [
     "BuildOptions",
+    "BuiltModel",
     "ModelAdapter",
+    "NormalisedModel",
     "TorchvisionDetectorAdapter",
     "adapter_of",
+    "adopt",
     "as_built",
     "build",
     "build_model",
     "call",
+    "check_against_source",
+    "copy_of",
     "count_classes",
     "dense_outputs_and_loss",
     "forward",
@@ -38,9 +60,12 @@ __all__ = [
     "load_tokenizer",
     "load_weights",
     "load_weights_file",
+    "make_callable",
+    "normalise",
     "numbered",
     "output_names",
     "predict",
+    "replay_normalisation",
     "save_weights",
     "unwrapped",
     "watching",

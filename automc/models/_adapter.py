@@ -6,10 +6,19 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from automc.core import InputError
+
+Preprocess = Callable[[Image, dict[str, Any]], Tensor]
+"""The model's input that automc makes of a picture, given values for `data.image`."""
+
+
+class UnknownPreprocessing(InputError):
+    """A model's published preprocessing cannot be written as `data.image`."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class ModelAdapter:
     class_count: int | None = None
     """A detector's number of classes, with the background if it has one."""
     class_names: tuple[str, ...] | None = None
-    """The names that a detector gives its labels."""
+    """The names that the model gives its classes, in the order of its outputs."""
     nms_iou: float | None = None
     """The default for `model.nms_iou`."""
     free_batch = True
@@ -66,13 +75,17 @@ class ModelAdapter:
 
     @staticmethod
     def adopt(model: nn.Module, args: dict[str, Any]) -> nn.Module:
-        """Turns a model that its library built into what `build` returns for the same `args`."""
+        """Sets up, in place, a model with its weights that `build` or the user built from this source and `args`."""
         return model
 
     @staticmethod
-    def source_image_settings(name: str, model: Any, args: dict[str, Any]) -> dict[str, Any]:
+    def source_image_settings(name: str, model: Any, args: dict[str, Any], preprocess: Preprocess) -> dict[str, Any]:
         """The values for `data.image` that were published with the model that `build` made."""
         return {}
+
+    @staticmethod
+    def check_against_source(name: str, model: Any, batch: Any) -> None:
+        """Raises InputError unless a model that `build` converted gives what its source does."""
 
     def image_settings(self) -> dict[str, Any]:
         """The values for `data.image` that the model itself states."""
@@ -122,6 +135,14 @@ def call(model: nn.Module, inputs: Any) -> Any:
 
 def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def are_close(found: Tensor, wanted: Tensor, tolerance: float) -> bool:
+    """Whether they differ by at most this share of the largest finite value."""
+    if found.shape != wanted.shape:
+        return False
+    largest = float(wanted.float().nan_to_num(0, 0, 0).abs().max()) if wanted.numel() else 0.0
+    return torch.allclose(found.float(), wanted.float(), rtol=0, atol=tolerance * largest, equal_nan=True)
 
 
 def numbered(stem: str, count: int) -> list[str]:

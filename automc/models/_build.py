@@ -6,14 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
-from automc.config import ModelConfig, load_code, split_hub
+from automc.config import ImageConfig, ModelConfig, load_code, split_hub
 from automc.core import InputError, first_line
-from automc.models._adapter import BuildOptions, BuiltModel
+from automc.models._adapter import BuildOptions, BuiltModel, Preprocess, UnknownPreprocessing, is_library_instance
 from automc.models._registry import SOURCES, adapter_of
 from automc.models._weights import load_weights_file
 from automc.models.huggingface import Tokenizer
+from automc.models.normalising import unwrapped
 
 
 def build_model(config: ModelConfig, download: bool = True) -> nn.Module:
@@ -37,15 +39,22 @@ def build(config: ModelConfig, options: BuildOptions) -> BuiltModel:
     model = unwrapped(built.model).cpu().eval()
     if config.weights is not None:
         load_weights_file(model, config.weights)
-        return BuiltModel(model, built.chosen_args)
-    if built.new_weights and not options.trains_new_weights:
+    elif built.new_weights and not options.trains_new_weights:
         first, *others = built.new_weights
         raise InputError(
             f"model.source: the checkpoint of {config.source} does not supply {len(built.new_weights)} of the weights "
             f"of this {type(model).__name__} ({first}{', ...' if others else ''}), which would be random. "
             "Check model.args, or give model.weights. To train them, set `pretrain` or `space: none`"
         )
-    return replace(built, model=model)
+    return replace(built, model=adopt(model, config.source, config.args | built.chosen_args))
+
+
+def adopt(model: nn.Module, source: str | None, args: dict[str, Any]) -> nn.Module:
+    """Sets up a model of a library's own class, in place, as one from this `model.source` is."""
+    if is_library_instance(model, "ultralytics.engine.model", "Model"):  # `YOLO(...)`, which only holds the network.
+        return SOURCES["ultralytics"].adopt(model.get_submodule("model"), args)
+    hub = split_hub(source or "")
+    return SOURCES[hub[0]].adopt(model, args) if hub else model
 
 
 def _call_source(source: str, args: dict[str, Any], options: BuildOptions) -> BuiltModel:
@@ -71,15 +80,28 @@ def load_source(source: str, download: bool = False) -> Callable[..., nn.Module]
 
 
 def _build_from_library(prefix: str, name: str, options: BuildOptions, /, **args: Any) -> nn.Module:
-    return SOURCES[prefix].build(name, options, **args).model
+    return SOURCES[prefix].adopt(SOURCES[prefix].build(name, options, **args).model, args)
 
 
-def image_settings(config: ModelConfig | None, model: nn.Module) -> dict[str, Any]:
-    """The values for `data.image` that come with a model. `config` is None for one that was passed from Python."""
+def image_settings(
+    config: ModelConfig | None, model: nn.Module, written: ImageConfig, preprocess: Preprocess
+) -> dict[str, Any]:
+    """The defaults for `data.image` that come with a model. `config` is None for one that was passed from Python."""
     settings = adapter_of(model).image_settings()
     if config and (hub := split_hub(config.source or "")):
-        settings |= SOURCES[hub[0]].source_image_settings(hub[1], model, config.args)
+        try:
+            settings |= SOURCES[hub[0]].source_image_settings(hub[1], model, config.args, preprocess)
+        except UnknownPreprocessing:
+            if not (written.size and written.mean):
+                raise
     return settings
+
+
+def check_against_source(config: ModelConfig, model: nn.Module, batch: Any) -> None:
+    """Raises InputError unless a model that was converted from a file gives what the file does."""
+    if config.weights is None and (hub := split_hub(config.source or "")):
+        with torch.no_grad():
+            SOURCES[hub[0]].check_against_source(hub[1], model, batch)
 
 
 def load_tokenizer(config: ModelConfig | None, model: nn.Module, max_length: int | None) -> Tokenizer:
@@ -93,7 +115,3 @@ def has_weights(config: ModelConfig) -> bool:
     """Whether the config asks for trained weights. Of code that builds a model, there is no telling."""
     declined = not config.args.get("weights", True) or not config.args.get("pretrained", True)
     return config.weights is not None or (split_hub(config.source or "") is not None and not declined)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model

@@ -13,7 +13,7 @@ import torch
 from automc.core import InputError
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module", "weights")
-_WAY_ROUND = "If you trust the file, leave model.weights out and give a model.source that returns the loaded model."
+_WORKAROUND = "If you trust the file, leave model.weights out and give a model.source that returns the loaded model."
 
 
 def read_state_dict(path: Path) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def _load_torch_file(path: Path) -> object:
 
 def _explain(error: Exception) -> str:
     if pickled := re.search(r"GLOBAL ([\w.]+)", str(error)):
-        return f"holds a pickled {pickled[1]}, and automc runs no code from weights.\n{_WAY_ROUND}"
+        return f"holds a pickled {pickled[1]}, and automc runs no code from weights.\n{_WORKAROUND}"
     if "TorchScript" in str(error):
         return "is a TorchScript archive; save the original model's state_dict() instead"
     return "is truncated or damaged, or is neither a PyTorch nor a safetensors file"

@@ -12,15 +12,19 @@ from automc.models._timm import TimmAdapter
 from automc.models._torchvision import TorchvisionAdapter
 from automc.models._torchvision_detectors import TorchvisionDetectorAdapter
 from automc.models.huggingface import HEADS, HuggingFaceAdapter
+from automc.models.onnx_files import OnnxAdapter
+from automc.models.ultralytics import UltralyticsAdapter
 
 SOURCES: dict[str, type[ModelAdapter]] = {
     "timm": TimmAdapter,
     "torchvision": TorchvisionAdapter,
     "hf": HuggingFaceAdapter,
+    "ultralytics": UltralyticsAdapter,
+    "onnx": OnnxAdapter,
 }
 """The adapter that builds the models of each prefix of `model.source`."""
 
-_FAMILIES = (TorchvisionDetectorAdapter, *HEADS.values(), ModelAdapter)
+_FAMILIES = (TorchvisionDetectorAdapter, UltralyticsAdapter, OnnxAdapter, *HEADS.values(), ModelAdapter)
 """The adapters of built models. The first that accepts a model serves it."""
 
 

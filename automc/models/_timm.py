@@ -1,6 +1,6 @@
 from typing import Any
 
-from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, import_extra
+from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, Preprocess, import_extra
 
 
 class TimmAdapter(ModelAdapter):
@@ -21,7 +21,7 @@ class TimmAdapter(ModelAdapter):
         return BuiltModel(model, chosen, tuple(key for key in model.state_dict() if key.startswith(prefixes)))
 
     @staticmethod
-    def source_image_settings(name: str, model: Any, args: dict[str, Any]) -> dict[str, Any]:
+    def source_image_settings(name: str, model: Any, args: dict[str, Any], preprocess: Preprocess) -> dict[str, Any]:
         from timm.data import resolve_model_data_config
 
         found = resolve_model_data_config(model, args)

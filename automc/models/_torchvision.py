@@ -4,7 +4,7 @@ from typing import Any
 from torch import nn
 
 from automc.core import InputError
-from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter
+from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, Preprocess
 from automc.models._torchvision_detectors import TorchvisionDetectorAdapter
 
 
@@ -37,7 +37,7 @@ class TorchvisionAdapter(ModelAdapter):
         return BuiltModel(model, _chosen_args(model), tuple(missing))
 
     @staticmethod
-    def source_image_settings(name: str, model: Any, args: dict[str, Any]) -> dict[str, Any]:
+    def source_image_settings(name: str, model: Any, args: dict[str, Any], preprocess: Preprocess) -> dict[str, Any]:
         from torchvision.models import get_model_weights
 
         if TorchvisionDetectorAdapter.accepts(model):

@@ -1,5 +1,8 @@
+"""Saving, loading and hashing a model's weights."""
+
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,12 @@ _COUNTER = "num_batches_tracked"
 
 def save_weights(model: nn.Module) -> bytes:
     """The state dict as safetensors, which takes only contiguous tensors that share no memory."""
-    return safetensors.torch.save(
-        {
-            name: tensor.detach().to("cpu", copy=True).contiguous()
-            for name, tensor in _tensors(model.state_dict()).items()
-        }
-    )
+    state = {name: tensor.detach().cpu().contiguous() for name, tensor in _tensors(model.state_dict()).items()}
+    sharing = Counter(tensor.untyped_storage().data_ptr() for tensor in state.values())
+    for name, tensor in state.items():
+        if sharing[tensor.untyped_storage().data_ptr()] > 1:
+            state[name] = tensor.clone()
+    return safetensors.torch.save(state)
 
 
 def load_weights(model: nn.Module, data: bytes) -> None:
@@ -39,7 +42,7 @@ def load_weights(model: nn.Module, data: bytes) -> None:
 def load_weights_file(model: nn.Module, path: Path) -> None:
     """Load a user's `model.weights`: safetensors, or a state dict that is bare or inside a checkpoint."""
     own = model.state_dict()
-    state = {_unwrapped(name, own): value for name, value in read_state_dict(path).items()}
+    state = {_without_wrapper_prefix(name, own): value for name, value in read_state_dict(path).items()}
     _load(model, state, f"model.weights: {path} does not fit the model")
 
 
@@ -56,14 +59,14 @@ def _tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def _unwrapped(name: str, own: Container[str]) -> str:
+def _without_wrapper_prefix(name: str, own: Container[str]) -> str:
     bare = name
     while bare not in own and _WRAPPER.search(bare):
         bare = _WRAPPER.sub("", bare, count=1)
     return bare if bare in own else name
 
 
-def _load(model: nn.Module, state: Mapping[str, Any], complaint: str) -> None:
+def _load(model: nn.Module, state: Mapping[str, Any], message: str) -> None:
     own = model.state_dict(keep_vars=True)
     # Frozen norms, and checkpoints from before PyTorch 0.4.1, lack this counter, which no output depends on.
     counters = {name: state.get(name, value) for name, value in own.items() if name.endswith(_COUNTER)}
@@ -71,7 +74,7 @@ def _load(model: nn.Module, state: Mapping[str, Any], complaint: str) -> None:
     wanted, given = _tensors(own), _tensors(state)
     # A file may hold a tied tensor under only one of its names.
     covered = {id(wanted[name]) for name in given if name in wanted}
-    misfits = {
+    mismatches = {
         "missing": [name for name, tensor in wanted.items() if id(tensor) not in covered],
         "unexpected": [name for name in state if name not in own],
         "of another shape": [
@@ -81,10 +84,10 @@ def _load(model: nn.Module, state: Mapping[str, Any], complaint: str) -> None:
         ],
     }
     details = [
-        f"{len(names)} {kind} ({names[0]}{', ...' if names[1:] else ''})" for kind, names in misfits.items() if names
+        f"{len(names)} {kind} ({names[0]}{', ...' if names[1:] else ''})" for kind, names in mismatches.items() if names
     ]
     if details:
-        raise InputError(f"{complaint}: {'; '.join(details)}")
+        raise InputError(f"{message}: {'; '.join(details)}")
     # The model's own dict carries the module versions, without which some models refuse to load.
     own.update(state)
     model.load_state_dict(own)

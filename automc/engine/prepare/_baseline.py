@@ -12,7 +12,7 @@ from automc.engine.prepare._inputs import Inputs
 from automc.engine.prepare._targets import why_only_imitation
 from automc.engine.trial._workload import Baseline
 from automc.graph import count_macs, count_params
-from automc.models import has_weights, is_detector, predict
+from automc.models import is_detector, predict
 from automc.reward import Goal
 from automc.runtimes import LatencyTimer, Session, export_float, runtime_of, serialise
 
@@ -63,13 +63,13 @@ def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResul
 
 def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
     """Refuses a model that should be, and is not."""
-    config, model = inputs.config, inputs.config.model
+    config = inputs.config
     if config.data.unlabelled:
         return True
     if config.pretrain and not inputs.trained_here:
         return False
     near_chance = inputs.task.near_chance(outputs, inputs.original.validation.targets)
-    if config.space is None and not inputs.trained_here and not (model and has_weights(model)):
+    if config.space is None and not inputs.trained_here and not inputs.has_weights:
         # Random weights can beat chance by luck, so only a model that was passed in is taken at its score.
         return not near_chance and not inputs.source
     if near_chance:

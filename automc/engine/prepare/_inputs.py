@@ -1,46 +1,40 @@
 """Loads the user's model, data and reward, and refuses what cannot work."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from PIL.Image import Image
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from automc.config import Config, DataConfig, load_code
 from automc.core import Choice, InputError, ModelFile, UserObjects, first_line
 from automc.data import Data, Split, load_data
-from automc.engine.prepare._identity import identity_of
+from automc.engine.prepare._identity import identity_of, normalisation_identity
+from automc.engine.prepare._model import load_model
 from automc.engine.prepare._shapes import with_timed_shapes
 from automc.engine.prepare._targets import with_targets
 from automc.engine.prepare._task_choice import choose_task, load_custom_task
 from automc.engine.trial._workload import ModelAndData
-from automc.models import (
-    as_built,
-    build_model,
-    forward,
-    image_settings,
-    input_side,
-    is_detector,
-    load_source,
-    load_tokenizer,
-    load_weights_file,
-    unwrapped,
-)
+from automc.models import check_against_source, forward, image_settings, load_tokenizer
 from automc.reward import Reward
-from automc.runtimes import ONNX_SIZE_LIMIT
-from automc.tasks import Task
+from automc.tasks import TASKS, Task
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The user's model, data, task and reward, loaded and checked."""
+
     config: Config
     task: Task
     original: ModelAndData
     source: Callable[..., nn.Module] | None
+    """Builds the model from other `model.args`. None for a model that was passed from Python."""
+    has_weights: bool
+    """Whether a file or a library is known to have supplied all of the model's weights."""
     data: Data
     reward: Reward | None
     identity: dict[str, str]
@@ -61,13 +55,10 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
     if reward is not None and not callable(reward):
         raise InputError(f"The reward must be a function of (candidate, baseline), not a {type(reward).__name__}")
     custom = load_custom_task(config, given.task)
-    reference = config.model.source if config.model and given.model is None else None
-    model = _load_model(config, given.model)
+    loaded = load_model(config, given)
+    config, model = loaded.config, loaded.model
     task = choose_task(config, model, custom)
-    image_defaults = {"size": input_side(model), "channels": 3} if is_detector(model) else {}
-    if reference and config.model:
-        image_defaults |= image_settings(config.model, model)
-        config = config.model_copy(update={"model": as_built(config.model, model)})
+    image_defaults = image_settings(loaded.section, model, config.data.image, preprocess)
     tokenizer = load_tokenizer(config.model, model, config.data.max_length) if config.data.text else None
     load = partial(
         load_data,
@@ -79,38 +70,32 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
     )
     data = _load_data(config, load)
     original = _in_a_layout_that_works(ModelAndData(model, data.train, data.validation), data.warnings)
+    if loaded.section:
+        check_against_source(loaded.section, model, original.inputs(2))
+    # The identity is that of the user's own model, so it is taken before the model is rewritten.
+    identity = identity_of(config, loaded.section, model, data, reward, custom)
+    normalised = loaded.normalised(original.inputs(2))
+    original = replace(original, model=normalised.model, normalisation=normalised.normalisation)
     original, data = with_targets(config, task, with_timed_shapes(config, original, data), data)
-    files = {"tokenizer.json": ModelFile(tokenizer.file())} if tokenizer else {}
-    source = load_source(reference) if reference else None
-    identity = identity_of(config, reference, model, data, reward, custom)
-    return Inputs(config, task, original, source, data, reward, identity, data.warnings, files)
+    return Inputs(
+        config=config,
+        task=task,
+        original=original,
+        source=loaded.source(normalised.normalisation),
+        has_weights=loaded.has_weights,
+        data=data,
+        reward=reward,
+        identity=identity | normalisation_identity(normalised.normalisation),
+        warnings=normalised.warnings + data.warnings,
+        files={"tokenizer.json": ModelFile(tokenizer.file())} if tokenizer else {},
+    )
 
 
-def _load_model(config: Config, given: nn.Module | None) -> nn.Module:
-    if given is None:
-        if config.model is None:
-            raise InputError("There is no model: set model.source, or pass `model` from Python")
-        # A model without weights must come out the same on resume.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.seed)
-            model = build_model(config.model)
-    elif not isinstance(given, nn.Module):
-        raise InputError(f"`model` must be a torch.nn.Module, not a {type(given).__name__}")
-    elif config.model and any(each.name.startswith("model.args.") for each in config.hyperparameters()):
-        raise InputError("model.args can only be searched for a model that is built from model.source")
-    else:
-        model = unwrapped(given)
-    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    if size > ONNX_SIZE_LIMIT:
-        raise InputError(f"The model's weights take {size / 1e9:.2f} GB, and one ONNX file holds at most 2 GB")
-    if given is not None:
-        model = deepcopy(model).cpu().eval()
-        if config.model and config.model.weights:
-            load_weights_file(model, config.model.weights)
-    # A frozen layer could not recover from its pruning.
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.is_floating_point())
-    return model
+def preprocess(picture: Image, settings: dict[str, Any]) -> Tensor:
+    """The input that these values for `data.image` make of a picture."""
+    given = {"train": [(picture, 0)], "validation": [(picture, 0)]}
+    data = load_data(DataConfig(), 0, TASKS["classification"]().target_format, given, image_defaults=settings)
+    return data.validation.sample(1)[0][0]
 
 
 def _load_data(config: Config, load: Callable[[DataConfig], Data]) -> Data:

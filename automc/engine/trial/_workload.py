@@ -10,7 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from automc.config import Config, height_and_width
-from automc.core import Artifact, ExportSpec, Feature, Manifest, Metrics, ModelFile, Policy, Scheme, Structure
+from automc.core import (
+    Artifact,
+    ExportSpec,
+    Feature,
+    Manifest,
+    Metrics,
+    ModelFile,
+    Normalisation,
+    Policy,
+    Scheme,
+    Structure,
+)
 from automc.data import DiskCache, Split
 from automc.engine._signature import describe_inputs
 from automc.models import forward
@@ -40,6 +51,8 @@ class ModelAndData:
     validation: Split
     timed_shapes: Mapping[int, Sequence[int]] = field(default_factory=dict)
     """Those of `target.shapes`, by each input's place and without the batch."""
+    normalisation: Normalisation = field(default_factory=Normalisation)
+    """How the model differs from the user's own class."""
 
     def inputs(self, count: int) -> Any:
         """A batch of training examples, repeated if there are too few."""
@@ -160,6 +173,7 @@ class Workload:
             **vars(self.baseline.spec),
             preprocessing=preprocessing | ({"size": list(height_and_width(size))} if size else {}),
             classes=self.input_format.classes,
+            normalisation=self.original.normalisation,
         )
         return replace(manifest, **compressed)
 

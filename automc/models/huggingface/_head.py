@@ -34,6 +34,13 @@ class ClassifierAdapter(HeadAdapter):
         super().__init__(model)
         problems = {"regression": "regression", "multi_label_classification": "multilabel"}
         self.task = problems.get(getattr(model.config, "problem_type", None) or "")
+        self.class_names = label_names(model.config)
+
+
+def label_names(config: Any) -> tuple[str, ...] | None:
+    """The names of a head's outputs, unless they are the library's placeholders."""
+    names = tuple(str(name) for _, name in sorted(config.id2label.items()))
+    return None if all(name.startswith("LABEL_") for name in names) else names
 
 
 def transformers() -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from automc.core import InputError
-from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter
+from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, Preprocess
 from automc.models.huggingface._head import HEAD_ATTRIBUTE, ClassifierAdapter, HeadAdapter, hub_args, transformers
 from automc.models.huggingface._processor import processor_settings
 from automc.models.huggingface._text import TEXT_HEADS
-from automc.models.huggingface._vision import VISION_HEADS
+from automc.models.huggingface._vision import VISION_HEADS, ImageDetectorAdapter
 
 HEADS = {head.name: head for head in (*TEXT_HEADS, *VISION_HEADS)}
 
@@ -48,8 +48,10 @@ class HuggingFaceAdapter(ModelAdapter):
         return model
 
     @staticmethod
-    def source_image_settings(name: str, model: Any, args: dict[str, Any]) -> dict[str, Any]:
-        return processor_settings(name, args) if _takes_images(model.config) else {}
+    def source_image_settings(name: str, model: Any, args: dict[str, Any], preprocess: Preprocess) -> dict[str, Any]:
+        if not _takes_images(model.config):
+            return {}
+        return processor_settings(name, args, preprocess, whole_image=ImageDetectorAdapter.accepts(model))
 
 
 def _named_head(name: str) -> type[HeadAdapter]:

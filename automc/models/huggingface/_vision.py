@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from automc.models._adapter import call
-from automc.models.huggingface._head import ClassifierAdapter, HeadAdapter
+from automc.models.huggingface._head import ClassifierAdapter, HeadAdapter, label_names
 
 
 class ImageClassifierAdapter(ClassifierAdapter):
@@ -50,7 +50,7 @@ class ImageDetectorAdapter(HeadAdapter):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.class_count = model.config.num_labels
-        self.class_names = tuple(model.config.id2label[label] for label in range(model.config.num_labels))
+        self.class_names = label_names(model.config)
 
     def decoder(self, batch: Any) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
         return partial(_decode_queries, self.model.config.num_labels)

@@ -1,0 +1,94 @@
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from onnx import TensorProto, helper
+from torch import nn
+
+from automc.config import ModelConfig
+from automc.core import InputError
+from automc.graph import analyse
+from automc.models import build_model, check_against_source, predict
+
+pytest.importorskip("onnx2torch")
+
+
+class Net(nn.Module):
+    """With what newer opsets changed, what fixes a batch size, and a linear layer over a sequence."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.norm = nn.Conv2d(3, 16, 3, 2, 1), nn.Conv2d(8, 12, 3, 1, 1), nn.LayerNorm(12)
+        self.token = nn.Parameter(torch.randn(1, 1, 12))
+        self.grow, self.shrink, self.head = nn.Linear(12, 24), nn.Linear(24, 12), nn.Linear(12, 4)
+
+    def forward(self, x):
+        left, right = F.relu6(self.first(x)).chunk(2, 1)
+        maps = self.second(F.interpolate(left * right, scale_factor=2))
+        rows = torch.cat([self.token.expand(x.shape[0], -1, -1), maps.flatten(2).transpose(1, 2)], 1)
+        rows = rows + self.shrink(F.gelu(self.grow(self.norm(rows))))
+        return self.head(rows.mean(1)), F.adaptive_avg_pool2d(maps, 1).view(x.shape[0], -1)
+
+
+def exported(path, opset=18, free=True):
+    torch.manual_seed(0)
+    model, axes = Net().eval(), {"picture": {0: "n"}} if free else None
+    with warnings.catch_warnings(action="ignore"):
+        names = {"input_names": ["picture"], "output_names": ["kind", "summary"]}
+        torch.onnx.export(
+            model, (torch.zeros(1, 3, 8, 8),), path, **names, opset_version=opset, dynamic_axes=axes, dynamo=False
+        )
+    return model, ModelConfig(source=str(path))
+
+
+@pytest.mark.parametrize(("opset", "free"), [(11, True), (17, False), (18, True), (20, False)])
+def test_a_file_becomes_layers_that_take_any_batch(tmp_path, opset, free):
+    (original, config), images = exported(tmp_path / "net.onnx", opset, free), torch.randn(3, 3, 8, 8)
+    model = build_model(config)
+    torch.testing.assert_close(predict(model, images), list(original(images)), atol=1e-5, rtol=1e-4)
+    check_against_source(config, model, images)
+    structure = analyse(model, images)
+    assert len(structure.layers) == 5
+    assert any(group.width == 24 for group in structure.groups.values())
+
+
+def test_a_conversion_that_differs_from_the_file_is_refused(tmp_path):
+    _, config = exported(tmp_path / "net.onnx")
+    model = build_model(config)
+    next(model.parameters()).data *= 1.1
+    with pytest.raises(InputError, match="gives another `kind` than the file"):
+        check_against_source(config, model, torch.randn(2, 3, 8, 8))
+
+
+def saved(path, *nodes):
+    values = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", 4, 4])] for name in "xy"]
+    opsets = [helper.make_opsetid("", 18)]
+    onnx.save(helper.make_model(helper.make_graph(nodes, "graph", *values), opset_imports=opsets, ir_version=9), path)
+    return ModelConfig(source=str(path))
+
+
+def test_every_operator_that_stops_the_conversion_is_named(tmp_path):
+    config = saved(tmp_path / "a.onnx", helper.make_node("Trilu", ["x"], ["t"]), helper.make_node("Sinh", ["t"], ["y"]))
+    with pytest.raises(InputError, match=r"cannot convert these operators of .*: Trilu, Sinh$"):
+        build_model(config)
+
+
+def test_a_nodes_name_stays_text(tmp_path):
+    config = saved(tmp_path / "a.onnx", helper.make_node("Relu", ["x"], ["y"], name='2 "quoted" \\ name\n'))
+    inputs = np.random.default_rng(0).standard_normal((2, 4, 4), np.float32)
+    wanted = onnxruntime.InferenceSession(config.source).run(None, {"x": inputs})
+    np.testing.assert_array_equal(predict(build_model(config), torch.from_numpy(inputs)), wanted)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"), [(None, "No such file"), (b"", "not a valid"), (b"<html>", "not a valid")]
+)
+def test_a_bad_file_is_named(tmp_path, content, words):
+    if content is not None:
+        (tmp_path / "a.onnx").write_bytes(content)
+    with pytest.raises(InputError, match=words):
+        build_model(ModelConfig(source=str(tmp_path / "a.onnx")))
