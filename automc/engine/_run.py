@@ -26,7 +26,6 @@ from automc.engine.prepare._profiling import Profiler
 from automc.engine.prepare._shapes import describe_timing
 from automc.engine.prepare._space import (
     applied_policy,
-    find_space,
     find_structure,
     other_weights,
     prunes,
@@ -81,7 +80,7 @@ class Run:
         self._space = CompressionSpace(structure, ())
         if request is None:
             logged = folder.trials() if folder.is_a_run() else []
-            self._space = searched_space(self._config, find_space(inputs, structure, others, goal.costs), logged)
+            self._space = searched_space(inputs, structure, others, goal.costs, logged)
 
         input_format = InputFormat(inputs.data.preprocessing, inputs.data.classes, inputs.files)
         self._workload = Workload(

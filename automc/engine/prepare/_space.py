@@ -50,13 +50,22 @@ def find_space(
             allowed = allowed.model_copy(update={"bits": (INT8, FLOAT_BITS)})
     excluded = excluded_layers([*structure.layers, *others], allowed.exclude)
     model, example = inputs.original.model, inputs.original.inputs(2)
-    space = build_space(MethodContext(config, allowed, scheme, costs, structure, excluded, model, example))
+    context = MethodContext(config, allowed, scheme, costs, structure, excluded, model, example)
+    space = build_space(replace(context, sample=inputs.original.inputs, free_axes=bool(inputs.data.free_axes)))
     return replace(space, other_weights={name: count for name, count in others.items() if name not in excluded})
 
 
-def searched_space(config: Config, space: CompressionSpace, logged: Sequence[Trial]) -> CompressionSpace:
+def searched_space(
+    inputs: Inputs, structure: Structure, others: dict[str, int], costs: Collection[Cost], logged: Sequence[Trial]
+) -> CompressionSpace:
     """The space, if a search of it makes sense. A resumed search keeps the choices that its trials had."""
-    if had := next((trial.point for trial in logged if trial.point), None):
+    config, had = inputs.config, next((trial.point for trial in logged if trial.point), None)
+    if had is None:
+        space = find_space(inputs, structure, others, costs)
+    else:
+        # A block's choice is named after a group inside it, so a newly found group would rename it.
+        groups = {name: group for name, group in structure.groups.items() if f"{name}.channels" in had}
+        space = find_space(inputs, replace(structure, groups=groups), others, costs)
         space = replace(space, choices=tuple(choice for choice in space.choices if choice.name in had))
     if config.space and not space.choices and not config.hyperparameters():
         raise InputError(

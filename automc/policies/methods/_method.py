@@ -1,7 +1,7 @@
 """The seam for compression methods."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -43,6 +43,10 @@ class MethodContext:
     """A batch of two training examples."""
     left_out: dict[str, str] = field(default_factory=dict)
     """A method adds here why it does not offer a kind of choice."""
+    sample: Callable[[int], Any] | None = None
+    """Gives a batch of so many training examples."""
+    free_axes: bool = False
+    """Whether the file takes inputs of more than one size."""
 
 
 class Probe(NamedTuple):
