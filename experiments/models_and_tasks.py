@@ -1,12 +1,13 @@
 """Searches other models and tasks, and times each result beside its float original and ONNX Runtime's own int8.
 
-    models_and_tasks.py FOLDER [NAME ...] [--set search.time=10m]
+    models_and_tasks.py FOLDER NAME ... [--set search.time=10m]
 
 A NAME is a config in experiments/tasks.
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -35,13 +36,20 @@ def split_faces(folder: Path, out: Path) -> None:
             shutil.copytree(folder / f"data/orl_faces/s{person}", out / f"orl/{name}/s{person}", dirs_exist_ok=True)
 
 
-def search(name: str, folder: Path, out: Path, settings: list[str]) -> Path:
+def config_for(name: str, folder: Path, out: Path) -> Path:
+    """A copy of a config in experiments/tasks, with its folders filled in."""
     if prepare := {"fastestdet_coco": split_coco, "embedding_orl": split_faces}.get(name):
         prepare(folder, out)
     shutil.copytree(CONFIGS, out / "configs", ignore=shutil.ignore_patterns("*.yaml"), dirs_exist_ok=True)
     config, text = out / f"configs/{name}.yaml", (CONFIGS / f"{name}.yaml").read_text()
     config.write_text(text.replace("FOLDER/", f"{folder}/").replace("OUT/", f"{out}/"))
-    if subprocess.run([*AUTOMC, "search", config, f"output={out / name}", *settings]).returncode not in (0, 3):
+    return config
+
+
+def search(name: str, folder: Path, out: Path, settings: list[str]) -> Path:
+    """From a cold cache."""
+    command = [*AUTOMC, "search", config_for(name, folder, out), f"output={out / name}", *settings]
+    if subprocess.run(command, env=os.environ | {"AUTOMC_CACHE": str(out / f"{name}.cache")}).returncode not in (0, 3):
         raise SystemExit(f"automc failed, in {out / name}")
     return out / name
 
@@ -88,14 +96,14 @@ def row(run: Path, with_int8: bool) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="holds data/ and weights/; see docs/benchmarks.md")
-    parser.add_argument("names", nargs="*", default=sorted(path.stem for path in CONFIGS.glob("*.yaml")))
+    parser.add_argument("names", nargs="+")
     parser.add_argument("--set", nargs="*", default=[], help="overrides")
     parser.add_argument("--out", type=Path, default=Path("runs/tasks"), help="what is here is not searched again")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     for name in args.names:
         run = search(name, args.folder.resolve(), args.out.resolve(), args.set)
-        print(json.dumps(row(run, name in ("distilbert_sst2", "resnet18_imagenette", "fastestdet_coco"))), flush=True)
+        print(json.dumps(row(run, name in ("distilbert_sst2", "fastestdet_coco"))), flush=True)
 
 
 if __name__ == "__main__":

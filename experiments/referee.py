@@ -3,7 +3,8 @@
 
     referee.py BASELINE.onnx CANDIDATE.onnx --data data/cifar10/test.parquet
 
-Prints JSON: both top-1 accuracies, the measured speed-up, and both sizes on disk.
+Prints JSON: both top-1 accuracies, the measured speed-up, and both sizes on disk. A file that takes smaller images
+than the data's gets them resized, outside the timing.
 """
 
 import argparse
@@ -31,7 +32,7 @@ class Classifier:
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         self._session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-        self._input = self._session.get_inputs()[0].name
+        self._input, self.size = self._session.get_inputs()[0].name, self._session.get_inputs()[0].shape[-1]
         # Weights may sit beside the graph, as NAME.onnx.data.
         self.bytes = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
 
@@ -47,8 +48,23 @@ def read_images(path: Path, mean: list[float], std: list[float]) -> tuple[np.nda
     return np.ascontiguousarray(scaled.transpose(0, 3, 1, 2)), table["label"].to_numpy()
 
 
+def resized(images: np.ndarray, size: int | str) -> np.ndarray:
+    """A free axis has a name in place of a size."""
+    if isinstance(size, str) or size == images.shape[-1]:
+        return images
+    planes = [
+        [Image.fromarray(plane).resize((size, size), Image.Resampling.BILINEAR) for plane in image] for image in images
+    ]
+    return np.array(planes, dtype=np.float32)
+
+
 def accuracy(model: Classifier, images: np.ndarray, labels: np.ndarray) -> float:
-    return float(100 * np.mean([model(image).argmax() == label for image, label in zip(images, labels, strict=True)]))
+    return float(
+        100
+        * np.mean(
+            [model(image).argmax() == label for image, label in zip(resized(images, model.size), labels, strict=True)]
+        )
+    )
 
 
 def seconds(model: Classifier, image: np.ndarray) -> float:
@@ -66,9 +82,10 @@ def speedup(baseline: Classifier, candidate: Classifier, image: np.ndarray, wind
 
     A busy neighbour slows int8 and float code unequally, so even a ratio of medians drifts by a tenth.
     """
+    runs = [(model, resized(image[None], model.size)[0]) for model in (baseline, candidate)]
     timings, end = [], time.monotonic() + window
     while time.monotonic() < end:
-        timings.append((seconds(baseline, image), seconds(candidate, image)))
+        timings.append([seconds(*run) for run in runs])
     before, after = np.quantile(timings, 0.02, axis=0)
     return float(before / after)
 

@@ -7,7 +7,19 @@ from typing import Any
 from onnx import ModelProto
 
 from automc.config import Config
-from automc.core import FLOAT_BITS, INT8, ApplyRequest, Choice, Cost, InputError, Policy, Scheme, Structure, Trial
+from automc.core import (
+    FLOAT_BITS,
+    INT8,
+    ApplyRequest,
+    Choice,
+    Cost,
+    InputError,
+    Origin,
+    Policy,
+    Scheme,
+    Structure,
+    Trial,
+)
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import scheme_of
 from automc.graph import analyse, find_layers_only
@@ -59,7 +71,9 @@ def searched_space(
     inputs: Inputs, structure: Structure, others: dict[str, int], costs: Collection[Cost], logged: Sequence[Trial]
 ) -> CompressionSpace:
     """The space, if a search of it makes sense. A resumed search keeps the choices that its trials had."""
-    config, had = inputs.config, next((trial.point for trial in logged if trial.point), None)
+    # Plain int8 alone binds nothing: with more time, more of the structure may be found.
+    points = (trial.point for trial in logged if trial.point and trial.origin != Origin.INT8)
+    config, had = inputs.config, next(points, None)
     if had is None:
         space = find_space(inputs, structure, others, costs)
     else:
