@@ -1,4 +1,4 @@
-"""Commands import torch and Ray only once their input is known to be good, so that mistakes are reported at once."""
+"""The commands. They import torch and Ray only once their input is known to be good, so mistakes show at once."""
 
 import json
 import shlex
@@ -13,7 +13,7 @@ import typer
 
 from automc.cli import _runs as runs
 from automc.cli._bench import bench
-from automc.cli._exit import Status, reporting_failures
+from automc.cli._exit import Status, reporting_failures, status_of_apply
 from automc.cli._init import write_starter
 from automc.core import to_json
 
@@ -93,7 +93,7 @@ def apply(
         from automc.engine import run_search
 
         summary = run_search(loaded, started, request=request)
-    raise typer.Exit(Status.MET.value if summary.best and summary.best.trial else Status.UNMET.value)
+    raise typer.Exit(status_of_apply(summary).value)
 
 
 @app.command()

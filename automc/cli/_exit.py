@@ -7,15 +7,24 @@ from enum import IntEnum
 
 import typer
 
-from automc.core import AutomcError, InputError
+from automc.core import AutomcError, InputError, Summary
 
 
 class Status(IntEnum):
+    """A command's exit status."""
+
     MET = 0
     FAILED = 1
     BAD_INPUT = 2
     UNMET = 3
     INTERRUPTED = 130
+
+
+def status_of_apply(summary: Summary) -> Status:
+    """`apply` succeeds when it has made a changed model, whether or not that meets the goal."""
+    if summary.best is None or summary.best.trial == 0 or (summary.reason or "").startswith("Nothing was compressed"):
+        return Status.UNMET
+    return Status.MET
 
 
 @contextmanager
@@ -27,7 +36,8 @@ def reporting_failures() -> Iterator[None]:
         yield
     except AutomcError as error:
         typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(Status.BAD_INPUT.value if isinstance(error, InputError) else Status.FAILED.value) from None
+        status = Status.BAD_INPUT if isinstance(error, InputError) else Status.FAILED
+        raise typer.Exit(status.value) from None
     except KeyboardInterrupt:
         typer.echo("interrupted", err=True)
         raise typer.Exit(Status.INTERRUPTED.value) from None

@@ -1,3 +1,5 @@
+"""`automc init`."""
+
 import os
 from importlib.resources import files
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Trains the starter's model. It stands apart so that only `automc init` imports torch for it."""
+
 import torch
 from torch.nn.functional import cross_entropy
 

@@ -32,8 +32,10 @@ def conclusion(
     if not scored or best is None:
         return {"status": "unmet", "reason": f"No trial fitted in the time. It needs about {enough_time(budget)}."}
 
-    reason = unchanged
-    if not history.goal.judge(history.metrics(best)).met:
+    reason = None
+    if unchanged:
+        reason = unchanged
+    elif not history.goal.judge(history.metrics(best)).met:
         reason = explain_miss(history.goal, history.metrics(best))
     elif best.number == BASELINE and budget.compresses and history.goal.minimized:
         reason = (
