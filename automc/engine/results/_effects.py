@@ -56,7 +56,8 @@ def _describe(choice: CompressionChoice, option: int, space: CompressionSpace) -
     if isinstance(choice, WidthChoice) and choice.block and option == REMOVED:
         return f"removing {choice.block}", space.structure.blocks[choice.block].layers
     if isinstance(choice, WidthChoice) and choice.group:
-        layers = tuple(space.structure.groups[choice.group].producers)
+        group = space.structure.groups[choice.group]
+        layers = tuple(group.producers)
         coupled = f" {choice.layer} and the layers coupled to it" if len(layers) > 1 else ""
-        return f"narrowing{coupled} to {option * choice.unit} channels", layers
+        return f"narrowing{coupled} to {option * group.unit} channels", layers
     return f"setting {choice.name} to {option}", ()
