@@ -143,8 +143,8 @@ class Run:
             test_examples=len(self._inputs.data.test or ()),
             augmented=bool(workload.original.train.augmentations),
             seconds_per_example=baseline.seconds_per_example,
-            # Calibrating and quantizing a graph take about as long as exporting it.
-            trial_seconds=1 + refit_seconds + 2 * baseline.export_seconds,
+            # Calibrating and quantizing add about half to an export.
+            trial_seconds=1 + refit_seconds + 1.5 * baseline.export_seconds,
         )
 
     def _first_summary(self) -> Summary:

@@ -1,5 +1,6 @@
 """Brings the workload, and any data on disk, to the nodes. They need no disk in common."""
 
+import io
 import os
 import pickle
 import tempfile
@@ -10,8 +11,10 @@ from typing import Any
 
 import cloudpickle
 import ray
+import torch
 from ray.exceptions import RayActorError
 
+from automc.core import ModelFile
 from automc.data import DiskCache
 from automc.engine.cluster._remote_timer import RemoteLatencyTimer, on_node
 from automc.engine.cluster._storage import BlobRef
@@ -30,7 +33,9 @@ class SharedWorkload:
         """Without a `store` it goes into Ray's object store, from which each node reads its arrays without a copy."""
         # Ray's own pickler does not know which of the user's modules must travel by value.
         buffers: list[pickle.PickleBuffer] = []
-        pickled = cloudpickle.dumps(workload, protocol=5, buffer_callback=None if store else buffers.append)
+        stream = io.BytesIO()
+        _Pickler(stream, protocol=5, buffer_callback=None if store else buffers.append).dump(workload)
+        pickled = stream.getvalue()
         self._parts: Any = store(pickled) if store else ray.put((pickled, buffers))
         self._remote_timer = (
             timer if isinstance(timer, RemoteLatencyTimer) else RemoteLatencyTimer.of(workload.config.target)
@@ -68,6 +73,22 @@ class SharedWorkload:
         except (KeyError, RayActorError):  # The node has joined since.
             _own_copies.append(_NodeCopy(self._pieces))
             return _own_copies[-1].path()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Passes weights and files as buffers, where a plain pickle would hold one more copy of each."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModelFile):
+            return _file_from, (pickle.PickleBuffer(value.read()),)
+        is_plain = type(value) is torch.Tensor and value.dtype == torch.float32 and not value.requires_grad
+        if is_plain and value.layout == torch.strided and value.is_contiguous() and not vars(value):
+            return torch.tensor, (value.numpy(),)
+        return super().reducer_override(value)
+
+
+def _file_from(buffer: Any) -> ModelFile:
+    return ModelFile(bytes(buffer))
 
 
 class _NodeCopy:

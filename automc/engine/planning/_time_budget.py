@@ -20,7 +20,7 @@ _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
 _ENOUGH_TRIALS = 50
 _MOST_ROUNDS, _TRIALS_FOR_A_ROUND = 3, 12
 # The share of the time that profiling leaves, and the trials that must then fit for pruning to be worth starting.
-_SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 3
+_SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 2
 _LEAST_TIMEOUT, _DEVICE_TIMEOUT = 45.0, 660.0
 
 
