@@ -22,6 +22,13 @@ class CostModel:
     ) -> None:
         self._space, self._baseline, self._latency = space, baseline, latency
         self._layers = space.structure.layers
+        self._table_groups = {
+            table: group
+            for group in space.structure.groups.values()
+            for table in space.other_weights
+            if (f"{table}.weight", 1) in group.tensors
+        }
+        """An embedding table narrows with the group that its vectors belong to."""
         self._whole = {cost: self._count(cost, space.architecture({})) for cost in _COUNTED}
         self._prices: dict[tuple[Cost, bool], Prices] = {}
         self._corrected: Predictor | None = None
@@ -91,7 +98,7 @@ class CostModel:
     def _count(self, cost: Cost, architecture: Architecture) -> int:
         if cost == "size_bytes":
             return self._bytes(architecture)
-        total = 0
+        total = self._other_weights(architecture) if cost == "params" else 0
         for name, (inputs, outputs) in architecture.widths.items():
             layer = self._layers[name]
             if cost == "macs":
@@ -103,6 +110,12 @@ class CostModel:
             if f"{name}.bias" in self._space.structure.shapes:
                 total += outputs
         return total
+
+    def _other_weights(self, architecture: Architecture) -> int:
+        counts = dict(self._space.other_weights)
+        for table, group in self._table_groups.items():
+            counts[table] = counts[table] * architecture.edits.widths.get(group.name, group.width) // group.width
+        return sum(counts.values())
 
     def _bytes(self, architecture: Architecture) -> int:
         scheme = self._space.scheme
@@ -118,4 +131,4 @@ class CostModel:
                 total += weights / 8 + priors.MASK_NODE_BYTES
             if bits != FLOAT_BITS and isinstance(scheme.granularity, int) and weights > scheme.granularity * outputs:
                 total += 2 * outputs * -(-weights // outputs // scheme.granularity) + priors.GROUP_NODE_BYTES
-        return round(total) + sum(self._space.other_weights.values()) * (1 if architecture.is_quantized else 4)
+        return round(total) + self._other_weights(architecture) * (1 if architecture.is_quantized else 4)
