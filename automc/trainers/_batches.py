@@ -67,17 +67,18 @@ def batches(
             augmented = False
         rows = rows[split.cheapest_order(rows)]
         inputs, targets = _draw(split, rows, seed + position if augmented else None, mixup=teacher is not None)
-        if teacher is None:
-            outputs = None
-        elif teacher.caches and not augmented:
-            outputs = teacher.cached(rows[own.flatten()])
-        else:
+        seen = inputs
+        if teacher and teacher.split.size != split.size:
             seen, _ = _draw(teacher.split, rows, seed + position if augmented else None, mixup=True)
-            outputs = teacher.model.predict(take(seen, own.flatten()))
-        for index, mine in enumerate(own):
-            span = slice(index * len(mine), (index + 1) * len(mine))
-            own_outputs = None if outputs is None else take(outputs, span)
-            yield Batch(split.trimmed(take(inputs, mine)), take(targets, mine), own_outputs, len(mine))
+        chunk = []
+        for mine in own:
+            own_inputs, outputs = split.trimmed(take(inputs, mine)), None
+            if teacher and teacher.caches and not augmented:
+                outputs = teacher.cached(rows[mine], own_inputs)
+            elif teacher:
+                outputs = teacher.model.predict(own_inputs if seen is inputs else take(seen, mine))
+            chunk.append(Batch(own_inputs, take(targets, mine), outputs, len(mine)))
+        yield from chunk
         position += len(rows)
 
 

@@ -1,4 +1,4 @@
-"""The loss against a teacher: on outputs (Hinton et al., 2015) and on feature maps (Romero et al., FitNets, 2015).
+"""The loss against a teacher: on outputs (Hinton et al., 2015) and on features (Romero et al., FitNets, 2015).
 
 FitNets learns a map between the two models' features. None is needed here: the student's channels are the teacher's.
 """
@@ -14,7 +14,10 @@ from automc.tasks import Task
 
 _LABEL_WEIGHT = 0.1
 # Feature maps hold thousands of numbers where logits hold a few, and repair a cut in far fewer examples.
-_FEATURE_WEIGHT = 300.0
+_MAP_WEIGHT = 300.0
+_HIDDEN_STATE_WEIGHT = 30.0
+# A student on a smaller image cannot match its teacher's features closely, and should not spend itself on trying.
+_POOLED_WEIGHT = 10.0
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,56 @@ class Distillation:
     temperature: float
     features: Mapping[str, tuple[int, ...] | None] = field(default_factory=dict)
     """The modules whose outputs the teacher also gives, each with the channels that the student kept, if not all."""
+    channel_axis: int = 1
+    """Of the features: 1 for feature maps, and -1 for a transformer's hidden states."""
 
-    def loss(self, task: Task, student: list[Tensor], teacher: list[Tensor], label_loss: Tensor | None) -> Tensor:
-        """Both lists hold a model's outputs, and then its feature maps."""
+    def loss(
+        self,
+        task: Task,
+        student: list[Tensor],
+        teacher: list[Tensor],
+        label_loss: Tensor | None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """Both lists hold a model's outputs, and then its features. `mask` is 0 where a text is padded."""
         count = len(teacher) - len(self.features)
         # In training a model may have more outputs, as from an auxiliary head.
-        maps = student[len(student) - len(self.features) :]
+        features = student[len(student) - len(self.features) :]
         loss = task.divergence(student[:count], teacher[:count], self.temperature)
         if label_loss is not None:
             loss = loss + _LABEL_WEIGHT * label_loss
-        for ours, theirs, kept in zip(maps, teacher[count:], self.features.values(), strict=False):
-            theirs = theirs if kept is None else theirs[:, list(kept)]
-            # A searched width or image size leaves nothing to compare.
-            if ours.shape == theirs.shape:
-                theirs = torch.empty_like(ours, dtype=torch.float32).copy_(theirs)  # In the same layout.
-                loss = loss + _FEATURE_WEIGHT * F.mse_loss(ours.float(), theirs) / theirs.var().clamp_min(1e-12)
+        axis = self.channel_axis
+        for ours, theirs, kept in zip(features, teacher[count:], self.features.values(), strict=False):
+            if kept is not None:
+                theirs = theirs.index_select(axis, torch.tensor(kept, device=theirs.device))
+            if ours.shape[axis] != theirs.shape[axis]:
+                continue  # A searched model argument leaves nothing to compare.
+            if axis == 1:
+                loss = loss + _map_loss(ours.float(), theirs)
+            else:
+                loss = loss + _hidden_state_loss(ours.float(), theirs.float(), mask)
         return loss
+
+
+def _map_loss(ours: Tensor, theirs: Tensor) -> Tensor:
+    if ours.shape != theirs.shape:
+        positions = tuple(range(2, ours.ndim))
+        return _POOLED_WEIGHT * _relative_error(ours.mean(positions), theirs.mean(positions, dtype=torch.float32))
+    return _MAP_WEIGHT * _relative_error(ours, torch.empty_like(ours).copy_(theirs))  # In the same layout.
+
+
+def _hidden_state_loss(ours: Tensor, theirs: Tensor, mask: Tensor | None) -> Tensor:
+    """Each token is normalised, as the next layer would do, since a few have far larger states than the rest."""
+    if mask is not None and mask.shape == ours.shape[:2] == theirs.shape[:2]:
+        ours, theirs = ours[mask.bool()], theirs[mask.bool()]
+    ours, theirs = (F.layer_norm(states, states.shape[-1:]) for states in (ours, theirs))
+    if ours.shape == theirs.shape:
+        return _HIDDEN_STATE_WEIGHT * F.mse_loss(ours, theirs)
+    loss = _relative_error(ours.flatten(1, -2).mean(1), theirs.flatten(1, -2).mean(1))
+    if ours.ndim == 3:  # The first is the class token, if there is one.
+        loss = loss + _relative_error(ours[:, 0], theirs[:, 0])
+    return _POOLED_WEIGHT * loss
+
+
+def _relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    return F.mse_loss(ours, theirs) / theirs.var().clamp_min(1e-12)

@@ -1,8 +1,7 @@
 """The one training loop. It runs alone, or on every worker of a `torch.distributed` group."""
 
 import math
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -15,6 +14,7 @@ from automc.core import AutomcError
 from automc.data import Split
 from automc.tasks import Task
 from automc.trainers._batches import Batch, batches
+from automc.trainers._depthwise import fast_depthwise
 from automc.trainers._distillation import Distillation
 from automc.trainers._modes import set_training_mode
 from automc.trainers._optimizers import make_optimizers
@@ -152,11 +152,13 @@ def _loss(model: nn.Module, batch: Batch, task: Task, recipe: Recipe) -> Tensor:
     features = recipe.distillation.features if batch.teacher_outputs else ()
     with (
         torch.autocast(recipe.device, recipe.half, enabled=recipe.half is not None),
-        recomputing(model) if recipe.recompute else nullcontext(),
+        # Recomputing happens outside any such context, and must save the same tensors.
+        recomputing(model) if recipe.recompute else fast_depthwise(model, recipe.device),
     ):
         outputs, label_loss = task.training_step(model, batch.inputs, batch.targets, features)
     if batch.teacher_outputs:
-        return recipe.distillation.loss(task, outputs, batch.teacher_outputs, label_loss)
+        mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
+        return recipe.distillation.loss(task, outputs, batch.teacher_outputs, label_loss, mask)
     assert label_loss is not None
     return label_loss
 

@@ -104,8 +104,9 @@ class TrainState:
         # A model that is not as sparse yet as was asked is no result, however good.
         if held_out_error and all(hook.has_compressed(self.progress) for hook in hooks):
             self._given = self._evaluate(held_out_error), deepcopy(model.state_dict())
-            # The same measurement comes again at the end.
-            self._seconds -= monotonic() - self._started
+            # Time is set aside for this measurement and its twin at the end, but never most of it.
+            spent, self._started = monotonic() - self._started, monotonic()
+            self._seconds = max(limits.seconds - 2 * spent, limits.seconds / 2)
 
     def share_done(self, examples: int) -> float:
         """The share of the limits that is used once so many more examples are seen."""

@@ -1,5 +1,6 @@
 import itertools
 import math
+import random
 import subprocess
 import sys
 from copy import deepcopy
@@ -14,6 +15,7 @@ from torch import nn
 
 from automc.core import AutomcError
 from automc.data import Split
+from automc.data._tokens import TokenSplit
 from automc.graph import analyse, apply_plan
 from automc.runtimes import Session, export_float, serialise
 from automc.tasks import TASKS, relative_error
@@ -30,6 +32,7 @@ from automc.trainers import (
     train,
 )
 from automc.trainers._batches import batches
+from automc.trainers._depthwise import fast_depthwise
 from tests import nets
 from tests.nets import built, images
 
@@ -64,12 +67,12 @@ def test_every_optimizer_learns_and_stops_at_the_number_of_examples(optimizer, b
 def test_distillation_needs_no_true_labels_and_follows_the_kept_channels():
     original, split = built(nets.ResNet), split_of(512)
     structure = analyse(original, images(2))
-    surgery = structure.surgery({"stem.0": np.arange(4), "late.0.b.0": np.arange(3, 9)}, ("late.1",))
-    kept = {module: surgery.kept[f"{layer}.weight"][0] for module, layer in structure.features.items()}
+    plan = structure.plan({"stem.0": np.arange(4), "late.0.b.0": np.arange(3, 9)}, ("late.1",))
+    kept = {module: feature.kept(plan) for module, feature in structure.features.items()}
     teacher = Teacher(Session(serialise(export_float(original, images(1), features=kept))), split)
 
     def divergence(features):
-        student = apply_plan(original, surgery)
+        student = apply_plan(original, plan)
         if features:
             list(
                 train(
@@ -207,6 +210,62 @@ def test_probes_neither_copy_nor_change_the_model():
     torch.testing.assert_close(model.state_dict(), given, rtol=0, atol=0)
     recipe = replace(RECIPE, frozen_norms=True, probes_rate=True, pretrained=True)
     list(train(model, split_of(64), task, None, recipe, TrainLimits(1e9, 64)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_fast_depthwise_gradients_are_those_of_pytorch(seed):
+    draw = random.Random(seed)
+    kernel, stride, padding, dilation = (
+        (draw.choice(among), draw.choice(among)) for among in ((1, 3, 4, 5, 7), (1, 2, 3), (0, 1, 2), (1, 2))
+    )
+    torch.manual_seed(seed)
+    layer, halved = nn.Conv2d(6, 6, kernel, stride, padding, dilation, 6, bias=seed % 3 > 0), seed % 2 == 0
+    inputs = torch.randn(3, 6, draw.randint(13, 20), draw.randint(13, 20), requires_grad=True)
+    weights, leaves = torch.randn_like(layer(inputs)), [inputs, *layer.parameters()]
+    with torch.autocast("cpu", enabled=halved), fast_depthwise(layer, "cpu"):
+        outputs = layer(inputs)
+    assert "Depthwise" in outputs.grad_fn.name()
+    wanted = torch.autograd.grad(layer(inputs), leaves, weights)
+    for ours, theirs in zip(torch.autograd.grad(outputs.float(), leaves, weights), wanted, strict=True):
+        assert (ours - theirs).abs().max() < (0.03 if halved else 1e-4) * theirs.abs().max()
+
+
+def test_padding_counts_in_no_hidden_state_loss():
+    torch.manual_seed(0)
+    logits, ours, theirs = torch.randn(2, 3), torch.randn(2, 5, 8), torch.randn(2, 5, 12)
+    mask = torch.tensor([[1, 1, 0, 0, 0], [1, 1, 1, 1, 1]])
+    distillation = Distillation(1.0, {"block": tuple(range(2, 10))}, channel_axis=-1)
+
+    def loss(ours):
+        return distillation.loss(task, [logits, ours], [logits, theirs], None, mask)
+
+    assert loss(ours) > 1
+    assert loss(ours.where(mask.bool()[..., None], 1e6)) == loss(ours)
+    assert loss(ours.where(~mask.bool()[..., None], theirs[..., 2:10])) < 1e-5
+
+
+@pytest.mark.parametrize(("axis", "small", "large"), [(1, (2, 4, 3, 3), (2, 4, 7, 7)), (-1, (2, 5, 4), (2, 17, 4))])
+def test_features_of_another_resolution_are_compared_by_their_means(axis, small, large):
+    torch.manual_seed(0)
+    logits, channels = torch.randn(2, 3), torch.randn([2, 4, 1, 1] if axis == 1 else [2, 1, 4])
+
+    def loss(ours):
+        teacher = [logits, channels.expand(large)]
+        return Distillation(1.0, {"stage": None}, axis).loss(task, [logits, ours.expand(small)], teacher, None)
+
+    assert loss(channels) < 1e-5 < 1 < loss(channels.flip(0))
+
+
+@pytest.mark.parametrize("memory", [0, 10**6])
+def test_the_teacher_gives_each_batch_of_texts_its_own_tokens(memory):
+    mask = (np.arange(9) < np.random.default_rng(0).integers(1, 10, (40, 1))).astype(np.int64)
+    arrays = {"input_ids": np.arange(360).reshape(40, 9) * mask, "attention_mask": mask}
+    split = TokenSplit(arrays, np.zeros(40, np.int64), length=5)
+    echo = SimpleNamespace(predict=lambda inputs: [inputs["input_ids"][..., None], inputs["input_ids"][:, 0]])
+    teacher = Teacher(echo, split, memory)
+    assert teacher.caches == bool(memory)
+    for batch in itertools.islice(batches(split, teacher, 4, 0, 0, 0, 1, lambda: 0.0), 24):
+        torch.testing.assert_close(batch.teacher_outputs, echo.predict(batch.inputs))
 
 
 def trained_weights():

@@ -24,5 +24,7 @@ def pretrain(inputs: Inputs, saved: bytes | None, seconds_left: float) -> Inputs
     limits = TrainLimits(_MOST_OF_THE_TIME * seconds_left, epochs * len(original.train))
     *_, report = train(model, original.train, inputs.task, None, replace(recipe, half=half, device=device), limits)
     done = report.examples / len(original.train)
-    warning = f"pretrain stopped after {done:.1f} of its {epochs:g} epochs, having used half of search.time."
-    return replace(inputs, trained_here=True, warnings=inputs.warnings + (warning,) * (done < epochs))
+    warnings = inputs.warnings
+    if done < epochs:
+        warnings += (f"pretrain stopped after {done:.1f} of its {epochs:g} epochs, having used half of search.time.",)
+    return replace(inputs, trained_here=True, warnings=warnings)

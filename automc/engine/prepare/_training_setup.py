@@ -3,6 +3,7 @@
 from math import prod
 
 import numpy as np
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from automc.core import Choice, Range
@@ -15,8 +16,10 @@ from automc.models import is_transformer
 from automc.runtimes import Session
 from automc.trainers import LEARNING_RATES, Teacher, should_freeze_bn
 
-# A pretrained transformer is ruined by the learning rates that suit other networks.
-_TRANSFORMER_LR_SCALE = 0.1
+# A pretrained transformer is ruined by the learning rates that suit other networks. So is any large image model that
+# knows more than the data could teach it again.
+_FRAGILE_LR_SCALE = 0.1
+_LARGE_MODEL_PARAMS, _PARAMS_FOR_AN_EXAMPLE = 1_000_000, 200
 _INT8_SPEEDUP_FOR_A_TEACHER = 1.1
 _WORKER_BYTES = 1.2e9
 # The original, its file and sessions, the student, its gradients and the optimizer's state.
@@ -38,16 +41,32 @@ def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -
         teacher = teacher_file(inputs, baseline, features, int8_layers if is_faster else ())
         part = config.train.batch_size // config.train.accumulate
         frozen_norms = should_freeze_bn(original.model, original.inputs(max(min(part, workload.sample_size), 2)))
+    optimizer, is_fragile = optimizer_of(config, original.model, max(baseline.metrics.macs, 1)), False
     # A model that `pretrain` made has just shown that it can take the usual rates.
-    is_fragile = baseline.pretrained and not inputs.trained_here and is_transformer(original.model)
+    if baseline.pretrained and not inputs.trained_here:
+        is_fragile = is_transformer(original.model)
+        if teacher and config.space and _outgrows_its_data(workload, frozen_norms):
+            is_fragile = True
+            if config.train.optimizer == "auto":
+                optimizer = "adamw"
     return TrainingSetup(
         teacher=teacher,
         features=features,
-        optimizer=optimizer_of(config, original.model, max(baseline.metrics.macs, 1)),
-        lr_scale=_TRANSFORMER_LR_SCALE if is_fragile else 1.0,
+        optimizer=optimizer,
+        lr_scale=_FRAGILE_LR_SCALE if is_fragile else 1.0,
         frozen_norms=frozen_norms,
         memory=inputs.data.memory,
     )
+
+
+def _outgrows_its_data(workload: Workload, frozen_norms: bool) -> bool:
+    """Whether a large image model has few examples, which its batch norms, if any, say it was not trained on."""
+    original, params = workload.original, workload.baseline.metrics.params
+    if params < max(_LARGE_MODEL_PARAMS, _PARAMS_FOR_AN_EXAMPLE * len(original.train)):
+        return False
+    has_norms = any(isinstance(module, nn.BatchNorm2d) for module in original.model.modules())
+    takes_images = any(leaf.ndim == 4 for leaf in tree_leaves(original.inputs(1)))
+    return takes_images and (frozen_norms or not has_norms)
 
 
 def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:

@@ -12,19 +12,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from automc.config import Config
 from automc.core import Feature, PruningPlan
 from automc.engine.planning import Placement, TrialRequest
-from automc.engine.trial._training_settings import device_of, limits_of, recipe_of, validator
-from automc.engine.trial._workload import Workload
+from automc.engine.trial._training_settings import device_of, held_out_error, limits_of, recipe_of, validator
+from automc.engine.trial._workload import ModelAndData, Workload
 from automc.models import forward, load_weights, save_weights
 from automc.policies.methods import hooks_for_training
 from automc.runtimes import Session
-from automc.trainers import Distillation, Report, Teacher, Workers, choose_half, reports_from_workers, train
+from automc.trainers import Distillation, Recipe, Report, Teacher, Workers, choose_half, reports_from_workers, train
 
 # However late it is, a trial takes a few steps.
 _LEAST_SECONDS = 0.5
 # PyTorch is slower than the runtime that scored the baseline.
 _VALIDATION_TO_SCORING = 2.0
+# Of a fine-tune's time, for each of the two looks at held-out examples.
+_HELD_OUT_SHARE = 0.01
 
 
 class FineTuner:
@@ -38,7 +41,8 @@ class FineTuner:
         """Whether training pauses at each report."""
         self._device = device_of(workload.config) if placement.gpus else "cpu"
         self._teacher: Teacher | None = None
-        self._halves: list[torch.dtype | None] = []
+        self._half: torch.dtype | None = None
+        self._knows_half = False
 
     def run(self, model: nn.Module, plan: PruningPlan, request: TrialRequest, seconds: float) -> Iterator[Report]:
         """Trains the model in place."""
@@ -61,42 +65,52 @@ class FineTuner:
     ) -> Iterator[Report]:
         workload, overrides, device = self._workload, request.policy.overrides, self._device
         config, original, task = workload.config.fixed(overrides), workload.original.resized(overrides), workload.task
-        end, setup = time.monotonic() + seconds, workload.training
-        assert setup
-        recipe = recipe_of(config, setup.optimizer, setup.lr_scale)
-        if not self._halves and not task.own_training:
-            part = recipe.batch_size // workers // recipe.accumulate
-            self._halves.append(
-                choose_half(model, original.inputs(min(max(part, 2), workload.sample_size // 2 + 2)), device)
-            )
+        end, baseline = time.monotonic() + seconds, workload.baseline
         teacher = self._the_teacher() if config.methods.distill else None
-        frozen = setup.frozen_norms and config.methods.distill
-        kept = {module: each.kept(plan) if each.axis == 1 else None for module, each in setup.features.items()}
-        recipe = replace(
-            recipe,
-            batch_size=max(recipe.batch_size, workers),
-            distillation=Distillation(config.methods.temperature, kept),
-            half=next(iter(self._halves), None),
-            hooks=hooks_for_training(model),
-            device=device,
-            frozen_norms=frozen,
-            # In a transformer it takes a third of the time, and blurs what the teacher shows.
-            dropout=not (teacher and setup.lr_scale < 1),
-            probes_rate=frozen and workload.config.train.lr is None,
-        )
-        scoring = len(original.validation) * workload.baseline.seconds_per_example / self._placement.threads
-        examples = request.epochs * len(original.train) if request.epochs else math.inf
-        left = max(end - time.monotonic(), _LEAST_SECONDS)
+        recipe = self._recipe(model, plan, config, original, workers)
+
+        scoring = _VALIDATION_TO_SCORING * baseline.seconds_per_example / self._placement.threads
+        error = None
+        if baseline.pretrained:
+            # Without compression, or without a teacher, the aim is the score and not the original's answers.
+            wanted = baseline.outputs if teacher and config.space else None
+            affordable = min(_HELD_OUT_SHARE * seconds / scoring, len(original.validation))
+            error = held_out_error(task, original.validation, wanted, int(affordable), device)
         limits = limits_of(
             config,
             task,
-            left,
-            examples,
-            _VALIDATION_TO_SCORING * scoring,
+            max(end - time.monotonic(), _LEAST_SECONDS),
+            request.epochs * len(original.train) if request.epochs else math.inf,
+            len(original.validation) * scoring,
             request.checkpoint.progress if request.checkpoint else 0.0,
         )
         limits = replace(limits, start=request.examples, checkpoints=request.fidelity == "long")
-        return train(model, original.train, task, teacher, recipe, limits, validator(task, original.validation, device))
+        validate = validator(task, original.validation, device)
+        return train(model, original.train, task, teacher, recipe, limits, validate, error)
+
+    def _recipe(self, model: nn.Module, plan: PruningPlan, config: Config, data: ModelAndData, workers: int) -> Recipe:
+        workload, setup = self._workload, self._workload.training
+        assert setup
+        recipe = recipe_of(config, setup.optimizer, setup.lr_scale)
+        if not self._knows_half and not workload.task.own_training:
+            count = min(recipe.batch_size // workers // recipe.accumulate, workload.sample_size // 2 + 2)
+            self._half, self._knows_half = choose_half(model, data.inputs(max(count, 2)), self._device), True
+        frozen, is_fragile = setup.frozen_norms and config.methods.distill, setup.lr_scale < 1
+        kept = {module: feature.kept(plan) for module, feature in setup.features.items()}
+        channel_axis = next((feature.axis for feature in setup.features.values()), 1)
+        return replace(
+            recipe,
+            batch_size=max(recipe.batch_size, workers),
+            distillation=Distillation(config.methods.temperature, kept, channel_axis),
+            half=self._half,
+            hooks=hooks_for_training(model),
+            device=self._device,
+            frozen_norms=frozen,
+            # In a transformer it takes a third of the time, and blurs what the teacher shows.
+            dropout=not (is_fragile and setup.teacher and config.methods.distill),
+            probes_rate=frozen and not is_fragile and workload.config.train.lr is None,
+            pretrained=workload.baseline.pretrained,
+        )
 
     def _the_teacher(self) -> Teacher | None:
         workload = self._workload

@@ -9,18 +9,24 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from automc.config import Config
-from automc.data import Split
+from automc.data import Split, spread_rows, take
 from automc.models import predict
 from automc.tasks import Task
 from automc.trainers import Distillation, Recipe, TrainLimits, Validate, choose_optimizer, default_rate
 
+# Softened predictions differ in every example, and not only in the few that are near a boundary, so few will do.
+_HELD_OUT_TEMPERATURE = 4.0
+_FEWEST_FOR_A_DIVERGENCE, _FEWEST_FOR_A_SCORE, _MOST_TO_FEWEST = 16, 256, 16
+
 
 def optimizer_of(config: Config, model: nn.Module, macs: int) -> str:
+    """The config's, or what `auto` stands for."""
     settings = config.train
     return choose_optimizer(model, macs, settings.batch_size) if settings.optimizer == "auto" else settings.optimizer
 
 
 def recipe_of(config: Config, auto_optimizer: str, lr_scale: float = 1.0) -> Recipe:
+    """The recipe as far as the config decides it."""
     settings = config.train
     optimizer = auto_optimizer if settings.optimizer == "auto" else settings.optimizer
     return Recipe(
@@ -58,7 +64,29 @@ def device_of(config: Config) -> str:
 
 
 def validator(task: Task, split: Split, device: str) -> Validate:
-    def predict_on_device(model: nn.Module, inputs: Any) -> list[Tensor]:
-        return [output.cpu() for output in predict(model, tree_map(lambda tensor: tensor.to(device), inputs))]
+    """A model's score on the whole split."""
+    return lambda model: task.evaluate(partial(_predict_on, device, model), split)[0]
 
-    return lambda model: task.evaluate(partial(predict_on_device, model), split)[0]
+
+def held_out_error(task: Task, split: Split, original: list[Tensor] | None, affordable: int, device: str) -> Validate:
+    """What a fine-tune must lower, on about as many examples as are `affordable`.
+
+    It is the divergence from the `original` statistics, or without them the score that is lost.
+    """
+    fewest = _FEWEST_FOR_A_SCORE if original is None else _FEWEST_FOR_A_DIVERGENCE
+    rows = spread_rows(split, min(max(affordable, fewest), _MOST_TO_FEWEST * fewest))
+    sign = -1 if task.higher_is_better else 1
+
+    def error(model: nn.Module) -> float:
+        if original is None and not task.can_estimate:
+            return sign * validator(task, split, device)(model)
+        found = task.statistics(partial(_predict_on, device, model), split, rows)
+        if original is None:
+            return sign * task.score(found, take(split.targets, rows))
+        return float(task.divergence(found, take(original, rows), _HELD_OUT_TEMPERATURE))
+
+    return error
+
+
+def _predict_on(device: str, model: nn.Module, inputs: Any) -> list[Tensor]:
+    return [output.cpu() for output in predict(model, tree_map(lambda tensor: tensor.to(device), inputs))]
