@@ -14,6 +14,7 @@ from automc.config._sections import ClusterConfig, MethodsConfig, SearchConfig, 
 from automc.config._target import TargetConfig
 from automc.config._train import TrainConfig
 from automc.config._units import Limit
+from automc.config._yaml import parse_yaml
 
 __all__ = [
     "AnnotatedImages",
@@ -39,6 +40,7 @@ __all__ = [
     "json_schema",
     "load_code",
     "load_config",
+    "parse_yaml",
     "split_hub",
     "without_credentials",
 ]

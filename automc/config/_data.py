@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, WithJsonSchema, model_validator
 
 from automc.config._fields import (
     Bytes,
@@ -65,15 +65,32 @@ class ImageConfig(Section):
         return validated(type(self), {**defaults, **written}, "data.image.")
 
 
+_SYNONYMS = {"masks": "annotations", "labels": "annotations", "inputs": "images"}
+
+
 class AnnotatedImages(Section):
-    """Images, and their boxes in a COCO JSON file or in a folder of Pascal VOC files."""
+    """Inputs and their targets in two places: images with their boxes or masks, or two NumPy files."""
 
     annotations: LocalPath
     images: LocalPath
 
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_synonyms(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        renamed = {_SYNONYMS.get(key, key): path for key, path in written.items()}
+        return renamed if len(renamed) == len(written) else written
 
+
+_SYNONYM_SCHEMA = {
+    "type": "object",
+    "propertyNames": {"enum": [*AnnotatedImages.model_fields, *_SYNONYMS]},
+    "additionalProperties": {"type": "string"},
+}
 Files = Annotated[
-    LocalPath | AnnotatedImages, expecting("a path on this machine, or {annotations: PATH, images: FOLDER}")
+    LocalPath | Annotated[AnnotatedImages, WithJsonSchema(_SYNONYM_SCHEMA)],
+    expecting("a path on this machine, or {annotations: PATH, images: FOLDER}, {images, masks} or {inputs, labels}"),
 ]
 Augmentation = Annotated[Literal["crop", "flip"] | Reference, expecting("crop, flip or file.py:transform")]
 
@@ -82,7 +99,7 @@ class DataConfig(Section):
     """The examples: files, or a `source` that returns datasets."""
 
     train: Files | None = None
-    """A table, a glob of them, a folder of images, a Pascal VOC folder, or `{annotations, images}`."""
+    """A table, a glob of them, a folder, a NumPy file, YOLO's data.yaml, or a pair such as `{images, masks}`."""
     validation: Files | None = None
     """The same. By default, a seeded share of `train` is held out."""
     test: Files | None = None
@@ -101,6 +118,8 @@ class DataConfig(Section):
         Annotated[tuple[Annotated[Whole | str, expecting("a whole number or text")], ...], Field(min_length=2)] | None
     ) = None
     """The labels, in the order of the model's outputs."""
+    ignore_index: Whole | None = None
+    """The value of a mask's pixels that do not count. By default 255, unless the masks hold only 0 and 255."""
     image: ImageConfig = ImageConfig()
     augment: Annotated[tuple[Augmentation, ...], OneOrMore] = ()
     """Any of `crop`, `flip`, and code that transforms one image."""
@@ -112,6 +131,11 @@ class DataConfig(Section):
     @property
     def unlabelled(self) -> bool:
         return self.label == ("none",)
+
+    def files(self) -> dict[str, str | AnnotatedImages]:
+        """The paths of the splits that are set, by name."""
+        written = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: paths for name, paths in written.items() if paths}
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

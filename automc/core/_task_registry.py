@@ -33,6 +33,7 @@ _ENTRIES = (
     TaskEntry("multilabel", "automc.tasks._multilabel:Multilabel", ("map", "f1", "auc")),
     TaskEntry("regression", "automc.tasks._regression:Regression", ("r2",)),
     TaskEntry("detection", "automc.tasks._decoded_detection:DecodedDetection", ("map", "map50")),
+    TaskEntry("segmentation", "automc.tasks._segmentation:Segmentation", ("miou",)),
     TaskEntry("embedding", "automc.tasks._embedding:Embedding", ("verification",)),
 )
 TASKS = {entry.name: entry for entry in _ENTRIES}

@@ -3,6 +3,7 @@
 from automc.data._examples import Examples
 from automc.data._holdout import validation_share
 from automc.data._load import Data, load_data
+from automc.data._masks import IGNORED, MaskTargets
 from automc.data._nests import has_targets, take
 from automc.data._split import Split, spread_rows
 from automc.data._targets import ClassTargets, RawTargets, TargetFormat, ValueTargets
@@ -16,6 +17,7 @@ from automc.data.storage._store import require_memory
 __all__ = [
     "CROWD",
     "DIFFICULT",
+    "IGNORED",
     "BoxTargets",
     "ClassTargets",
     "Data",
@@ -24,6 +26,7 @@ __all__ = [
     "EncodedLabels",
     "Examples",
     "InputSettings",
+    "MaskTargets",
     "RawTargets",
     "Split",
     "TargetFormat",

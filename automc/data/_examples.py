@@ -23,7 +23,7 @@ class Box(NamedTuple):
     """One annotated object."""
 
     corners: tuple[float, ...]
-    """In pixels."""
+    """x1, y1, x2, y2: in pixels, unless the annotation is `normalized`."""
     category: Category | int
     """From Python, the model's own label."""
     flag: int
@@ -37,6 +37,8 @@ class Annotation:
     boxes: list[Box]
     size: tuple[int, int] | None = None
     """The width and height that the annotation declares."""
+    normalized: bool = False
+    """Whether the corners are fractions of the image."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from automc.data._split import Split, spread_rows
 from automc.data._targets import TargetFormat
 from automc.data._tokens import Tokenizer
 from automc.data.encode._inputs import InputSettings
+from automc.data.readers._arrays import holds_arrays, open_arrays
 from automc.data.storage._disk_cache import DiskArray, DiskCache
 
 _SPLITS = ("train", "validation", "test")
@@ -101,12 +102,14 @@ def _read(
     config: DataConfig, seed: int, target_format: TargetFormat, given: Mapping[str, Any] | None
 ) -> dict[str, Examples]:
     if given is not None:
-        examples = _read_python(given, "data", config, seed, target_format)
+        examples = _read_python(_checked(given, "data", config), config, seed, target_format)
     elif config.source is not None:
-        given = _call_source(config.source, seed)
-        examples = _read_python(given, "What data.source returns", config, seed, target_format)
+        given = _checked(_call_source(config.source, seed), "What data.source returns", config)
+        examples = _read_python(given, config, seed, target_format)
     elif config.train is None:
         raise InputError("There is no training data: set data.train or data.source")
+    elif holds_arrays(config):
+        examples = _read_python(open_arrays(config), config, seed, target_format)
     else:
         examples = target_format.read_files(config)
     for name, found in examples.items():
@@ -126,14 +129,18 @@ def _call_source(source: str, seed: int) -> Any:
         raise InputError(f"data.source failed: {type(error).__name__}: {error}") from error
 
 
-def _read_python(
-    given: object, what: str, config: DataConfig, seed: int, target_format: TargetFormat
-) -> dict[str, Examples]:
+def _checked(given: object, what: str, config: DataConfig) -> Mapping[str, Any]:
     if not isinstance(given, Mapping) or given.get("train") is None or not set(given) <= set(_SPLITS):
         found = f"has {list(given)}" if isinstance(given, Mapping) else f"is a {type(given).__name__}"
         raise InputError(f"{what} must be a dict with 'train', and optionally 'validation' and 'test', but it {found}")
     if config.features or config.text or config.group:
         raise InputError("data.features, data.text and data.group name columns, which data from Python does not have")
+    return given
+
+
+def _read_python(
+    given: Mapping[str, Any], config: DataConfig, seed: int, target_format: TargetFormat
+) -> dict[str, Examples]:
     examples = {}
     for offset, name in enumerate(_SPLITS):
         if given.get(name) is not None:

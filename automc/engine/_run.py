@@ -156,7 +156,7 @@ class Run:
             budget_trials=config.search.trials,
             hardware=workload.baseline.hardware,
             left_whole=workload.structure.left_whole if config.space else {},
-            timed=describe_timing(config, workload.original.timed(config.target.batch_size), workload.task),
+            timed=describe_timing(config, workload.original, workload.task),
             standard_error=error if workload.baseline.pretrained and error else None,
             higher_is_better=workload.task.higher_is_better,
             out_of_100=workload.task.out_of_100,

@@ -7,15 +7,13 @@ from automc.core import InputError
 from automc.data import ClassTargets
 from automc.models import adapter_of
 from automc.tasks._by_label import macro_f1, macro_ranking, ranks_by_chance
-from automc.tasks._task import Task, error_of_a_proportion
+from automc.tasks._task import Task, as_logits, error_of_a_proportion
 
 _FEWEST_TO_JUDGE_A_CLASS, _MOSTLY = 4, 0.7
 
 
 def _logits(outputs: list[Tensor]) -> Tensor:
-    values = outputs[0].float()
-    is_softmax = values.min() >= 0 and (values.sum(1) - 1).abs().max() < 0.02
-    return values.clamp_min(1e-12).log() if is_softmax else values
+    return as_logits(outputs[0].float())
 
 
 def _accuracy(outputs: list[Tensor], targets: Tensor) -> float:

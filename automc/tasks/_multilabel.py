@@ -4,21 +4,7 @@ from torch import Tensor
 from automc.core import AGREEMENT, InputError
 from automc.data import ValueTargets
 from automc.tasks._by_label import macro_f1, macro_ranking, ranks_by_chance
-from automc.tasks._task import Task, as_columns, require_an_output_for_each
-
-_RESHAPING = (
-    "View",
-    "UnsafeView",
-    "Squeeze",
-    "Unsqueeze",
-    "Reshape",
-    "Clone",
-    "Select",
-    "Slice",
-    "Cat",
-    "Stack",
-    "ToCopy",
-)
+from automc.tasks._task import Task, as_columns, ends_in_sigmoid, require_an_output_for_each
 
 
 class Multilabel(Task):
@@ -33,11 +19,7 @@ class Multilabel(Task):
             raise InputError(f"All {len(targets)} examples of a split have the same labels")
 
     def adapt(self, outputs: list[Tensor], targets: Tensor) -> None:
-        # Values alone would not tell: an untrained model's logits may all lie between 0 and 1.
-        step = outputs[0].grad_fn
-        while step and step.name().startswith(_RESHAPING):
-            step = step.next_functions[0][0]
-        self._ends_in_sigmoid = step is not None and step.name().startswith("Sigmoid")
+        self._ends_in_sigmoid = ends_in_sigmoid(outputs[0])
 
     def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         return (self._logits(outputs) > 0).float()

@@ -17,6 +17,10 @@ from automc.models import forward
 Predict = Callable[[Any], list[Tensor]]
 
 _FOLDS = 8
+_RESHAPING = (
+    *("View", "UnsafeView", "Squeeze", "Unsqueeze", "Reshape", "Clone", "Select", "Slice", "Cat", "Stack", "ToCopy"),
+    "Upsample",
+)
 
 
 class Task(ABC):
@@ -149,6 +153,20 @@ def relative_error(outputs: list[Tensor], original: list[Tensor]) -> Tensor:
         if theirs.is_floating_point()
     ]
     return torch.stack(errors).mean()
+
+
+def as_logits(values: Tensor) -> Tensor:
+    """Logits along the second axis, from a model that gives either those or their softmax."""
+    is_softmax = values.min() >= 0 and (values.sum(1) - 1).abs().max() < 0.02
+    return values.clamp_min(1e-12).log() if is_softmax else values
+
+
+def ends_in_sigmoid(output: Tensor) -> bool:
+    """By the autograd graph. Values would not tell: an untrained model's logits may all lie between 0 and 1."""
+    step = output.grad_fn
+    while step and step.name().startswith(_RESHAPING):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith("Sigmoid")
 
 
 def as_columns(outputs: list[Tensor]) -> Tensor:

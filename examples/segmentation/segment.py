@@ -1,25 +1,8 @@
 """Finds a bright disc in noise, pixel by pixel."""
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import Dataset, TensorDataset
-
-import automc
-
-
-class Segmentation(automc.Task):
-    metric = "pixel error"
-    higher_is_better = False
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, targets)
-
-    def score(self, outputs: Tensor, targets: Tensor) -> float:
-        return (outputs.argmax(1) != targets).float().mean().item()
-
-    def divergence(self, outputs: Tensor, original: Tensor) -> Tensor:
-        return F.kl_div(outputs.log_softmax(1), original.softmax(1), reduction="none").sum(1).mean()
 
 
 def build() -> nn.Module:

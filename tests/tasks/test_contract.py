@@ -48,12 +48,18 @@ def boxes():
     ]
 
 
+def masks():
+    model, images = nn.Conv2d(3, 4, 1), torch.randn(50, 3, 20, 24)
+    return model, list(zip(images, model(images).argmax(1), strict=True))
+
+
 CASES = {
     "classification": partial(rows, lambda outputs: int(outputs.argmax())),
     "multilabel": partial(rows, lambda outputs: (outputs > 0).float()),
     "regression": partial(rows, lambda outputs: outputs),
     "embedding": identities,
     "detection": boxes,
+    "segmentation": masks,
 }
 """Each returns a model, and a list of examples that it gets right."""
 METRICS = [(name, metric) for name, entry in TASKS.items() for metric in entry.metrics]
@@ -94,7 +100,7 @@ def test_a_right_model_scores_well_and_noise_does_not(name, metric):
 def test_statistics_have_a_row_for_each_example_and_divergence_grows_with_noise(name):
     task, model, data = prepared(name)
     original, near, far = (task.statistics(noisy(model, each), data.validation) for each in (0, 0.1, 1))
-    some = torch.tensor([7, 2, 11])
+    some = torch.tensor([7, 2, 9])
     torch.testing.assert_close(task.statistics(noisy(model, 0), data.validation, some), take(original, some))
     assert task.divergence(original, original, 4) == pytest.approx(0, abs=1e-4)
     assert 0 < task.divergence(near, original) < task.divergence(far, original)

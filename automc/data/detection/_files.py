@@ -9,7 +9,7 @@ from automc.core import InputError
 from automc.data._examples import Examples
 from automc.data.detection._coco import read_coco
 from automc.data.detection._voc import read_voc
-from automc.data.readers._folder import read_folder
+from automc.data.detection._yolo import class_names, label_file, listed_images, read_data_yaml, read_yolo
 
 _LISTS = {"train": "train.txt", "validation": "val.txt", "test": "test.txt"}
 
@@ -17,9 +17,11 @@ _LISTS = {"train": "train.txt", "validation": "val.txt", "test": "test.txt"}
 def read_annotated(config: DataConfig) -> dict[str, Examples]:
     if config.features or config.text or config.group:
         raise InputError("data.features, data.text and data.group name columns, which detection data does not have")
-    written = {name: files for name in _LISTS if (files := getattr(config, name))}
+    written = config.files()
     try:
-        splits = {name: _read(files, name) for name, files in written.items()}
+        splits = {name: _read(files, name, config) for name, files in written.items()}
+        if _is_data_yaml(config.train):
+            splits |= _other_splits(Path(str(config.train)), config)
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
     for first, second in combinations(written, 2):
@@ -28,31 +30,71 @@ def read_annotated(config: DataConfig) -> dict[str, Examples]:
                 f"data.{first} and data.{second} would hold the same images. "
                 f"List each one's in ImageSets/Main/{_LISTS[first]} and {_LISTS[second]}, or leave data.{second} out"
             )
+    # Where YOLO's classes have no names, a split knows only the numbers up to its own highest.
+    if all(category.name == str(category.id) for found in splits.values() for category in found.categories):
+        longest = max((found.categories for found in splits.values()), key=len)
+        if all(found.categories == longest[: len(found.categories)] for found in splits.values()):
+            splits = {name: replace(found, categories=longest) for name, found in splits.items()}
     return {name: replace(found, annotations=None) if config.unlabelled else found for name, found in splits.items()}
 
 
-def _read(files: str | AnnotatedImages, name: str) -> Examples:
+def _other_splits(path: Path, config: DataConfig) -> dict[str, Examples]:
+    """Those that a data.yaml lists and the config leaves out, unless they repeat another split or have no labels."""
+    dataset, splits, seen = read_data_yaml(path), {}, []
+    for name, entries in dataset.entries.items():
+        if name not in config.files() and entries not in seen:
+            found = dataset.read(name)
+            if found.labelled or config.unlabelled or name == "validation":
+                splits[name] = found
+        seen.append(entries)
+    return splits
+
+
+def _read(files: str | AnnotatedImages, name: str, config: DataConfig) -> Examples:
     if isinstance(files, AnnotatedImages):
         annotations, images = Path(files.annotations), Path(files.images)
         if not images.is_dir():
             raise InputError(f"data.{name}.images: there is no folder {images}")
-        return (read_voc if annotations.is_dir() else read_coco)(annotations, images)
+        if not annotations.is_dir():
+            return read_coco(annotations, images)
+        if _holds_xml(annotations) or not any(annotations.rglob("*.txt")):
+            return read_voc(annotations, images)
+        paths = listed_images(images)
+        labels = [annotations / path.relative_to(images).with_suffix(".txt") for path in paths]
+        return read_yolo(paths, labels, _yolo_names(config, annotations, annotations.parent))
     path = Path(files)
     if not path.exists():
         raise InputError(f"data.{name}: there is no {path}")
+    if _is_data_yaml(files):
+        return read_data_yaml(path).read(name)
     if _is_voc(path):
         listed = path / "ImageSets/Main" / _LISTS[name] if _has_lists(path) else None
         return read_voc(path / "Annotations", path / "JPEGImages", listed)
-    if path.is_dir():
-        if _holds_xml(path):
-            return read_voc(path, path)
-        return read_folder(path, unlabelled=True, may_lack_labels=True)
-    if path.suffix.lower() == ".txt" and (root := next(filter(_is_voc, path.absolute().parents), None)):
+    if path.is_dir() and _holds_xml(path):
+        return read_voc(path, path)
+    is_list = path.suffix.lower() == ".txt"
+    if is_list and (root := next(filter(_is_voc, path.absolute().parents), None)):
         return read_voc(root / "Annotations", root / "JPEGImages", path)
-    raise InputError(
-        f"data.{name}: detection takes {{annotations: FILE.json, images: FOLDER}}, a Pascal VOC folder, "
-        f"a list file inside one, or a folder of images, and {path} is none of them"
-    )
+    if not (path.is_dir() or is_list):
+        raise InputError(
+            f"data.{name}: detection takes {{annotations: FILE.json, images: FOLDER}}, a Pascal VOC folder, YOLO's "
+            f"data.yaml, a file that lists images, or a folder of them, and {path} is none of these"
+        )
+    if (path / "data.yaml").is_file():
+        raise InputError(f"data.{name}: {path} holds YOLO's splits. Name its data.yaml")
+    paths = listed_images(path)
+    labels = list(map(label_file, paths))
+    return read_yolo(paths, labels, _yolo_names(config, path, *(each.parent for each in labels[:1])))
+
+
+def _yolo_names(config: DataConfig, *folders: Path) -> tuple[str, ...]:
+    """`data.classes` names the numbers in the label files, unless it lists those numbers, or the data has names."""
+    listed = tuple(name for name in config.classes or () if isinstance(name, str))
+    return class_names(*folders) or listed
+
+
+def _is_data_yaml(files: str | AnnotatedImages | None) -> bool:
+    return isinstance(files, str) and Path(files).suffix.lower() in (".yaml", ".yml")
 
 
 def _is_voc(path: Path) -> bool:

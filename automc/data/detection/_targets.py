@@ -76,6 +76,8 @@ def _boxes(annotations: Sequence[Annotation], labels: Labels, sizes: np.ndarray,
             )
         left, top, wide, high = form.placement(width, height)
         scale = np.array([wide / width / form.width, high / height / form.height] * 2)
+        if annotation.normalized:
+            scale *= [width, height] * 2
         offset = np.array([left / form.width, top / form.height] * 2)
         for row, box in zip(rows, annotation.boxes, strict=False):
             row[:] = *(box.corners * scale + offset), labels[box.category], box.flag

@@ -17,13 +17,13 @@ from automc.data.readers._table import Table
 
 def read_files(config: DataConfig) -> dict[str, Examples]:
     """Each split is a folder, a file, or the files that match a glob."""
-    written = {"train": config.train, "validation": config.validation, "test": config.test}
+    written = config.files()
     for name, files in written.items():
         if isinstance(files, AnnotatedImages):
             raise InputError(
                 f"data.{name}: images with annotations or masks are for `task: detection` or `segmentation`"
             )
-    paths = {name: Path(str(pattern)) for name, pattern in written.items() if pattern}
+    paths = {name: Path(str(pattern)) for name, pattern in written.items()}
     tables = {name: _tables(path, f"data.{name}", config) for name, path in paths.items() if not path.is_dir()}
     if len(tables) < len(paths) and (config.features or config.text or (config.group and "train" not in tables)):
         raise InputError("data.features, data.text and data.group name columns, which a folder of images does not have")

@@ -1,46 +1,75 @@
-"""`target.shapes`: the shapes at which files are timed."""
+"""`target.shapes`: the shapes at which files are exported and timed."""
 
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.utils._pytree import tree_leaves
 
 from automc.config import Config
-from automc.core import InputError
+from automc.core import InputError, first_line
 from automc.data import Data
 from automc.engine.trial._workload import ModelAndData
-from automc.models import input_names
+from automc.models import adapter_of, predict
 from automc.tasks import Task
 
 
-def with_timed_shapes(config: Config, original: ModelAndData, data: Data) -> ModelAndData:
+def with_timed_shapes(config: Config, original: ModelAndData, data: Data) -> tuple[ModelAndData, Data]:
+    """An image's height and width may differ from the data's. They are then free axes, as the data scores the file."""
     written, batch = config.target.shapes, original.inputs(1)
     if not written:
-        return original
-    names, tensors = input_names(batch), tree_leaves(batch)
+        return original, data
+    names, tensors = adapter_of(original.model).input_names(batch), tree_leaves(batch)
     shapes = written if isinstance(written, dict) else dict.fromkeys(names, written)
+    free_axes = set(data.free_axes)
     for name, shape in shapes.items():
         if name not in names:
             raise InputError(f"target.shapes: the model has no input {name!r}, only {', '.join(names)}")
-        own = tensors[names.index(name)].shape
-        free = {0, 1} if config.data.text else {0, *(axis for at, axis in data.free_axes if names[at] == name)}
+        place = names.index(name)
+        own = list(tensors[place].shape)
+        if len(shape) == len(own) == 4 and list(shape[2:]) != own[2:] and not _varies(data, place, own, shape):
+            _check_image_size_can_change(config)
+            free_axes |= {(place, 2), (place, 3)}
+        free = {0, 1} if config.data.text else {0, *(axis for at, axis in free_axes if at == place)}
         if len(shape) != len(own) or any(shape[axis] != own[axis] for axis in set(range(len(own))) - free):
             raise InputError(
-                f"target.shapes: {name} is {list(shape)}, but the data gives it {list(own)}, and only an axis that "
-                "varies in the data can be set. For images, set data.image.size"
+                f"target.shapes: {name} is {list(shape)}, but the data gives it {own}, and only an axis that "
+                "varies in the data, or an image's height and width, can be set"
             )
     if not config.data.text:
-        return replace(original, timed_shapes={names.index(name): shape[1:] for name, shape in shapes.items()})
+        original = replace(original, timed_shapes={names.index(name): shape[1:] for name, shape in shapes.items()})
+        _check_model_takes(original)
+        return original, replace(data, free_axes=tuple(sorted(free_axes)))
     lengths, longest = {shape[1] for shape in shapes.values()}, data.preprocessing["max_length"]
     if len(lengths) > 1 or max(lengths) > longest:
         raise InputError(f"target.shapes: a text's inputs have one length, of at most data.max_length ({longest})")
     length: dict[str, Any] = {"length": max(lengths)}
-    return replace(original, train=replace(original.train, **length))
+    return replace(original, train=replace(original.train, **length)), data
 
 
-def describe_timing(config: Config, batch: Any, task: Task) -> str:
-    shapes = (
-        f"{name} {list(tensor.shape)}" for name, tensor in zip(input_names(batch), tree_leaves(batch), strict=True)
-    )
+def _varies(data: Data, place: int, own: list[int], shape: tuple[int, ...]) -> bool:
+    """Whether the image axes that `shape` changes are free already."""
+    return all(shape[axis] == own[axis] or (place, axis) in data.free_axes for axis in (2, 3))
+
+
+def _check_image_size_can_change(config: Config) -> None:
+    if config.task == "detection":
+        raise InputError("target.shapes: a detector is scored at the size that it ships at. Set data.image.size")
+    if any(each.name == "data.image.size" for each in config.hyperparameters()):
+        raise InputError("target.shapes: sets the image size that ships, so data.image.size cannot be searched")
+
+
+def _check_model_takes(original: ModelAndData) -> None:
+    try:
+        with torch.no_grad():
+            predict(original.model, original.timed(1))
+    except Exception as error:  # The user's forward may raise anything.
+        raise InputError(f"target.shapes: the model cannot take that shape: {first_line(error)}") from error
+
+
+def describe_timing(config: Config, original: ModelAndData, task: Task) -> str:
+    batch = original.timed(config.target.batch_size)
+    names = adapter_of(original.model).input_names(batch)
+    shapes = [f"{name} {list(tensor.shape)}" for name, tensor in zip(names, tree_leaves(batch), strict=True)]
     threads = config.target.threads
     return ", ".join(filter(None, [*shapes, f"on {threads} thread{'s' * (threads > 1)}", task.latency_note]))

@@ -1,0 +1,202 @@
+"""The target format of semantic segmentation: a mask for each image, with a class for each pixel."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from automc.config import AnnotatedImages, DataConfig
+from automc.core import CustomTask, InputError
+from automc.data._augment import translate
+from automc.data._examples import Examples
+from automc.data._nests import objects
+from automc.data._targets import TargetFormat, no_labels
+from automc.data.encode._images import ImageFormat, ImageProblems, UnreadableImageError, opened
+from automc.data.encode._inputs import EncodedData, InputSettings, encode_images, encode_inputs, uncropped
+from automc.data.encode._labels import some
+from automc.data.readers._folder import images_in, printable, read_folder
+from automc.data.readers._layouts import IMAGE_FOLDERS, MASK_FOLDERS, subfolder
+from automc.data.readers._python import read_python
+from automc.data.readers._table import opened_as_text
+from automc.data.storage._store import require_memory
+
+IGNORED = -1
+"""The label of a pixel that counts in no loss and no score."""
+
+_WHITE = 255
+_VALUES = 2**15
+_MASK_SUFFIX = re.compile(r"[_.-](mask|label|seg|segmentation|gt)$", re.IGNORECASE)
+_VOC_LISTS = {"train": "train.txt", "validation": "val.txt", "test": "test.txt"}
+
+
+class MaskTargets(TargetFormat):
+    """Integers of N × H × W, at the size of the model's input: each pixel's output index, or `IGNORED`."""
+
+    description = "a folder with images/ and masks/, {images: FOLDER, masks: FOLDER}, or pairs of (image, mask)"
+
+    def read_files(self, config: DataConfig) -> dict[str, Examples]:
+        if config.features or config.text or config.group:
+            raise InputError("data.features, data.text and data.group name columns, which masks do not have")
+        try:
+            return {name: _read(files, name, config.unlabelled) for name, files in config.files().items()}
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
+
+    def read_python(self, source: Any, name: str, config: DataConfig) -> Examples:
+        return read_python(source, name, config.unlabelled, CustomTask())
+
+    def encode(self, examples: Mapping[str, Examples], settings: InputSettings) -> EncodedData:
+        config, problems = settings.config, ImageProblems()
+        if all(found.pictures for found in examples.values()):
+            image = config.image.with_defaults(uncropped(settings.image_defaults))
+            if image.resize == "crop" or image.crop != 1:
+                raise InputError("data.image: for segmentation, resize is stretch or letterbox, and there is no crop")
+
+            def targets_of(name: str, sizes: np.ndarray, form: ImageFormat) -> np.ndarray:
+                if not examples[name].labelled:
+                    return no_labels(examples)[name]
+                return _resized_masks(examples[name], sizes, form, problems)
+
+            encoded = encode_images(examples, image, settings.memory, targets_of)
+            problems.refuse_unreadable()
+        else:
+            masks = {name: _tensor_masks(found) for name, found in examples.items() if found.labelled}
+            encoded = encode_inputs(examples, no_labels(examples) | masks, settings)
+
+        labelled = {name: split for name, split in encoded.splits.items() if split.labelled}
+        values = {int(value) for split in labelled.values() for mask in split.labels for value in np.unique(mask)}
+        table = _label_table(values - {IGNORED}, config)
+        splits = {name: replace(split, labels=table[split.labels]) for name, split in labelled.items()}
+        return replace(encoded, splits=encoded.splits | splits, classes=config.classes or ())
+
+    def shifted(self, labels: np.ndarray, right: np.ndarray, down: np.ndarray, height: int, width: int) -> np.ndarray:
+        return translate(labels[..., None], right, down, IGNORED)[..., 0]
+
+    def mirrored(self, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        labels[rows] = labels[rows, :, ::-1]
+        return labels
+
+
+def _read(files: str | AnnotatedImages, name: str, unlabelled: bool) -> Examples:
+    if isinstance(files, AnnotatedImages):
+        return _paired(Path(files.images), None if unlabelled else Path(files.annotations))
+    root = Path(files)
+    if not root.is_dir():
+        raise InputError(f"data.{name}: segmentation takes {MaskTargets.description}, and {root} is no folder")
+    images, masks = subfolder(root, IMAGE_FOLDERS), subfolder(root, MASK_FOLDERS)
+    listed = root / "ImageSets/Segmentation" / _VOC_LISTS[name]
+    stems = None
+    if listed.parent.is_dir():
+        with opened_as_text(listed) as file:
+            stems = set(file.read().split())
+    return _paired(images or root, None if unlabelled or not images else masks, stems)
+
+
+def _paired(images: Path, masks: Path | None, stems: set[str] | None = None) -> Examples:
+    """Each image, or each whose name is in `stems`, with the mask of its name."""
+    if masks is None and stems is None:
+        return read_folder(images, unlabelled=True, may_lack_labels=True)
+    paths = [path for path in images_in(images) if stems is None or path.stem in stems]
+    if missing := (stems or set()) - {path.stem for path in paths}:
+        raise InputError(f"{images} lacks {len(missing)} of the listed images: {some(sorted(missing))}")
+    examples = Examples(len(paths), {}, lambda row: printable(paths[row]), lambda: iter(paths))
+    if masks is None:
+        return examples
+    exact, suffixed = defaultdict(list), defaultdict(list)
+    for mask in images_in(masks):
+        key = str(mask.relative_to(masks).with_suffix(""))
+        exact[key].append(mask)
+        suffixed[_MASK_SUFFIX.sub("", key)].append(mask)
+    keys = [str(path.relative_to(images).with_suffix("")) for path in paths]
+    found = [exact.get(key) or suffixed[key] for key in keys]
+    if unpaired := [key for key, candidates in zip(keys, found, strict=True) if len(candidates) != 1]:
+        raise InputError(f"Each image needs one mask of its name in {masks}. {len(unpaired)} do not: {some(unpaired)}")
+    return replace(examples, targets=objects([mask for (mask,) in found]))
+
+
+def _resized_masks(examples: Examples, sizes: np.ndarray, form: ImageFormat, problems: ImageProblems) -> np.ndarray:
+    """Each mask's values, placed as its image is. The border of a letterbox is ignored."""
+    require_memory(2 * examples.count * form.height * form.width, "That is for the masks. Lower data.image.size.")
+    masks = np.full((examples.count, form.height, form.width), IGNORED, np.int16)
+    for row, (mask, (width, height)) in enumerate(zip(_each_mask(examples), sizes.tolist(), strict=True)):
+        where = printable(mask) if isinstance(mask, Path) else examples.locate(row)
+        try:
+            values = _values(mask, height, width)
+        except UnreadableImageError as error:
+            problems.unreadable.add(f"{where}: {error}")
+            continue
+        left, top, wide, high = form.placement(width, height)
+        resized = Image.fromarray(values.astype(np.int32)).resize((wide, high), Image.Resampling.NEAREST)
+        masks[row, top : top + high, left : left + wide] = resized
+    return masks
+
+
+def _tensor_masks(examples: Examples) -> np.ndarray:
+    if getattr(examples.arrays, "ndim", None) != 4:
+        raise InputError("Segmentation needs each input to be one image: a tensor of channels × height × width")
+    masks = np.empty(examples.arrays.shape[:3], np.int16)
+    for row, mask in enumerate(_each_mask(examples)):
+        try:
+            masks[row] = _values(mask, *masks.shape[1:])
+        except UnreadableImageError as error:
+            raise InputError(f"{examples.locate(row)}: {error}") from None
+    return masks
+
+
+def _each_mask(examples: Examples) -> np.ndarray:
+    if not isinstance(examples.targets, np.ndarray):
+        raise InputError(f"{examples.locate(0)}: the target must be one mask, not a {type(examples.targets).__name__}")
+    return examples.targets
+
+
+def _values(mask: Any, height: int, width: int) -> np.ndarray:
+    """A mask's whole numbers. Those below 0, such as PyTorch's -100, become `IGNORED`."""
+    if isinstance(mask, Path | Image.Image):
+        with opened(mask) as image:
+            if image.format == "JPEG":
+                raise UnreadableImageError("JPEG alters a mask's values. Save it as PNG")
+            # Of a palette image, these are the indices.
+            values = np.asarray(ImageOps.exif_transpose(image))
+            if image.mode in ("LA", "RGBA"):
+                values = values[..., :-1]
+    else:
+        values = np.asarray(mask)
+    if values.shape == (1, height, width):
+        values = values[0]
+    if values.shape in ((height, width, 1), (height, width, 3)):
+        if (values != values[..., :1]).any():
+            raise UnreadableImageError("the mask is in colour. Save each pixel's class as a grey or a palette index")
+        values = values[..., 0]
+    if values.shape != (height, width):
+        raise UnreadableImageError(f"the mask has the shape {values.shape}, but its image has {(height, width)}")
+    if values.dtype.kind not in "biuf" or not (values.max() < _VALUES and (values % 1 == 0).all()):
+        raise UnreadableImageError(f"a mask must hold whole numbers below {_VALUES}. ToTensor divides them by 255")
+    return np.maximum(values.astype(np.int32), IGNORED)
+
+
+def _label_table(values: set[int], config: DataConfig) -> np.ndarray:
+    """The label of each value in the masks, by index. The last entry is that of `IGNORED`."""
+    ignored = _WHITE if config.ignore_index is None else config.ignore_index
+    if config.classes and all(isinstance(each, int) for each in config.classes):
+        labels = {int(value): label for label, value in enumerate(config.classes)}
+        if config.ignore_index is not None:
+            labels.pop(ignored, None)
+    elif config.ignore_index is None and _WHITE in values and values <= {0, _WHITE}:
+        labels = {0: 0, _WHITE: 1}
+    else:
+        labels = {value: value for value in values - {ignored} if not config.classes or value < len(config.classes)}
+    if unknown := sorted(values - labels.keys() - {ignored}):
+        raise InputError(
+            f"The masks hold the values {some(unknown)}, which are not in data.classes or data.ignore_index"
+        )
+    if values and values.isdisjoint(labels):
+        raise InputError(f"Every pixel of the masks is {ignored}, which is ignored. Set data.ignore_index")
+    table = np.full(_VALUES + 1, IGNORED, np.int8 if max(labels.values(), default=0) < 2**7 else np.int16)
+    for value in values & labels.keys():
+        table[value] = labels[value]
+    return table
