@@ -36,7 +36,22 @@ def test_an_example_learns_its_task_and_keeps_it_in_int8(project, name, least):
 
 
 def test_a_metric_that_is_better_when_lower_is_kept_low(project):
-    call("search", str(EXAMPLES / "segmentation/config.yaml"), "search.trials=4", "train.stop.steps=60", "output=run")
+    class PixelError(automc.Task):
+        metric, higher_is_better = "pixel error", False
+
+        def loss(self, outputs, targets):
+            return nn.functional.cross_entropy(outputs, targets)
+
+        def score(self, outputs, targets):
+            return (outputs.argmax(1) != targets).float().mean().item()
+
+        def divergence(self, outputs, original):
+            return nn.functional.kl_div(outputs.log_softmax(1), original.softmax(1), reduction="none").sum(1).mean()
+
+    code = EXAMPLES / "segmentation/segment.py"
+    settings = {"model": {"source": f"{code}:build"}, "data": {"source": f"{code}:load"}, "pretrain": {"epochs": 4}}
+    settings |= {"goal": {"minimize": "macs", "max_drop": 0.01}, "search": {"time": "2m", "trials": 4}}
+    automc.search(settings | {"train": {"batch_size": 16, "stop": {"steps": 60}}, "output": "run"}, task=PixelError)
     summary, split = summary_of(project / "run"), validation_of("segmentation")
     images, masks = split.batch(torch.arange(len(split)))
     best, baseline = summary["best"], summary["baseline"]
@@ -48,6 +63,26 @@ def test_a_metric_that_is_better_when_lower_is_kept_low(project):
     assert (scores, summary["metric"]) == (sorted(scores, reverse=True), "pixel error")
 
 
+def test_a_segmenter_is_pruned_and_fine_tuned_on_augmented_masks():
+    config = load_config(EXAMPLES / "segmentation/config.yaml")
+    baseline, trial = tried_here(config, UserObjects(), prune=0.5, epochs=5)
+    assert trial.metrics.score > baseline.score - 3 > 80
+    assert trial.metrics.macs < baseline.macs / 2
+
+
+def test_a_denoiser_is_scored_on_patches_and_ships_for_frames(project):
+    call("apply", str(EXAMPLES / "denoising/config.yaml"), "--bits", "8", "train.epochs=0", "output=run")
+    summary, split = summary_of(project / "run"), validation_of("denoising")
+    noisy, clean = split.batch(torch.arange(len(split)))
+    errors = ((outputs_of("run/best/model.onnx", noisy).clip(0, 1) - clean.numpy()) ** 2).mean((1, 2, 3))
+    assert 23 < summary["best"]["score"] == pytest.approx(np.mean(-10 * np.log10(errors)), abs=0.01)
+    assert "input [1, 1, 90, 160]" in summary["timed"]
+    assert summary["baseline"]["macs"] == 90 * 160 * 9 * (32 + 32 * 32 + 32)
+    frame = torch.rand(1, 1, 90, 160)
+    wanted = automc.load("run/best", trust_code=True)(frame).detach()
+    assert np.abs(outputs_of("run/best/model.onnx", frame) - wanted.numpy()).mean() < 0.02
+
+
 def test_a_teams_own_loaders_and_functions_train_and_judge_the_file(project):
     config = str(EXAMPLES / "own_loops/config.yaml")
     call("apply", config, "--prune", "0.9", "train.epochs=4", "target.shapes=[1, 50]", "output=run")
@@ -57,7 +92,7 @@ def test_a_teams_own_loaders_and_functions_train_and_judge_the_file(project):
     assert (trial["examples"], len(trial["scores"])) == (800, 3)
     tokens = torch.arange(1, 20).repeat(2, 4)
     assert (outputs_of("run/best/model.onnx", tokens).argmax(2) == tokens.numpy() % 3).mean() > 0.9
-    assert "only an axis that varies" in call("search", "toy.yaml", "target.shapes=[1,3,9,9]", expect=2).output
+    assert "only an axis that varies" in call("search", "toy.yaml", "target.shapes=[1,4,9,9]", expect=2).output
     assert "does not extend automc.Task" in call("search", "toy.yaml", "task=toy.py:Net", expect=2).output
 
 
