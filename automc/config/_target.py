@@ -1,5 +1,5 @@
 import shlex
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -24,6 +24,8 @@ class TargetConfig(Section):
     """The shapes that are timed, batch first: by input, as in `{input_ids: [1, 128]}`, or one for all."""
     opset: Annotated[Whole, Field(ge=13, le=20)] = OPSET
     """The file's ONNX operator set, from 13 to 20."""
+    weight_bits: Annotated[Literal["auto", 7, 8], expecting("auto, 7 or 8")] = "auto"
+    """The range of int8 weights. 8 is more exact, but wrong on x86 without VNNI; `auto` is 7 wherever that may be."""
     resource: Text | None = None
     """All timing is done on a node that has this Ray resource."""
     command: Text | None = None

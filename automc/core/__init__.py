@@ -4,7 +4,7 @@ from automc.core._artifact import OPSET, Artifact, Checkpoint, ExportSpec, Manif
 from automc.core._custom_task import CustomTask
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
 from automc.core._errors import AutomcError, InputError, first_line
-from automc.core._inspection import Inspection, LayerFacts
+from automc.core._inspection import Inspection, LayerFacts, OtherLayer
 from automc.core._json import from_json, to_json
 from automc.core._kernel import Kernel, KernelTime
 from automc.core._metrics import Cost, Metrics, Verdict
@@ -12,6 +12,7 @@ from automc.core._mistakes import ClassChange, Mistake, Mistakes
 from automc.core._model_file import ModelFile
 from automc.core._normalisation import Normalisation, NormalisationStep, PlainLayer
 from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
+from automc.core._quantization import Calibration, Int8Format
 from automc.core._request import ApplyRequest, UserObjects
 from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Feature, Group, Layer, Structure, narrowing
@@ -31,6 +32,7 @@ __all__ = [
     "Artifact",
     "AutomcError",
     "Block",
+    "Calibration",
     "Checkpoint",
     "Choice",
     "ChoiceEffect",
@@ -44,6 +46,7 @@ __all__ = [
     "Group",
     "InputError",
     "Inspection",
+    "Int8Format",
     "Kernel",
     "KernelTime",
     "Layer",
@@ -58,6 +61,7 @@ __all__ = [
     "Normalisation",
     "NormalisationStep",
     "Origin",
+    "OtherLayer",
     "PlainLayer",
     "Point",
     "Policy",

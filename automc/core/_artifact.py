@@ -1,9 +1,10 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from automc.core._model_file import ModelFile
 from automc.core._normalisation import Normalisation
 from automc.core._policy import Policy, Scheme
+from automc.core._quantization import Calibration, Int8Format
 from automc.core._trial import Trial
 
 OPSET = 18
@@ -32,12 +33,17 @@ class PruningPlan:
 
 @dataclass(frozen=True)
 class ExportSpec:
-    """What an exported file takes, beyond its example's shapes."""
+    """How a model is exported, beyond its example's shapes."""
 
     free_batch: bool = True
     free_axes: tuple[tuple[int, int], ...] = ()
     """Other axes of any length: each is an input's place among the tensors, and its axis."""
     opset: int = OPSET
+    dynamo: bool = False
+    """Whether the model needs PyTorch's newer exporter."""
+    output_names: tuple[str, ...] = ()
+    """The task's names for the first outputs, in place of the model's."""
+    int8: Int8Format = field(default_factory=Int8Format)
 
 
 @dataclass(frozen=True)
@@ -61,10 +67,27 @@ class Manifest:
     opset: int = OPSET
     normalisation: Normalisation = field(default_factory=Normalisation)
     """How the model was rewritten on loading, before anything above was done to it."""
+    dynamo: bool = False
+    output_names: tuple[str, ...] = ()
+    int8: Int8Format = field(default_factory=Int8Format)
+    channel_scales: dict[str, str] = field(default_factory=dict)
+    channel_means: dict[str, str] = field(default_factory=dict)
 
     @property
-    def form(self) -> ExportSpec:
-        return ExportSpec(self.free_batch, self.free_axes, self.opset)
+    def calibration(self) -> Calibration:
+        return Calibration(self.activation_ranges, self.channel_scales, self.channel_means)
+
+    def calibrated(self, calibration: Calibration) -> "Manifest":
+        return replace(
+            self,
+            activation_ranges=calibration.ranges,
+            channel_scales=calibration.channel_scales,
+            channel_means=calibration.channel_means,
+        )
+
+    @property
+    def spec(self) -> ExportSpec:
+        return ExportSpec(self.free_batch, self.free_axes, self.opset, self.dynamo, self.output_names, self.int8)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from automc.core._metrics import Metrics
 
 
 @dataclass(frozen=True)
 class LayerFacts:
+    """One layer's costs, and what a search may choose for it."""
+
     name: str
     inputs: int
     outputs: int
@@ -28,6 +30,19 @@ class LayerFacts:
 
 
 @dataclass(frozen=True)
+class OtherLayer:
+    """A layer whose only choice is int8 or float, such as an embedding table or a recurrent layer."""
+
+    name: str
+    kind: str
+    inputs: int
+    outputs: int
+    params: int
+    bits: tuple[int, ...]
+    left_whole: str
+
+
+@dataclass(frozen=True)
 class Inspection:
     """What `automc inspect` prints."""
 
@@ -38,3 +53,6 @@ class Inspection:
     left_out: dict[str, str]
     """The kinds of choice that cannot help the goal, each with the reason."""
     warnings: tuple[str, ...]
+    other_layers: tuple[OtherLayer, ...] = ()
+    left_float: dict[str, str] = field(default_factory=dict)
+    """Every product and constant that plain int8 leaves in float, with the reason."""

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from automc.config import Config
-from automc.core import FLOAT_BITS, Inspection, Kernel, LayerFacts
+from automc.core import FLOAT_BITS, INT8, Inspection, Kernel, LayerFacts, OtherLayer
 from automc.engine.cluster._target import reaching_the_target
 from automc.engine.prepare._baseline import measure_baseline
 from automc.engine.prepare._cache import model_key
 from automc.engine.prepare._inputs import load_inputs
 from automc.engine.prepare._space import find_space, find_structure, other_weights
-from automc.runtimes import LatencyTimer
+from automc.runtimes import LatencyTimer, left_float, quantizable_layers
 from automc.search_spaces import DENSE, CompressionSpace, excluded_layers
 
 _NOT_PRETRAINED = "The score is from before `pretrain`, which inspect does not run, so it may be near chance."
@@ -67,8 +67,29 @@ def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
 
     layers = tuple(map(facts, structure.layers))
     warnings = measured.warnings + ((_NOT_PRETRAINED,) if config.pretrain else ())
+    int8 = space.policy(space.unpruned(int8=True)).int8
+    other_layers = tuple(
+        OtherLayer(
+            name=name,
+            kind=layer.kind,
+            inputs=layer.inputs,
+            outputs=layer.outputs,
+            params=layer.weights,
+            bits=(INT8, FLOAT_BITS) if name in int8 else (FLOAT_BITS,),
+            left_whole=structure.left_whole.get(name, f"automc does not prune such a {layer.kind}"),
+        )
+        for name, layer in quantizable_layers(graph).items()
+        if name in others
+    )
     return Inspection(
-        inputs.task.metric, measured.baseline.hardware, measured.goal.baseline, layers, space.left_out, warnings
+        metric=inputs.task.metric,
+        hardware=measured.baseline.hardware,
+        baseline=measured.goal.baseline,
+        layers=layers,
+        left_out=space.left_out,
+        warnings=warnings,
+        other_layers=other_layers,
+        left_float=left_float(graph, int8, measured.baseline.spec.int8),
     )
 
 

@@ -48,15 +48,15 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
     model = deepcopy(unwrapped(model)).cpu().eval()
     policy, manifest = getattr(model, _ORIGIN)
     example = zeros_like_described(manifest.inputs)
-    exporter = Exporter(model, policy, example, manifest.form)
-    ranges = manifest.activation_ranges
+    exporter = Exporter(model, policy, example, manifest.spec)
+    calibrated = manifest.calibration
     if calibration is not None:
         try:
-            ranges = exporter.calibrate(tree_map(lambda tensor: Tensor.cpu(tensor).detach(), calibration))
+            calibrated = exporter.calibrate(tree_map(lambda tensor: Tensor.cpu(tensor).detach(), calibration))
         except Exception as error:  # The runtime has many kinds of its own.
             raise InputError(f"`calibration` must be a batch of inputs like {manifest.inputs}: {error}") from error
     try:
-        file = exporter.file(ranges)
+        file = exporter.file(calibrated)
     except KeyError:
         raise InputError("The model's layers have changed since it was loaded. Pass a batch as `calibration`") from None
     if path.suffix == ".tflite":

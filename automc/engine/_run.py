@@ -41,7 +41,7 @@ from automc.engine.results._summary import SummaryWriter
 from automc.engine.trial._runner import TrialRunner
 from automc.engine.trial._workload import InputFormat, Workload
 from automc.models import save_weights
-from automc.runtimes import LatencyTimer
+from automc.runtimes import LatencyTimer, left_float
 from automc.search_spaces import CompressionSpace
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, Progress
@@ -157,6 +157,7 @@ class Run:
             hardware=workload.baseline.hardware,
             left_whole=workload.structure.left_whole if config.space else {},
             timed=describe_timing(config, workload.original, workload.task),
+            left_float=left_float(self._graph, self._int8_layers(), workload.baseline.spec.int8),
             standard_error=error if workload.baseline.pretrained and error else None,
             higher_is_better=workload.task.higher_is_better,
             out_of_100=workload.task.out_of_100,

@@ -4,19 +4,21 @@ from typing import Any
 
 from torch import nn
 
-from automc.core import ExportSpec, Policy
+from automc.core import Calibration, ExportSpec, Policy
 from automc.policies.quantization import convert
-from automc.runtimes import Ranges, calibrate, export_float, quantize, serialise
+from automc.runtimes import calibrate, export_float, quantize_graph, serialise
 
 
 class Exporter:
-    def __init__(self, model: nn.Module, policy: Policy, example: Any, form: ExportSpec) -> None:
+    """Exports a model once, and then calibrates and quantizes that graph."""
+
+    def __init__(self, model: nn.Module, policy: Policy, example: Any, spec: ExportSpec) -> None:
         self.model, self._codings = convert(model)
         """Without its quantizers."""
-        self._graph, self._int8 = export_float(self.model, example, form), policy.int8
+        self._graph, self._layers, self._int8 = export_float(self.model, example, spec), policy.int8, spec.int8
 
-    def calibrate(self, sample: Any, threads: int = 1) -> Ranges:
-        return calibrate(self._graph, self._int8, sample, threads)
+    def calibrate(self, sample: Any, threads: int = 1) -> Calibration:
+        return calibrate(self._graph, self._layers, sample, threads, self._int8, self._codings)
 
-    def file(self, ranges: Ranges) -> bytes:
-        return serialise(quantize(self._graph, self._int8, ranges, self._codings))
+    def file(self, calibration: Calibration) -> bytes:
+        return serialise(quantize_graph(self._graph, self._layers, calibration, self._int8, self._codings))

@@ -1,42 +1,70 @@
-"""Export, run and time a file."""
+"""Exports, quantizes, runs and times a model's file."""
 
+from automc.runtimes._onnx_graph import OnnxGraph
 from automc.runtimes.backends._onnxruntime import Session
-from automc.runtimes.backends._registry import check_target, open_file, runtime_of, stores_coded, tflite_of
+from automc.runtimes.backends._registry import runtime_of
 from automc.runtimes.backends._runner import Runner
 from automc.runtimes.backends._runtime import Runtime
-from automc.runtimes.export._export import ONNX_SIZE_LIMIT, export_float
+from automc.runtimes.export._checks import (
+    Fault,
+    check_free_axes,
+    find_failing_axis,
+    find_fault,
+    finite,
+    lines_that_read_data,
+)
+from automc.runtimes.export._export import (
+    BATCH,
+    ONNX_SIZE_LIMIT,
+    CodeLine,
+    ExportError,
+    declared_axes,
+    export_float,
+    simplified,
+    trace,
+)
 from automc.runtimes.export._serialise import serialise
-from automc.runtimes.quantize._calibration import Ranges, calibrate
-from automc.runtimes.quantize._formats import WEIGHT_LEVELS, InputGrid, QuantizedWeight
-from automc.runtimes.quantize._writer import ACTIVATION_LEVELS, quantize
+from automc.runtimes.quantize._calibration import calibrate
+from automc.runtimes.quantize._coverage import LayerShape, left_float, quantizable_layers
+from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, WEIGHT_LEVELS, InputGrid, QuantizedWeight
+from automc.runtimes.quantize._writer import quantize_graph
 from automc.runtimes.timing._comparison import Comparison, compare_files
-from automc.runtimes.timing._kernels import time_kernels
 from automc.runtimes.timing._statistics import Timing
 from automc.runtimes.timing._timer import LatencyTimer, Timed
 
 __all__ = [
     "ACTIVATION_LEVELS",
+    "BATCH",
     "ONNX_SIZE_LIMIT",
     "WEIGHT_LEVELS",
+    "CodeLine",
     "Comparison",
+    "ExportError",
+    "Fault",
     "InputGrid",
     "LatencyTimer",
+    "LayerShape",
+    "OnnxGraph",
     "QuantizedWeight",
-    "Ranges",
     "Runner",
     "Runtime",
     "Session",
     "Timed",
     "Timing",
     "calibrate",
-    "check_target",
+    "check_free_axes",
     "compare_files",
+    "declared_axes",
     "export_float",
-    "open_file",
-    "quantize",
+    "find_failing_axis",
+    "find_fault",
+    "finite",
+    "left_float",
+    "lines_that_read_data",
+    "quantizable_layers",
+    "quantize_graph",
     "runtime_of",
     "serialise",
-    "stores_coded",
-    "tflite_of",
-    "time_kernels",
+    "simplified",
+    "trace",
 ]

@@ -1,40 +1,117 @@
-"""Small tools for reading and writing an ONNX graph."""
+"""An ONNX graph whose constants are numpy arrays, and small tools for reading and writing one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import onnx
-from onnx import GraphProto, ModelProto, NodeProto
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 PACKING_OPSET = 18
 """The first with BitwiseAnd, which unpacks low-bit weights."""
-_LAYER_MARK, _SEQUENCE_MARK = "layer:", "@sequence"
+CONTRIB_DOMAIN = "com.microsoft"
+"""That of ONNX Runtime's own operators."""
+
+Shape = tuple[int | str, ...]
+"""An axis of no fixed size has a name."""
 
 
-def mark_layer(node: NodeProto, layer: str, serial: int, over_sequence: bool = False) -> None:
-    node.name = f"{_LAYER_MARK}{layer}#{serial}{_SEQUENCE_MARK * over_sequence}"
+@dataclass
+class OnnxGraph:
+    """A graph whose weights may be views of a PyTorch model's, so that making and copying one costs no memory.
+
+    Constants are never written to: a pass that changes one adds another.
+    """
+
+    nodes: list[NodeProto]
+    constants: dict[str, NDArray[Any]]
+    inputs: list[ValueInfoProto]
+    outputs: list[ValueInfoProto]
+    opset: int
+    metadata: dict[str, str] = field(default_factory=dict)
+    types: dict[str, TypeProto] = field(default_factory=dict)
+    """Those of the tensors whose type could be inferred."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """The parameter or buffer that each constant was computed from."""
+    tied: set[str] = field(default_factory=set)
+    """The layers whose weight is both an embedding table and a matrix."""
+
+    @classmethod
+    def of(cls, model: ModelProto) -> Self:
+        graph = model.graph
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        inputs = [slot for slot in graph.input if slot.name not in constants]
+        opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        return cls(list(graph.node), constants, inputs, list(graph.output), opset)
+
+    def copy(self) -> Self:
+        """One that can be edited, and shares only the arrays."""
+        nodes = [copy(node) for node in self.nodes]
+        return replace(self, nodes=nodes, constants=dict(self.constants), types=dict(self.types))
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.outputs]
+
+    def shape(self, name: str) -> Shape | None:
+        """None where even the rank is unknown."""
+        if name in self.constants:
+            return self.constants[name].shape
+        if name not in self.types or not self.types[name].tensor_type.HasField("shape"):
+            return None
+        return tuple(axis.dim_param or axis.dim_value for axis in self.types[name].tensor_type.shape.dim)
+
+    def rank(self, name: str) -> int | None:
+        shape = self.shape(name)
+        return None if shape is None else len(shape)
+
+    def writers(self) -> dict[str, NodeProto]:
+        return {name: node for node in self.nodes for name in node.output}
+
+    def readers(self) -> dict[str, list[NodeProto]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for name in operands_of(node):
+                found[name].append(node)
+        return found
+
+    def set_nodes(self, nodes: Sequence[NodeProto]) -> None:
+        """Makes `nodes` the graph, less whatever no output needs."""
+        needed, live = set(self.output_names), []
+        for node in reversed(nodes):
+            if needed.intersection(node.output):
+                live.append(node)
+                needed.update(operands_of(node))
+        self.nodes = live[::-1]
+        self.constants = {name: array for name, array in self.constants.items() if name in needed}
+
+    def to_bytes(self, value_info: Iterable[ValueInfoProto] = ()) -> bytes:
+        """The ONNX file. Protobuf's fields may simply be joined, which saves two copies of the weights."""
+        skeleton = helper.make_graph(self.nodes, "main_graph", self.inputs, self.outputs, value_info=list(value_info))
+        parts = [skeleton.SerializeToString()]
+        for name, array in self.constants.items():
+            parts.append(GraphProto(initializer=[numpy_helper.from_array(array, name)]).SerializeToString())
+        domains = {inner.domain for node in self.nodes for inner in nested_nodes(node)} - {"", "ai.onnx"}
+        opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(each, 1) for each in sorted(domains))]
+        # A runtime refuses a later version than it knows, whatever the file holds.
+        header = ModelProto(ir_version=helper.find_min_ir_version_for(opsets[:1]), opset_import=opsets)
+        helper.set_model_props(header, self.metadata)
+        length_delimited_graph = _varint(ModelProto.GRAPH_FIELD_NUMBER << 3 | 2) + _varint(sum(map(len, parts)))
+        return b"".join([header.SerializeToString(), length_delimited_graph, *parts])
 
 
-def is_over_sequence(node: NodeProto) -> bool:
-    return node.op_type == "MatMul" and _SEQUENCE_MARK in node.name.rpartition("#")[2]
-
-
-def marked_layer(node: NodeProto) -> str | None:
-    """The PyTorch layer that a node computes. The mark survives the suffixes that fusions add to a name."""
-    if node.op_type in ("Conv", "Gemm", "MatMul") and node.name.startswith(_LAYER_MARK):
-        return node.name.removeprefix(_LAYER_MARK).rpartition("#")[0]
-    return None
-
-
-def opset_of(model: ModelProto) -> int:
-    return next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+def _varint(number: int) -> bytes:
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def nested_nodes(node: NodeProto) -> Iterator[NodeProto]:
@@ -45,35 +122,22 @@ def nested_nodes(node: NodeProto) -> Iterator[NodeProto]:
             yield from nested_nodes(inner)
 
 
-def readers(graph: GraphProto) -> dict[str, list[NodeProto]]:
-    found = defaultdict(list)
-    for node in graph.node:
-        for inner in nested_nodes(node):
-            for name in inner.input:
-                found[name].append(node)
-    return found
+def operands_of(node: NodeProto) -> list[str]:
+    """Every tensor that a node reads, in its branches too."""
+    return [name for inner in nested_nodes(node) for name in inner.input if name]
 
 
-def replace_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
-    """Makes `nodes` the graph, less whatever no output needs."""
-    needed = {output.name for output in graph.output}
-    live = []
-    for node in reversed(nodes):
-        if needed.intersection(node.output):
-            live.append(node)
-            needed.update(name for inner in nested_nodes(node) for name in inner.input if name)
-    constants = [tensor for tensor in graph.initializer if tensor.name in needed]
-    del graph.node[:], graph.initializer[:], graph.value_info[:]
-    graph.node.extend(reversed(live))
-    graph.initializer.extend(constants)
+def rename_operands(node: NodeProto, names: Mapping[str, str]) -> None:
+    for inner in nested_nodes(node):
+        inner.input[:] = [names.get(name, name) for name in inner.input]
 
 
 class Builder:
     """Collects new nodes for a graph. An operand is a tensor's name, or a numpy value, which becomes a constant."""
 
-    def __init__(self, graph: GraphProto, prefix: str) -> None:
+    def __init__(self, graph: OnnxGraph, prefix: str) -> None:
         self.nodes: list[NodeProto] = []
-        self._graph, self._names = graph, (f"{prefix}/{serial}" for serial in count())
+        self.graph, self._names = graph, (f"{prefix}/{serial}" for serial in count())
 
     def add(self, operator: str, *operands: Any, **settings: Any) -> str:
         name = self.fresh()
@@ -82,11 +146,12 @@ class Builder:
 
     def write(self, operator: str, operands: Sequence[Any], outputs: Sequence[str], **settings: Any) -> None:
         inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
-        self.nodes.append(onnx.helper.make_node(operator, inputs, outputs, **settings))
+        self.nodes.append(helper.make_node(operator, inputs, outputs, **settings))
 
     def constant(self, array: Any) -> str:
-        self._graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), self.fresh()))
-        return self._graph.initializer[-1].name
+        name = self.fresh()
+        self.graph.constants[name] = np.asarray(array)
+        return name
 
     def fresh(self) -> str:
         return next(self._names)

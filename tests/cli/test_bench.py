@@ -33,7 +33,7 @@ def entries(*arguments):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
-    net = onnx.load_from_string(file_of(nets.built(nets.ResNet), ()))
+    net = onnx.load_from_string(file_of(nets.built(nets.ResNet), ()).read())
     onnx.save(net, folder / "net.onnx")
     onnx.save(net, folder / "split.onnx", save_as_external_data=True, location="split.data")
     (folder / "best").mkdir()

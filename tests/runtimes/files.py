@@ -3,17 +3,20 @@ from collections import Counter
 import onnx
 import onnxruntime
 
-from automc.core import ExportSpec
-from automc.graph import analyse
-from automc.runtimes import calibrate, export_float, quantize, serialise
+from automc.core import ExportSpec, ModelFile
+from automc.runtimes import calibrate, export_float, quantizable_layers, quantize_graph, serialise
 from tests.nets import images
 
 
 def file_of(model, layers=None, opset=18):
     """With `layers` in int8, or else all."""
     graph = export_float(model, images(1), ExportSpec(opset=opset))
-    layers = analyse(model, images(2)).layers if layers is None else layers
-    return serialise(quantize(graph, layers, calibrate(graph, layers, images(256))))
+    layers = quantizable_layers(graph) if layers is None else layers
+    return ModelFile(serialise(quantize_graph(graph, layers, calibrate(graph, layers, images(256)))))
+
+
+def float_file(*arguments):
+    return ModelFile(serialise(export_float(*arguments)))
 
 
 def kernels_of(file, tmp_path):

@@ -6,12 +6,12 @@ from onnx import numpy_helper
 from torch import nn
 
 from automc.config import TargetConfig
-from automc.core import ExportSpec, Kernel
+from automc.core import ExportSpec, Kernel, ModelFile
 from automc.graph import analyse, apply_plan
-from automc.runtimes import LatencyTimer, Session, calibrate, export_float, quantize, serialise
+from automc.runtimes import LatencyTimer, Session, calibrate, export_float, quantize_graph, serialise
 from tests import nets
 from tests.nets import NETS, built, images
-from tests.runtimes.files import file_of, kernels_of
+from tests.runtimes.files import file_of, float_file, kernels_of
 
 
 @torch.no_grad()
@@ -28,9 +28,9 @@ def test_any_mix_of_int8_and_float_is_a_valid_and_faithful_file(kind, tmp_path):
     random = np.random.default_rng(0)
     for chosen in [list(layers), *([name for name in layers if random.random() < 0.5] for _ in range(3))]:
         file = file_of(model, chosen)
-        onnx.checker.check_model(onnx.load_from_string(file), full_check=True)
+        onnx.checker.check_model(onnx.load_from_string(file.read()), full_check=True)
         assert error(file, model) < 0.06
-        kernels = kernels_of(file, tmp_path)
+        kernels = kernels_of(file.read(), tmp_path)
         integer = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
         projections = kind is nets.PaddedShortcut and "Pad" not in kernels
         assert sum(kernels[name] for name in integer) == len(chosen) + projections
@@ -38,7 +38,7 @@ def test_any_mix_of_int8_and_float_is_a_valid_and_faithful_file(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", [nets.ResNet, nets.PaddedShortcut])
 def test_nothing_is_left_in_float_between_int8_layers(kind, tmp_path):
-    kernels = kernels_of(file_of(built(kind)), tmp_path)
+    kernels = kernels_of(file_of(built(kind)).read(), tmp_path)
     assert kernels["QuantizeLinear"] == 1
     assert not kernels.keys() & {"DequantizeLinear", "Add", "Relu", "ReduceMean", "GlobalAveragePool"}
 
@@ -48,12 +48,12 @@ def test_every_opset_gives_a_valid_file_with_the_same_int8_kernels(opset, ir_ver
     pooled = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AvgPool2d(2), nn.Conv2d(8, 8, 1), nn.Hardswish()).eval()
     for model in (built(nets.PaddedShortcut), built(nets.Tokens), pooled):
         file = file_of(model, opset=opset)
-        loaded = onnx.load_from_string(file)
+        loaded = onnx.load_from_string(file.read())
         onnx.checker.check_model(loaded, full_check=True)
         assert [(each.domain, each.version) for each in loaded.opset_import] == [("", opset)]
         assert loaded.ir_version == ir_version
         assert error(file, model) < 0.06
-        found, usual = (kernels_of(each, tmp_path) for each in (file, file_of(model)))
+        found, usual = (kernels_of(each.read(), tmp_path) for each in (file, file_of(model)))
         assert all(found[name] == count for name, count in usual.items() if name.startswith(("QL", "QG", "Dynamic")))
 
 
@@ -67,7 +67,7 @@ def test_arithmetic_after_the_last_layers_stays_float(tmp_path):
             sizes = self.sizes(x)
             return torch.cat([sizes * sizes, self.scores(x).sigmoid()], 1).flatten(2)
 
-    kernels = kernels_of(file_of(Decoding().eval()), tmp_path)
+    kernels = kernels_of(file_of(Decoding().eval()).read(), tmp_path)
     assert {name for name in kernels if name.startswith("QLinear")} == {"QLinearConv"}
 
 
@@ -83,7 +83,10 @@ def test_a_narrow_padded_shortcut_becomes_a_convolution_with_the_very_same_resul
     projected = file_of(model)
     monkeypatch.setattr("automc.runtimes.quantize._projection._MOST_WEIGHTS", 0)
     moved = file_of(model)
-    assert ("Pad" in kernels_of(moved, tmp_path), "Pad" in kernels_of(projected, tmp_path)) == (True, False)
+    assert ("Pad" in kernels_of(moved.read(), tmp_path), "Pad" in kernels_of(projected.read(), tmp_path)) == (
+        True,
+        False,
+    )
     assert torch.equal(*(Session(file).predict(images(9, 9))[0] for file in (projected, moved)))
 
 
@@ -93,9 +96,9 @@ def test_sums_do_not_saturate_without_vnni():
     nn.init.ones_(model[0].weight)
     ones = torch.ones(2, 3, 8, 8)
     graph = export_float(model, ones)
-    file = serialise(quantize(graph, ["0"], calibrate(graph, ["0"], ones)))
+    file = ModelFile(serialise(quantize_graph(graph, ["0"], calibrate(graph, ["0"], ones))))
     torch.testing.assert_close(Session(file).predict(ones)[0], torch.full((2, 16, 6, 6), 27.0), atol=0.2, rtol=0)
-    weights = [numpy_helper.to_array(tensor) for tensor in onnx.load_from_string(file).graph.initializer]
+    weights = [numpy_helper.to_array(tensor) for tensor in onnx.load_from_string(file.read()).graph.initializer]
     assert 2 * 255 * max(int(np.abs(array).max()) for array in weights if array.dtype == np.int8) < 2**15
 
 
@@ -110,15 +113,19 @@ def test_a_dead_channel_keeps_its_bias():
 def test_a_removed_block_leaves_nothing_in_the_file(kind):
     model = built(kind)
     structure = analyse(model, images(2))
-    smaller = apply_plan(model, structure.surgery({}, tuple(structure.blocks)))
+    smaller = apply_plan(model, structure.plan({}, tuple(structure.blocks)))
     file = file_of(smaller, ())
-    assert not {node.op_type for node in onnx.load_from_string(file).graph.node} & {"Add", "ConstantOfShape", "Clip"}
+    assert not {node.op_type for node in onnx.load_from_string(file.read()).graph.node} & {
+        "Add",
+        "ConstantOfShape",
+        "Clip",
+    }
     assert error(file, smaller) < 1e-5
 
 
 def test_a_file_with_a_fixed_batch_predicts_any_number_of_examples():
     model = built(nets.ResNet)
-    assert error(serialise(export_float(model, images(4), ExportSpec(free_batch=False))), model) < 1e-5
+    assert error(float_file(model, images(4), ExportSpec(free_batch=False)), model) < 1e-5
 
 
 def test_timing_ranks_a_hundred_times_the_work_as_slower():

@@ -13,12 +13,16 @@ from torch import nn
 
 from automc.config import TargetConfig
 from automc.core import ExportSpec, InputError
-from automc.runtimes import Session, export_float, open_file, serialise, tflite_of
+from automc.runtimes import Session, runtime_of
 from tests import nets
 from tests.nets import built, images
-from tests.runtimes.files import distance, file_of
+from tests.runtimes.files import distance, file_of, float_file
 
-LITERT = TargetConfig(runtime="litert", batch_size=2)
+LITERT = runtime_of(TargetConfig(runtime="litert", batch_size=2))
+
+
+def tflite_of(file):
+    return LITERT.shipped(file).read()
 
 
 class Between(nn.Module):
@@ -57,15 +61,15 @@ STEPS = {
 def test_an_operator_computes_what_pytorch_does(name):
     torch.manual_seed(0)
     model, inputs = Between(STEPS[name]()).eval(), images(5, 9)
-    floats, int8 = file_of(model, ()), file_of(model, ["first", "step.0", "step.1", "last"])
-    assert distance(open_file(floats, LITERT).predict(inputs)[0], model(inputs)) < 1e-5
-    assert distance(open_file(int8, LITERT).predict(inputs)[0], Session(int8).predict(inputs)[0]) < 0.02
+    floats, int8 = file_of(model, ()), file_of(model, None)
+    assert distance(LITERT.open(floats).predict(inputs)[0], model(inputs)) < 1e-5
+    assert distance(LITERT.open(int8).predict(inputs)[0], Session(int8).predict(inputs)[0]) < 0.02
 
 
 @pytest.mark.parametrize("opset", [13, 20])
 def test_other_opsets(opset):
     for model in (built(nets.Tokens), built(nets.PaddedShortcut)):
-        assert distance(open_file(file_of(model, opset=opset), LITERT).predict(images(4))[0], model(images(4))) < 0.06
+        assert distance(LITERT.open(file_of(model, opset=opset)).predict(images(4))[0], model(images(4))) < 0.06
 
 
 def layers_of(tflite):
@@ -83,24 +87,24 @@ def layers_of(tflite):
 
 
 def test_int8_layers_run_in_int8_under_xnnpack():
-    assert layers_of(tflite_of(file_of(built(nets.ResNet)), LITERT)) == {
+    assert layers_of(tflite_of(file_of(built(nets.ResNet)))) == {
         ("CONV_2D", "int8", "int8"): 8,
         ("ADD", "int8", "int8"): 3,
         ("FULLY_CONNECTED", "float32", "int8"): 1,
     }
-    assert layers_of(tflite_of(file_of(built(nets.Tokens)), LITERT))["FULLY_CONNECTED", "float32", "int8"] == 3
+    assert layers_of(tflite_of(file_of(built(nets.Tokens))))["FULLY_CONNECTED", "float32", "int8"] == 3
 
 
 def test_resnet20_has_nothing_outside_xnnpack(shared):
     model = runpy.run_path(str(shared / "models/cifar_resnet.py"))["CifarResNet"]().eval()
     layers = [name for name, module in model.named_modules() if isinstance(module, nn.Conv2d)]
-    assert layers_of(tflite_of(file_of(model, ()), LITERT))["CONV_2D", "float32", "float32"] == 19
-    assert layers_of(tflite_of(file_of(model, layers), LITERT))["ADD", "int8", "int8"] == 9
+    assert layers_of(tflite_of(file_of(model, ())))["CONV_2D", "float32", "float32"] == 19
+    assert layers_of(tflite_of(file_of(model, layers)))["ADD", "int8", "int8"] == 9
 
 
 def test_the_file_has_a_signature_and_aligned_weights():
     model = built(nets.Gated)
-    tflite = tflite_of(file_of(model, ()), LITERT)
+    tflite = tflite_of(file_of(model, ()))
     found = Interpreter(model_content=tflite).get_signature_runner()(input=images(2).numpy())
     assert distance(torch.from_numpy(found["output"]), model(images(2))) < 1e-5
     parsed, start = schema.Model.GetRootAs(tflite), np.frombuffer(tflite, np.uint8).ctypes.data
@@ -119,4 +123,4 @@ def test_the_file_has_a_signature_and_aligned_weights():
 )
 def test_anything_else_is_refused_by_name(model, form, cause):
     with pytest.raises(InputError, match=cause):
-        tflite_of(serialise(export_float(model.eval(), images(1), form)), LITERT)
+        tflite_of(float_file(model.eval(), images(1), form))

@@ -4,17 +4,16 @@ from dataclasses import dataclass
 from time import perf_counter
 
 import torch
-from onnx import ModelProto
 from torch import Tensor
 
-from automc.core import AutomcError, ExportSpec, InputError, Metrics, ModelFile, first_line
+from automc.core import AutomcError, InputError, Metrics
+from automc.engine.prepare._export import check_on_validation, export_faithfully
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.prepare._targets import why_only_imitation
 from automc.engine.trial._workload import Baseline
 from automc.graph import count_macs, count_params
-from automc.models import is_detector, predict
 from automc.reward import Goal
-from automc.runtimes import LatencyTimer, Session, export_float, runtime_of, serialise
+from automc.runtimes import LatencyTimer, OnnxGraph, runtime_of
 
 _TIMING_SECONDS = 0.5
 
@@ -30,17 +29,17 @@ class BaselineResult:
     warnings: tuple[str, ...]
 
 
-def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResult, ModelProto]:
+def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResult, OnnxGraph]:
     """Also returns the float graph, from which plain int8 is made."""
     config, original, task, target = inputs.config, inputs.original, inputs.task, inputs.config.target
-    started = perf_counter()
-    graph, spec = _export(inputs)
-    file, export_seconds = ModelFile(serialise(graph)), perf_counter() - started
-    runtime, cores = runtime_of(target), torch.get_num_threads()
+    exported, runtime, cores = export_faithfully(inputs), runtime_of(target), torch.get_num_threads()
+    file = exported.file
     runner = runtime.open(file, cores)
     started = perf_counter()
     score, outputs = task.evaluate(runner.predict, original.validation)
     seconds_per_example = (perf_counter() - started) * cores / len(original.validation)
+    doubts = check_on_validation(inputs, exported.branches, runner.predict, outputs)
+    del runner  # It holds a copy of the weights, and the timer opens its own.
 
     pretrained = _is_trained(inputs, outputs, score)
     if not pretrained and (reason := why_only_imitation(task, original)):
@@ -55,10 +54,12 @@ def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResul
         goal.judge(metrics)
     except AutomcError as error:
         raise InputError(str(error)) from error
-    baseline = Baseline(file, spec, metrics, outputs, pretrained, timer.hardware(), seconds_per_example, export_seconds)
+    baseline = Baseline(
+        file, exported.spec, metrics, outputs, pretrained, timer.hardware(), seconds_per_example, exported.seconds
+    )
     error_of_score = task.standard_error(outputs, original.validation.targets)
-    warnings = _warnings(inputs, pretrained, goal, error_of_score)
-    return BaselineResult(baseline, goal, error_of_score, warnings), graph
+    warnings = exported.warnings + doubts + _warnings(inputs, pretrained, goal, error_of_score)
+    return BaselineResult(baseline, goal, error_of_score, warnings), exported.graph
 
 
 def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
@@ -72,6 +73,7 @@ def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
     if config.space is None and not inputs.trained_here and not inputs.has_weights:
         # Random weights can beat chance by luck, so only a model that was passed in is taken at its score.
         return not near_chance and not inputs.source
+    inputs.task.check_labels(outputs, inputs.original.validation.targets)
     if near_chance:
         advice = (
             "Raise pretrain.epochs or search.time, change train.lr, or scale the data"
@@ -81,25 +83,6 @@ def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
         )
         raise InputError(f"The model scores {score:.1f} on the validation set, which is near chance. {advice}")
     return True
-
-
-def _export(inputs: Inputs) -> tuple[ModelProto, ExportSpec]:
-    """With a free batch axis, if the file then still computes what the model does."""
-    original, target = inputs.original, inputs.config.target
-    # Unlike a sample's, these texts differ in length.
-    check = original.train.batch(torch.arange(target.batch_size + 2) % len(original.train))[0]
-    with torch.no_grad():
-        wanted = predict(original.model, check)
-    for free_batch in (False,) if is_detector(original.model) else (True, False):
-        try:
-            form = ExportSpec(free_batch, inputs.data.free_axes, target.opset)
-            graph = export_float(original.model, original.timed(target.batch_size), form)
-            if not inputs.task.are_alike(Session(ModelFile(serialise(graph))).predict(check), wanted):
-                raise ValueError("the file's outputs differ from the model's")
-            return graph, form
-        except Exception as error:  # The exporter and the runtime have many kinds of their own.
-            cause = first_line(error)
-    raise InputError(f"The model cannot be exported to ONNX: {cause}")
 
 
 def _warnings(inputs: Inputs, pretrained: bool, goal: Goal, error: float) -> tuple[str, ...]:

@@ -5,24 +5,23 @@ from dataclasses import replace
 from time import monotonic
 
 import torch
-from onnx import ModelProto
 
 from automc.core import Artifact, ModelFile, Origin, Policy, Scheme, Trial
 from automc.engine.planning import TrialRequest, acts_before_training, defaults
 from automc.engine.prepare._references import plain_int8
 from automc.engine.trial._runner import CALIBRATION_EXAMPLES, scored
 from automc.engine.trial._workload import Int8Reference, Workload
-from automc.runtimes import LatencyTimer, runtime_of
+from automc.runtimes import LatencyTimer, OnnxGraph, check_free_axes, runtime_of
 from automc.search_spaces import CompressionSpace
 
 
 class PlainInt8:
     """The untouched model with some layers in int8, written and timed."""
 
-    def __init__(self, workload: Workload, graph: ModelProto, layers: Collection[str], timer: LatencyTimer) -> None:
+    def __init__(self, workload: Workload, graph: OnnxGraph, layers: Collection[str], timer: LatencyTimer) -> None:
         config, original, started = workload.config, workload.original, monotonic()
         sample = original.inputs(min(CALIBRATION_EXAMPLES["repaired"], 2 * workload.sample_size))
-        file, self._ranges = plain_int8(graph, layers, sample)
+        file, self._calibration = plain_int8(graph, layers, sample, workload.baseline.spec.int8)
         files = [(each, original.timed(config.target.batch_size)) for each in (workload.baseline.file, file)]
         in_float, in_int8 = timer.in_turn(files, min(max(0.003 * config.search.time, 0.5), 2.0))
         self.reference = Int8Reference(file, in_float.ms / in_int8.ms)
@@ -40,8 +39,10 @@ class PlainInt8:
             baseline_latency_ms=baseline.metrics.latency_ms,
             hardware=baseline.hardware,
         )
-        trial = scored(trial, workload, runtime.open(file, torch.get_num_threads()))
-        manifest = workload.manifest(request.policy.overrides, scheme=Scheme(), activation_ranges=self._ranges)
+        runner = runtime.open(file, torch.get_num_threads())
+        check_free_axes(runner, workload.original.model, workload.original.inputs(2), baseline.spec)
+        trial = scored(trial, workload, runner)
+        manifest = workload.manifest(request.policy.overrides, scheme=Scheme()).calibrated(self._calibration)
         trial = replace(trial, seconds=self.seconds + monotonic() - begun)
         return trial, workload.artifact(file, weights, request.policy, manifest)
 

@@ -4,8 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnx import ModelProto
-
 from automc.config import Config
 from automc.core import (
     FLOAT_BITS,
@@ -24,7 +22,7 @@ from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import scheme_of
 from automc.graph import analyse, find_layers_only
 from automc.policies.methods import MethodContext, build_space, check_settings
-from automc.runtimes import runtime_of
+from automc.runtimes import OnnxGraph, quantizable_layers, runtime_of
 from automc.search_spaces import CompressionSpace, excluded_layers, requested_policy
 from automc.store import Cache
 
@@ -39,9 +37,9 @@ def find_structure(
     return Cache().fetch(Structure, key, lambda: analyse(model, example, out_of_time), lambda found: found.complete)
 
 
-def other_weights(graph: ModelProto, structure: Structure) -> dict[str, int]:
+def other_weights(graph: OnnxGraph, structure: Structure) -> dict[str, int]:
     """The number of weights in each module that can be int8 and is no layer of the structure."""
-    return {}
+    return {name: layer.weights for name, layer in quantizable_layers(graph).items() if name not in structure.layers}
 
 
 def find_space(

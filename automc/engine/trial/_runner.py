@@ -18,7 +18,7 @@ from automc.graph import analyse, apply_plan, count_macs, count_params
 from automc.models import save_weights
 from automc.policies import Exporter, Pruner, Ranking, convert
 from automc.policies.methods import replay, with_settings
-from automc.runtimes import LatencyTimer, Runner, runtime_of
+from automc.runtimes import LatencyTimer, Runner, check_free_axes, runtime_of
 from automc.tasks._classification import Classification
 
 CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
@@ -94,6 +94,7 @@ class TrialRunner:
         trial = self._time(variant, plain_model, artifact, trial)
 
         runner, size = self._runtime.open(artifact.onnx, self._threads), workload.estimate_size
+        check_free_axes(runner, plain_model, variant.inputs(2), workload.baseline.spec)
         if trial.fidelity == "repaired" and workload.task.can_estimate and len(variant.validation) > 1.5 * size:
             estimate = scored(trial, workload, runner, spread_rows(variant.validation, size))
             yield TrialReport(estimate)
@@ -162,9 +163,9 @@ class TrialRunner:
         workload = self._workload
         exporter = Exporter(model, trial.policy, variant.timed(self._config.target.batch_size), workload.baseline.spec)
         sample = variant.inputs(min(CALIBRATION_EXAMPLES[trial.fidelity], 2 * workload.sample_size))
-        ranges = exporter.calibrate(sample, self._threads)
-        manifest = workload.manifest(trial.policy.overrides, surgery=plan, activation_ranges=ranges)
-        file, weights = ModelFile(exporter.file(ranges)), ModelFile(save_weights(model))
+        calibration = exporter.calibrate(sample, self._threads)
+        manifest = workload.manifest(trial.policy.overrides, surgery=plan).calibrated(calibration)
+        file, weights = ModelFile(exporter.file(calibration)), ModelFile(save_weights(model))
         return workload.artifact(file, weights, trial.policy, manifest), exporter.model
 
     def _time(self, variant: ModelAndData, model: nn.Module, artifact: Artifact, trial: Trial) -> Trial:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.utils._pytree import tree_leaves
 
 from automc.core import ModelFile
+from automc.runtimes._onnx_graph import OnnxGraph
 from automc.runtimes.backends._runner import Feed, Runner
 from automc.runtimes.backends._runtime import Runtime, content_of
 
@@ -29,6 +30,11 @@ class LiteRt(Runtime):
         tflite = _converted(content_of(file), self.target.batch_size if batch is None else len(tree_leaves(batch)[0]))
         return _Interpreter(library.Interpreter(model_content=tflite, num_threads=threads))
 
+    @property
+    def may_saturate(self) -> bool:
+        """XNNPACK sums in 32 bits on every processor."""
+        return False
+
     def convert(self, file: ModelFile) -> ModelFile:
         self.import_extra(_INTERPRETER)
         return ModelFile(_converted(content_of(file), self.target.batch_size))
@@ -39,7 +45,7 @@ def _converted(file: bytes, batch_size: int) -> bytes:
     """A trial asks three times: to time the file, to score it and to keep it."""
     from automc.runtimes.backends._tflite import convert
 
-    return convert(onnx.load_from_string(file), batch_size)
+    return convert(OnnxGraph.of(onnx.load_from_string(file)), batch_size)
 
 
 class _Interpreter(Runner):

@@ -7,19 +7,20 @@ from typing import Any
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from automc.core import ModelFile
+from automc.core import Int8Format, ModelFile
 from automc.runtimes._onnx_graph import PACKING_OPSET
 from automc.runtimes.backends._runner import Feed, Runner
 from automc.runtimes.backends._runtime import Runtime
 
 CPU = "CPUExecutionProvider"
-_ERRORS_ONLY = 3
+# An error is raised, and need not be printed as well.
+_FATAL_ONLY = 4
 
 
 def session_options(threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = _ERRORS_ONLY
+    options.log_severity_level = _FATAL_ONLY
     # Otherwise an idle session's threads spin, and slow the file that is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
@@ -64,3 +65,7 @@ class OnnxRuntime(Runtime):
     @property
     def has_own_latency_table(self) -> bool:
         return not self.target.command
+
+    @property
+    def int8_format(self) -> Int8Format:
+        return Int8Format(weight_levels=super().int8_format.weight_levels)

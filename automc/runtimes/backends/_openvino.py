@@ -1,12 +1,13 @@
 """OpenVINO on the CPU. It reads the ONNX file as it is."""
 
 import sys
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 from numpy.typing import NDArray
 
-from automc.core import ModelFile
+from automc.core import Int8Format, ModelFile
 from automc.runtimes.backends._runner import Feed, Runner
 from automc.runtimes.backends._runtime import Runtime
 
@@ -28,6 +29,11 @@ class OpenVino(Runtime):
 
     def load(self, file: ModelFile, threads: int, batch: Any) -> Runner:
         return _Request(self._library().Core(), file, threads, batch)
+
+    @property
+    def int8_format(self) -> Int8Format:
+        # It runs dynamic int8 in float.
+        return replace(super().int8_format, dynamic=False)
 
     def _library(self) -> ModuleType:
         if _TELEMETRY in sys.modules:

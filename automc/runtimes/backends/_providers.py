@@ -1,5 +1,6 @@
 """ONNX Runtime's other execution providers. Left alone, it answers any trouble with one by using the CPU."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,8 @@ import onnxruntime as ort
 import torch
 
 from automc.config import TargetConfig
-from automc.core import InputError, ModelFile
-from automc.runtimes.backends._onnxruntime import OnnxRuntime, Session, open_session, session_options
+from automc.core import InputError, Int8Format, ModelFile
+from automc.runtimes.backends._onnxruntime import CPU, OnnxRuntime, Session, open_session, session_options
 
 _CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 SHORT_NAMES = {"cuda": _CUDA, "tensorrt": _TENSORRT}
@@ -39,6 +40,10 @@ class Provider(OnnxRuntime):
     @property
     def has_own_latency_table(self) -> bool:
         return False
+
+    @property
+    def int8_format(self) -> Int8Format:
+        return replace(super().int8_format, lstm_kernel=self._name == CPU)
 
 
 class _ProviderSession(Session):

@@ -12,30 +12,30 @@ from torch.utils._pytree import tree_leaves
 
 Feed = dict[str, NDArray[Any]]
 
-_PREDICTION_BATCH = 16
-
 
 class Runner(ABC):
     """An open file. A runtime implements `run`, for one batch of named arrays."""
 
+    usual_batch_size = 16
+    """What `predict` cuts its inputs into, if the file takes any."""
+
     def __init__(self, names: Sequence[str], batch_size: int | None) -> None:
         """`batch_size` is None for a file that takes any."""
-        self._names, self._batch_size = names, batch_size
+        self.input_names, self.batch_size = names, batch_size
 
     @abstractmethod
     def run(self, feed: Feed) -> list[NDArray[Any]]: ...
 
     def feed(self, inputs: Any) -> Feed:
-        # The exporter drops an input that nothing reads, as a mask is once all attention has gone.
-        by_name = isinstance(inputs, Mapping) and all(name in inputs for name in self._names)
-        tensors = [inputs[name] for name in self._names] if by_name else tree_leaves(inputs)
-        return {name: tensor.contiguous().numpy() for name, tensor in zip(self._names, tensors, strict=True)}
+        by_name = isinstance(inputs, Mapping) and all(name in inputs for name in self.input_names)
+        tensors = [inputs[name] for name in self.input_names] if by_name else tree_leaves(inputs)
+        return {name: tensor.contiguous().numpy() for name, tensor in zip(self.input_names, tensors, strict=True)}
 
-    def batches(self, inputs: Any) -> Iterator[list[NDArray[Any]]]:
+    def batches(self, inputs: Any, size: int | None = None) -> Iterator[list[NDArray[Any]]]:
         """The outputs for each batch. A file with a fixed batch size gets a last batch filled up with repeats."""
         feed, count = self.feed(inputs), len(tree_leaves(inputs)[0])
-        size = self._batch_size or _PREDICTION_BATCH
-        order = np.arange(count + (-count % size if self._batch_size else 0)) % count
+        size = self.batch_size or size or self.usual_batch_size
+        order = np.arange(count + (-count % size if self.batch_size else 0)) % count
         for start in range(0, count, size):
             rows = order[start : start + size]
             outputs = self.run({name: array[rows] for name, array in feed.items()})

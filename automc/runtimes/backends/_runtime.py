@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import onnx
 
 from automc.config import TargetConfig
-from automc.core import InputError, ModelFile
+from automc.core import InputError, Int8Format, ModelFile
 from automc.runtimes.backends._command import check_command
 from automc.runtimes.backends._runner import Runner
 
@@ -51,6 +51,20 @@ class Runtime(ABC):
         """Whether single layers are timed on this very target. Otherwise ONNX Runtime's times are only a guide."""
         return False
 
+    @property
+    def int8_format(self) -> Int8Format:
+        """The form of int8 that files are written in. This one has only standard operators."""
+        weight_bits = self.target.weight_bits
+        if weight_bits == "auto":
+            weight_bits = 7 if self.may_saturate else 8
+        return Int8Format(weight_levels={7: 64, 8: 127}[weight_bits], channel_alignment=1, lstm_kernel=False)
+
+    @property
+    def may_saturate(self) -> bool:
+        """Whether int8 sums may be taken in 16 bits where the file is deployed, as on x86 without VNNI."""
+        is_timed_here = not (self.target.command or self.target.resource)
+        return not (is_timed_here and platform.machine() in ("aarch64", "arm64"))
+
     def check(self) -> None:
         """Raises InputError if this machine lacks the runtime, or `target.command`."""
         self.version()
@@ -64,8 +78,13 @@ class Runtime(ABC):
 
     def open(self, file: ModelFile, threads: int = 1, batch: Any = None) -> Runner:
         """As `load`, but a failure is an InputError that names its cause."""
+        # Dynamic int8 gives a whole batch one scale, so the score depends on the batch that is deployed.
+        is_dynamic = batch is None and b"DynamicQuantize" in file.read()
         with self.explaining_failures():
-            return self.load(file, threads, batch)
+            runner = self.load(file, threads, batch)
+        if is_dynamic:
+            runner.usual_batch_size = self.target.batch_size
+        return runner
 
     def shipped(self, file: ModelFile) -> ModelFile:
         """As `convert`, but a failure is an InputError that names its cause."""

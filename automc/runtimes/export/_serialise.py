@@ -1,65 +1,78 @@
 """Writes the file that ships. In a small model, names and repeated constants would outweigh several layers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import count, product
 from string import ascii_letters
+from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, defs, helper
 
-from automc.runtimes._onnx_graph import attributes, nested_nodes, opset_of
+from automc.runtimes._onnx_graph import OnnxGraph, attributes, nested_nodes, rename_operands
+
+_FINGERPRINT_VALUES = 64
+# Below this, a Transpose node is about as large as the matrix that it saves.
+_FEWEST_TO_TRANSPOSE = 256
 
 
-def serialise(model: ModelProto) -> bytes:
-    shipped = ModelProto()
-    shipped.CopyFrom(model)
-    graph = shipped.graph
+def serialise(graph: OnnxGraph) -> bytes:
+    graph = graph.copy()
     _share_constants(graph)
     _shorten_names(graph)
-    for node in graph.node:
-        node.ClearField("name")
-        node.ClearField("doc_string")
+    for node in graph.nodes:
+        for inner in nested_nodes(node):
+            inner.ClearField("name")
+            inner.ClearField("doc_string")
+            inner.ClearField("metadata_props")
         if not node.domain:
             node.ClearField("domain")
-            _drop_defaults(node, opset_of(model))
-    del graph.value_info[:]
-    # A runtime refuses a later version than it knows, whatever the file holds.
-    shipped.ir_version = helper.find_min_ir_version_for(shipped.opset_import, ignore_unknown=True)
-    return shipped.SerializeToString()
+            _drop_defaults(node, graph.opset)
+    return graph.to_bytes()
 
 
-def _rename_inputs(graph: GraphProto, names: dict[str, str]) -> None:
-    for node in graph.node:
-        for inner in nested_nodes(node):
-            inner.input[:] = [names.get(name, name) for name in inner.input]
+def _share_constants(graph: OnnxGraph) -> None:
+    """Equal constants are stored once, and so is a tied weight, which is one matrix and its transpose."""
+    stored: dict[object, list[str]] = defaultdict(list)
+    names, transposes = {}, []
+
+    def twin_of(array: NDArray[Any]) -> str | None:
+        alike = stored[_fingerprint(array)]
+        return next((name for name in alike if np.array_equal(graph.constants[name], array)), None)
+
+    for name, array in graph.constants.items():
+        if name in graph.output_names:
+            continue
+        if twin := twin_of(array):
+            names[name] = twin
+        elif array.ndim == 2 and array.size >= _FEWEST_TO_TRANSPOSE and (twin := twin_of(array.T)):
+            transposes.append(helper.make_node("Transpose", [twin], [name]))
+        else:
+            stored[_fingerprint(array)].append(name)
+    for node in graph.nodes:
+        rename_operands(node, names)
+    for node in transposes:
+        del graph.constants[node.output[0]]
+    graph.set_nodes(transposes + graph.nodes)
 
 
-def _share_constants(graph: GraphProto) -> None:
-    outputs = {value.name for value in graph.output}
-    first: dict[tuple[object, ...], TensorProto] = {}
-    names = {}
-    for tensor in graph.initializer:
-        unique = tensor.name in outputs or not tensor.raw_data
-        key = (tensor.name,) if unique else (tensor.data_type, *tensor.dims, tensor.raw_data)
-        names[tensor.name] = first.setdefault(key, tensor).name
-    del graph.initializer[:]
-    graph.initializer.extend(first.values())
-    _rename_inputs(graph, names)
+def _fingerprint(array: NDArray[Any]) -> object:
+    return array.dtype, array.shape, array.flat[:: max(array.size // _FINGERPRINT_VALUES, 1)].tobytes()
 
 
-def _shorten_names(graph: GraphProto) -> None:
+def _shorten_names(graph: OnnxGraph) -> None:
     """The most used get the shortest."""
-    public = {value.name for value in (*graph.input, *graph.output)} | {""}
-    uses = Counter(name for node in graph.node for name in node.input)
-    inner = {tensor.name for tensor in graph.initializer} | {name for node in graph.node for name in node.output}
-    taken = public | {name for node in graph.node for each in list(nested_nodes(node))[1:] for name in each.output}
+    public = {value.name for value in (*graph.inputs, *graph.outputs)} | {""}
+    uses = Counter(name for node in graph.nodes for name in node.input)
+    inner = graph.constants.keys() | {name for node in graph.nodes for name in node.output}
+    taken = public | {name for node in graph.nodes for each in list(nested_nodes(node))[1:] for name in each.output}
     short = (name for name in _words() if name not in taken)
     names = dict(zip(sorted(inner - public, key=lambda name: (-uses[name], name)), short, strict=False))
-    for tensor in graph.initializer:
-        tensor.name = names.get(tensor.name, tensor.name)
-    for node in graph.node:
+    graph.constants = {names.get(name, name): array for name, array in graph.constants.items()}
+    for node in graph.nodes:
         node.output[:] = [names.get(name, name) for name in node.output]
-    _rename_inputs(graph, names)
+        rename_operands(node, names)
 
 
 def _words() -> Iterator[str]:

@@ -1,45 +1,119 @@
-"""Measures the range of the tensors that will be integers."""
+"""Calibration: chooses each int8 tensor's range by its error, equalises uneven channels, and measures their means."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import NodeProto
 
-from automc.runtimes._onnx_graph import Builder, opset_of, replace_nodes
-from automc.runtimes.backends._onnxruntime import Session
-from automc.runtimes.quantize._plan import plan_int8
+from automc.core import Calibration, Int8Format
+from automc.runtimes._onnx_graph import OnnxGraph
+from automc.runtimes.quantize._equalisation import channel_axis, choose_scales, find_groups, is_centred
+from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, SIGMOID_REACH, encode_vector
+from automc.runtimes.quantize._lowering import lowered
+from automc.runtimes.quantize._observer import TensorStatistics, observe
+from automc.runtimes.quantize._plan import GATES, hard_sigmoid_line, plan_int8
 
-Ranges = dict[str, tuple[float, float]]
+_USUAL = Int8Format()
+_BINS = 512
+_SHARES_OF_THE_EXTREME = np.geomspace(1, 0.05, 48)
+# A clipped value errs the same way each time, which adds up through later layers, where rounding errors cancel.
+_CLIPPING_PENALTY = 4.0
+# With one value from each example, a channel has shown too little of its range to be clipped.
+_ENOUGH_EXAMPLES, _HEADROOM = 1000, 1.25
 
-# An example's extreme that is rarer than this is clipped, which leaves finer steps for all the others.
-_COVERED = 0.98
-_AXES_AS_AN_INPUT = 18
+
+def calibrate(
+    graph: OnnxGraph,
+    layers: Collection[str],
+    inputs: Any,
+    threads: int = 1,
+    int8: Int8Format = _USUAL,
+    coded: Collection[str] = (),
+) -> Calibration:
+    """What `quantize_graph` needs in order to put `layers` in int8. Those in `coded` have low-bit or sparse weights."""
+    graph = lowered(graph, set(layers) - set(coded))
+    plan, readers, writers = plan_int8(graph, layers), graph.readers(), graph.writers()
+    groups = find_groups(graph, plan, {*coded, *graph.tied})
+    nodes = [node for node in graph.nodes if node.output[0] in plan.layers or node.output[0] in plan.sequences]
+    gates = {name for name in plan.rescaling if writers[name].op_type in GATES and name in plan.calibrated}
+    axes: dict[str, int | None] = dict.fromkeys(sorted(plan.calibrated - gates))
+    for group in groups:
+        axis = 1 if len(group.tensors) > 1 else channel_axis(group.readers[0])
+        axes |= {name: axis for name in group.tensors if name in axes}
+    axes |= {node.input[0]: channel_axis(node) for node in nodes}
+    if not axes:
+        return Calibration()
+    statistics = observe(graph, axes, inputs, threads)
+    for name in plan.calibrated - gates:
+        if name not in graph.output_names:
+            low, high = _reach(name, readers[name], readers)
+            statistics[name] = statistics[name].mapped(lambda values, low=low, high=high: values.clip(low, high))
+    means = {node.input[0]: statistics[node.input[0]].sample.mean(0) for node in nodes if node.output[0] in plan.layers}
+
+    scales = {}
+    for group in groups:
+        first, given = group.tensors[0], statistics
+        if len(group.tensors) == 1 and is_centred(plan, first, readers[first]):
+            given = {first: statistics[first].mapped(lambda values, first=first: values - means[first])}
+        if (chosen := choose_scales(graph, group, given, int8.weight_levels)) is not None:
+            for name in group.tensors:
+                scales[name] = encode_vector(chosen)
+                if name in given:
+                    statistics[name] = given[name].mapped(lambda values, chosen=chosen: values / chosen)
+
+    # A value that is not finite would spoil a range that is taken anew on each run.
+    sources = {node.input[0] for node in nodes if node.output[0] in plan.sequences}
+    ranged = plan.calibrated | {name for name in sources if not (int8.dynamic and statistics[name].is_finite)}
+    ranges = {}
+    for name in sorted(ranged):
+        low, high = (0.0, 1.0) if name in gates else _best_range(statistics[name])
+        ranges[name] = low, min(high, _upper_clamp(graph, writers.get(name)))
+    return Calibration(ranges, scales, {name: encode_vector(values) for name, values in means.items()})
 
 
-def calibrate(model: ModelProto, layers: Collection[str], inputs: Any, threads: int = 1) -> Ranges:
-    """The ranges that `quantize` needs in order to put `layers` in int8."""
-    names = sorted(plan_int8(model.graph, layers).calibrated)
-    if not names:
-        return {}
-    probe = ModelProto()
-    probe.CopyFrom(model)
-    graph = probe.graph
-    del graph.output[:]
-    builder = Builder(graph, "calibration")
-    operands, settings = ([np.array([1])], {}) if opset_of(model) >= _AXES_AS_AN_INPUT else ([], {"axes": [1]})
-    for name in names:
-        flat = builder.add("Flatten", name)
-        for end in ("Min", "Max"):
-            extreme = builder.add(f"Reduce{end}", flat, *operands, **settings)
-            graph.output.append(helper.make_tensor_value_info(extreme, TensorProto.FLOAT, None))
-    replace_nodes(graph, [*graph.node, *builder.nodes])
-    # A tensor's rows need not be the examples: a detector's head has one for each region, if there are any.
-    batches = Session(probe.SerializeToString(), threads).batches(inputs)
-    extremes = [np.concatenate(parts, axis=None) for parts in zip(*batches, strict=True)]
-    extremes = [each if len(each) else np.zeros(1) for each in extremes]
-    # Zero must be exact: it is what padding and ReLU write.
-    return {
-        name: (min(0.0, float(np.quantile(lows, 1 - _COVERED))), max(0.0, float(np.quantile(highs, _COVERED))))
-        for name, lows, highs in zip(names, extremes[::2], extremes[1::2], strict=True)
-    }
+def _reach(name: str, users: Sequence[NodeProto], readers: dict[str, list[NodeProto]]) -> tuple[float, float]:
+    """The values beyond which a tensor's readers see no difference."""
+    gates = [node for node in users if node.op_type in GATES]
+    products = readers[gates[0].output[0]] if len(gates) == 1 else []
+    if {node.op_type for node in products} != {"Mul"}:
+        return -inf, inf
+    low, high = -SIGMOID_REACH, SIGMOID_REACH
+    if gates[0].op_type == "HardSigmoid":
+        slope, middle = hard_sigmoid_line(gates[0])
+        low, high = sorted([-middle / slope, (1 - middle) / slope])
+    if len(users) == 1:
+        return low, high
+    # SiLU and hard swish are zero below the gate's reach.
+    is_swish = len(users) == 2 and len(products) == 1 and name in products[0].input
+    return (low if is_swish else -inf), inf
+
+
+def _upper_clamp(graph: OnnxGraph, writer: NodeProto | None) -> float:
+    """Such as that of ReLU6, which a range must not pass, as it takes the clamp's place."""
+    if writer is None or writer.op_type != "Clip" or not any(writer.input[2:]):
+        return inf
+    return max(float(graph.constants.get(writer.input[2], inf)), 0.0)
+
+
+def _best_range(seen: TensorStatistics) -> tuple[float, float]:
+    """The one with the least squared error from rounding and clipping. It holds zero, which padding and ReLU write."""
+    low, high = min(float(seen.lows.min()), 0.0), max(float(seen.highs.max()), 0.0)
+    if low == high:
+        return 0.0, 0.0
+    if seen.positions == len(seen.lows) and seen.positions < _ENOUGH_EXAMPLES:
+        return _HEADROOM * low, _HEADROOM * high
+    # The sample stands for all the values, and the extremes for the rare ones that it misses.
+    counts, edges = np.histogram(seen.sample[seen.sample != 0], _BINS, (low, high))
+    counts = counts * seen.positions / len(seen.sample)
+    if seen.positions > len(seen.sample):
+        extremes = np.concatenate([seen.lows, seen.highs])
+        counts += np.histogram(extremes[extremes != 0], _BINS, (low, high))[0]
+    values, lows, highs = (edges[1:] + edges[:-1]) / 2, low * _SHARES_OF_THE_EXTREME, high * _SHARES_OF_THE_EXTREME
+    below = np.square(np.maximum(lows[:, None] - values, 0)) @ counts
+    above = np.square(np.maximum(values - highs[:, None], 0)) @ counts
+    rounding = counts.sum() * np.square((highs - lows[:, None]) / ACTIVATION_LEVELS) / 12
+    errors = rounding + _CLIPPING_PENALTY * (below[:, None] + above)
+    at_low, at_high = np.unravel_index(errors.argmin(), errors.shape)
+    return float(lows[at_low]), float(highs[at_high])

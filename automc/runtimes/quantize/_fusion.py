@@ -1,15 +1,15 @@
 """Spells an int8 convolution as the one operator that a runtime makes of it, which saves 200 bytes a layer."""
 
-from onnx import GraphProto, helper
+from onnx import helper
 
-from automc.runtimes._onnx_graph import attributes, readers, replace_nodes
+from automc.runtimes._onnx_graph import OnnxGraph, attributes
 
 
-def fuse_convolutions(graph: GraphProto) -> None:
-    integers = {node.output[0]: list(node.input) for node in graph.node if node.op_type == "DequantizeLinear"}
-    readers_of, nodes = readers(graph), []
+def fuse_convolutions(graph: OnnxGraph) -> None:
+    integers = {node.output[0]: list(node.input) for node in graph.nodes if node.op_type == "DequantizeLinear"}
+    readers_of, nodes = graph.readers(), []
     fused: set[str] = set()
-    for node in graph.node:
+    for node in graph.nodes:
         after = readers_of[node.output[0]]
         rounded = [reader.op_type for reader in after] == ["QuantizeLinear"]
         if node.op_type == "Conv" and rounded and integers.keys() >= set(node.input):
@@ -19,4 +19,4 @@ def fuse_convolutions(graph: GraphProto) -> None:
             fused.add(after[0].output[0])
         elif node.output[0] not in fused:
             nodes.append(node)
-    replace_nodes(graph, nodes)
+    graph.set_nodes(nodes)

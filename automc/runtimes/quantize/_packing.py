@@ -19,7 +19,7 @@ _HALF_FACTOR = 2.0**10
 
 
 class Packer:
-    """Each method returns the name of a vector. `finish` then writes the nodes that make them."""
+    """Pools arrays by kind. Each method returns the name of a vector, and `finish` writes the nodes for them."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -66,7 +66,8 @@ class Packer:
         elif isinstance(kind, int):
             spare = -len(whole) % 8
             vector = add("Cast", self._unpacked(np.pad(whole, (0, spare)), kind), to=TensorProto.INT32)
-            sizes += [spare] * bool(spare)
+            if spare:
+                sizes.append(spare)
         else:
             vector = add("Cast", whole, to=TensorProto.INT32)
         outputs = [*arrays, self._builder.fresh()][: len(sizes)]

@@ -1,105 +1,142 @@
 """Decides which nodes of a float graph run in int8, so that tensors stay integers from one layer to the next."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 
-from onnx import GraphProto, NodeProto, numpy_helper
+from onnx import NodeProto
 
-from automc.runtimes._onnx_graph import attributes, is_over_sequence, marked_layer, nested_nodes, readers
+from automc.runtimes._layers import is_affine, marked_layer
+from automc.runtimes._onnx_graph import OnnxGraph, attributes, operands_of
 
+GATES = ("Sigmoid", "HardSigmoid")
 # These have int8 kernels, and give their result a scale of its own.
-_RESCALING = {"Add", "Mul", "Concat", "GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu"}
+_RESCALING = {"Add", "Mul", "Concat", "GlobalAveragePool", "AveragePool", "LeakyRelu", *GATES}
 # After the last layers these decode boxes and the like, where pixels and probabilities cannot share 256 steps.
-_ARITHMETIC = {"Add", "Mul", "Concat", "Sigmoid"}
+_ARITHMETIC = {"Add", "Mul", "Concat", *GATES}
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _ACTIVATIONS = {"Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "Elu", "Selu", "Softplus"}
 # These only move values, so they can move integers.
-_MOVING = {"MaxPool", "Reshape", "Flatten", "Transpose", "Slice", "Squeeze", "Unsqueeze", "Identity", "Pad"}
+_MOVING = {"Reshape", "Flatten", "Transpose", "Slice", "Split", "Squeeze", "Unsqueeze", "Identity", "DepthToSpace"}
 
 
 @dataclass
 class Int8Plan:
-    """Nodes are known by the name of their first output."""
+    """What becomes of each node, which is known by the name of its first output."""
 
     layers: set[str] = field(default_factory=set)
-    dynamic: set[str] = field(default_factory=set)
+    """The convolutions and matrix products that read calibrated integers."""
+    sequences: set[str] = field(default_factory=set)
+    """The linear layers over sequences, which read and write floats but multiply in int8."""
     rescaling: set[str] = field(default_factory=set)
     moving: set[str] = field(default_factory=set)
     results: dict[str, str] = field(default_factory=dict)
     """The tensor that a node writes as integers: its output, or that of the clamp which its range makes needless."""
+    integers: set[str] = field(default_factory=set)
+    """The tensors that exist in int8."""
     calibrated: set[str] = field(default_factory=set)
-    """The tensors whose range must be measured."""
+    """Those among them that have a range of their own."""
 
 
-def plan_int8(graph: GraphProto, layers: Collection[str]) -> Int8Plan:
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    outputs = {output.name for output in graph.output}
-    readers_of = readers(graph)
+def has_int8_kernel(graph: OnnxGraph, node: NodeProto) -> bool:
+    return is_affine(graph, node) and node.op_type != "ConvTranspose"
 
-    def is_int8_layer(node: NodeProto) -> bool:
-        return is_asked_for(node) and not is_over_sequence(node)
 
-    def is_asked_for(node: NodeProto) -> bool:
-        return marked_layer(node) in layers and all(name in constants for name in node.input[1:] if name)
+def hard_sigmoid_line(node: NodeProto) -> tuple[float, float]:
+    """Its slope, and its value at zero."""
+    return attributes(node).get("alpha", 0.2), attributes(node).get("beta", 0.5)
 
-    def is_zero(name: str) -> bool:
-        return name in constants and not numpy_helper.to_array(constants[name]).any()
 
-    def only_moves(node: NodeProto) -> bool:
-        pads_otherwise = node.op_type == "Pad" and any(name and not is_zero(name) for name in node.input[2:3])
-        return node.op_type in _MOVING and len(node.output) == 1 and not pads_otherwise
+def plan_int8(graph: OnnxGraph, layers: Collection[str], known: Container[str] | None = None) -> Int8Plan:
+    """With `known`, the tensors whose ranges were calibrated, a node that may stay float does if it lacks one."""
+    plan, outputs, readers, writers = Int8Plan(), set(graph.output_names), graph.readers(), graph.writers()
+    for node in graph.nodes:
+        if marked_layer(node) in layers and has_int8_kernel(graph, node):
+            kind = plan.sequences if _is_over_sequence(graph, node, writers) else plan.layers
+            kind.add(node.output[0])
 
     def after_clamp(name: str) -> str:
-        while len(readers_of[name]) == 1 and name not in outputs:
-            (node,) = readers_of[name]
-            constant_clip = node.op_type == "Clip" and all(bound in constants for bound in node.input[1:] if bound)
-            if node.op_type != "Relu" and not (constant_clip and is_zero(node.input[1])):
-                break
-            name = node.output[0]
+        while len(readers[name]) == 1 and name not in outputs and _clamps_at_zero(graph, readers[name][0]):
+            name = readers[name][0].output[0]
         return name
 
     # An operation is worth doing in integers only on the way to an int8 layer.
     wanted: set[str] = set()
-    for node in reversed(graph.node):
-        relays = node.op_type in (*_RESCALING, "Relu", "Clip") or only_moves(node)
-        if is_int8_layer(node):
+    for node in reversed(graph.nodes):
+        relays = node.op_type in (*_RESCALING, "Relu", "Clip") or _only_moves(graph, node)
+        if node.output[0] in plan.layers:
             wanted.add(node.input[0])
-        elif relays and node.output[0] in wanted:
+        elif relays and wanted.intersection(node.output):
             wanted.update(node.input)
 
-    plan, before_a_layer = Int8Plan(), _before_a_layer(graph)
-    integers = {node.input[0] for node in graph.node if is_int8_layer(node)}
-    for node in graph.node:
-        name = node.output[0]
-        if is_int8_layer(node):
-            plan.layers.add(name)
+    before_a_layer, moved = _before_a_layer(graph), set[str]()
+    plan.integers = {node.input[0] for node in graph.nodes if node.output[0] in plan.layers}
+    for node in graph.nodes:
+        name, result = node.output[0], after_clamp(node.output[0])
+        has_range = known is None or result in known
+        if name in plan.layers:
             # A matrix product can write floats, unless the runtime first fuses it with a float activation.
-            activated = any(reader.op_type in _ACTIVATIONS for reader in readers_of[name])
-            if node.op_type == "Conv" or name in wanted or activated:
-                plan.results[name] = after_clamp(name)
-        elif is_asked_for(node):
-            plan.dynamic.add(name)
-        elif node.op_type in _RESCALING and integers.issuperset(node.input) and _has_kernel(node):
-            if name not in outputs and (name in before_a_layer or node.op_type not in _ARITHMETIC):
+            activated = any(reader.op_type in _ACTIVATIONS for reader in readers[name])
+            if node.op_type == "Conv" or (has_range and (name in wanted or activated)):
+                plan.results[name] = result
+        elif node.op_type in _RESCALING and plan.integers.issuperset(node.input) and _has_kernel(graph, node):
+            if has_range and name not in outputs and (name in before_a_layer or node.op_type not in _ARITHMETIC):
                 plan.rescaling.add(name)
-                plan.results[name] = after_clamp(name)
-        elif only_moves(node) and node.input[0] in integers and name in wanted:
+                plan.results[name] = result
+        elif _only_moves(graph, node) and node.input[0] in plan.integers and wanted.intersection(node.output):
             plan.moving.add(name)
-            integers.add(name)
+            moved.update(node.output)
+            plan.integers.update(node.output)
         if name in plan.results:
-            integers.add(plan.results[name])
-    plan.calibrated = integers - plan.moving
+            plan.integers.add(result)
+    plan.calibrated = plan.integers - moved
     return plan
 
 
-def _before_a_layer(graph: GraphProto) -> set[str]:
+def _is_over_sequence(graph: OnnxGraph, node: NodeProto, writers: dict[str, NodeProto]) -> bool:
+    """A sequence may have been flattened into rows first."""
+    source = node.input[0]
+    if node.op_type == "Conv":
+        return False
+    if node.op_type == "MatMul" and graph.rank(source) != 2:
+        return True
+    if source not in writers or writers[source].op_type != "Reshape":
+        return False
+    before, after = graph.shape(writers[source].input[0]), graph.shape(source)
+    return bool(before and after and len(before) > 2 and before[0] != after[0] and before[-1] == after[-1])
+
+
+def _is_zero(graph: OnnxGraph, name: str) -> bool:
+    return name in graph.constants and not graph.constants[name].any()
+
+
+def _clamps_at_zero(graph: OnnxGraph, node: NodeProto) -> bool:
+    if node.op_type != "Clip":
+        return node.op_type == "Relu"
+    return all(bound in graph.constants for bound in node.input[1:] if bound) and _is_zero(graph, node.input[1])
+
+
+def _only_moves(graph: OnnxGraph, node: NodeProto) -> bool:
+    if node.op_type == "Pad":
+        return all(_is_zero(graph, fill) for fill in node.input[2:3] if fill)
+    if node.op_type == "MaxPool":
+        return len(node.output) == 1
+    if node.op_type == "Resize":
+        return attributes(node).get("mode", b"nearest") == b"nearest"
+    return node.op_type in _MOVING
+
+
+def _before_a_layer(graph: OnnxGraph) -> set[str]:
     """The tensors whose values reach a layer."""
     found: set[str] = set()
-    for node in reversed(graph.node):
+    for node in reversed(graph.nodes):
         if node.op_type in _LAYERS or (node.op_type != "Shape" and found.intersection(node.output)):
-            found.update(name for inner in nested_nodes(node) for name in inner.input if name)
+            found.update(operands_of(node))
     return found
 
 
-def _has_kernel(node: NodeProto) -> bool:
+def _has_kernel(graph: OnnxGraph, node: NodeProto) -> bool:
+    if node.op_type == "HardSigmoid":
+        # It is written as a depthwise convolution.
+        shape = graph.shape(node.input[0]) or ()
+        return len(shape) == 4 and isinstance(shape[1], int)
     return node.op_type != "AveragePool" or set(attributes(node).get("dilations", [1])) == {1}

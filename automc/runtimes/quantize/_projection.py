@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, numpy_helper
-from onnx.shape_inference import infer_shapes
+from onnx import NodeProto
 
-from automc.runtimes._onnx_graph import attributes
+from automc.runtimes._onnx_graph import OnnxGraph, attributes
 
 _MOST_WEIGHTS = 2048
 _TO_THE_END = 2**31 - 1
@@ -21,22 +20,20 @@ _TO_THE_END = 2**31 - 1
 
 @dataclass(frozen=True)
 class Projection:
+    """A convolution by ones and zeros."""
+
     source: str
     weight: NDArray[np.int8]
     strides: list[int]
 
 
-def find_projections(model: ModelProto, moving: Collection[str]) -> dict[str, Projection]:
+def find_projections(graph: OnnxGraph, moving: Collection[str]) -> dict[str, Projection]:
     """By the name of the padded tensor. `moving` names the results of the nodes that only move integers."""
-    nodes = {node.output[0]: node for node in model.graph.node if node.output[0] in moving}
+    nodes = {node.output[0]: node for node in graph.nodes if node.output[0] in moving}
     pads = [node for node in nodes.values() if node.op_type == "Pad"]
-    if not pads:
-        return {}
-    shapes = {each.name: each.type.tensor_type.shape.dim for each in infer_shapes(model).graph.value_info}
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
 
     def settings(node: NodeProto) -> list[Any]:
-        return [name in constants and numpy_helper.to_array(constants[name]).tolist() for name in node.input[1:]]
+        return [name in graph.constants and graph.constants[name].tolist() for name in node.input[1:]]
 
     found = {}
     for pad in pads:
@@ -52,7 +49,8 @@ def find_projections(model: ModelProto, moving: Collection[str]) -> dict[str, Pr
                     source = nodes[source].input[0]
                 case _:
                     break
-        channels = shapes[source][1].dim_value if len(shapes.get(source, ())) == 4 else 0
+        shape = graph.shape(source) or ()
+        channels = shape[1] if len(shape) == 4 and isinstance(shape[1], int) else 0
         if 0 < channels * (before + channels + after) <= _MOST_WEIGHTS:
             weight = np.eye(before + channels + after, channels, -before, np.int8)
             found[pad.output[0]] = Projection(source, weight[..., None, None], strides)

@@ -1,4 +1,4 @@
-"""Writes a layer's weights and bias as its Coding says, or as plain int8 where it has none."""
+"""Writes a layer's weights and bias: as plain int8, or from the codes of a low-bit or sparse layer."""
 
 from typing import Any
 
@@ -8,34 +8,43 @@ from onnx import TensorProto
 
 from automc.core import INT8, AutomcError
 from automc.runtimes._onnx_graph import Builder
-from automc.runtimes.quantize._formats import WEIGHT_LEVELS, QuantizedWeight
+from automc.runtimes.quantize._formats import WEIGHT_LEVELS, Floats, QuantizedWeight
 from automc.runtimes.quantize._packing import Packer
-
-Floats = NDArray[np.float32]
 
 _BIAS_LEVELS = 2**30
 # A dead channel gets a scale this far below the largest: as good as nothing, yet one that its bias can be counted in.
 _FINEST_SCALE = 1e-4
 
 
-class WeightWriter:
-    """Weights come with their outputs first. `axis` is where the node wants the outputs."""
+def row_scales(rows: Floats, levels: int, finest: Any = 0) -> Floats:
+    """For symmetric quantization along the last axis."""
+    peaks = np.maximum(rows.max(-1), -rows.min(-1))
+    return np.maximum(peaks / np.float32(levels), np.maximum(finest, 1e-12)).astype(np.float32)
 
-    def __init__(self, builder: Builder, packer: Packer | None) -> None:
-        """With a `packer`, scales and biases are stored in 16 bits."""
-        self._builder, self._add, self._packer = builder, builder.add, packer
+
+def row_codes(rows: Floats, scales: Floats) -> NDArray[np.int8]:
+    ratios = rows / scales[..., None]
+    return np.rint(ratios, out=ratios).astype(np.int8)
+
+
+class WeightWriter:
+    """Writes weights that come with their outputs first. `axis` is where the node wants the outputs."""
+
+    def __init__(self, builder: Builder, packer: Packer | None, levels: int) -> None:
+        """With a `packer`, scales and biases are stored in 16 bits. `levels` is the largest code of plain int8."""
+        self._builder, self._add, self._packer, self._levels = builder, builder.add, packer, levels
 
     def floats(self, weight: Floats, axis: int, coding: QuantizedWeight) -> str:
         """For a layer that computes in float."""
         rows = weight.reshape(len(weight), -1)
         if coding.codes is None:
-            assert coding.kept is not None
-            flat = self._scattered(self._builder.constant(rows[coding.kept]), coding.kept)
+            assert coding.mask is not None
+            flat = self._scattered(self._builder.constant(rows[coding.mask]), coding.mask)
             return self._shaped(flat, weight.shape, axis)
-        flat, steps = self._decoded(rows, coding)
+        flat, scales = self._decoded(rows, coding)
         levels = self._add("Cast", self._shaped(flat, rows.shape, 0), to=TensorProto.FLOAT)
-        scales = self._shaped(self._scales(steps)[0], (-1, 1), 0)
-        return self._shaped(self._add("Mul", levels, scales), weight.shape, axis)
+        column = self._shaped(self._stored(scales)[0], (-1, 1), 0)
+        return self._shaped(self._add("Mul", levels, column), weight.shape, axis)
 
     def integers(
         self,
@@ -43,90 +52,96 @@ class WeightWriter:
         axis: int,
         coding: QuantizedWeight | None,
         bias: Floats | None,
-        input_step: float,
-        padding: NDArray[np.int64] | None,
+        input_scale: float,
+        input_means: Floats | None,
+        idle_channels: int,
     ) -> list[str]:
         """The dequantized weight, and the bias if there is one, for a layer that computes in int8."""
         # In steps as fine as a dead channel's weights, its bias would overflow.
-        finest = 0 if bias is None else np.abs(bias) / input_step / _BIAS_LEVELS
-        levels, scales, steps = self.levels(weight, axis, coding, finest, padding)
-        names = [self._add("DequantizeLinear", levels, scales, np.zeros(len(steps), np.int8), axis=axis)]
-        if bias is not None:
-            steps = steps * np.float32(input_step)
-            counts = np.round(bias / steps).astype(np.int32)
-            if self._packer:
-                operands: list[Any] = [self._packer.integers(counts), self._add("Mul", scales, np.float32(input_step))]
-            else:
-                operands = [counts, steps]
-            names.append(self._add("DequantizeLinear", *operands, axis=0))
-        return names
+        finest = 0 if bias is None else np.abs(bias) / input_scale / _BIAS_LEVELS
+        name, stored_scales, scales, codes = self.codes(weight, axis, coding, finest, idle_channels)
+        names = [self._add("DequantizeLinear", name, stored_scales, np.zeros(len(scales), np.int8), axis=axis)]
+        if bias is None:
+            return names
+        if codes is not None and input_means is not None:
+            # Bias correction (Nagel et al., 2019): rounding the weights shifts the mean of each output.
+            bias = bias + mean_outputs(weight, input_means) - scales * mean_outputs(codes, input_means)
+        scales = scales * np.float32(input_scale)
+        counts = np.clip(np.round(bias / scales), -_BIAS_LEVELS, _BIAS_LEVELS).astype(np.int32)
+        operands: list[Any] = [counts, scales]
+        if self._packer:
+            operands = [self._packer.integers(counts), self._add("Mul", stored_scales, np.float32(input_scale))]
+        return [*names, self._add("DequantizeLinear", *operands, axis=0)]
 
-    def levels(
-        self,
-        weight: Floats,
-        axis: int,
-        coding: QuantizedWeight | None,
-        finest: Any = 0,
-        padding: NDArray[np.int64] | None = None,
-    ) -> tuple[str, str, Floats]:
-        """The names of the int8 weight and of its outputs' scales, and those scales."""
-        rows, finest = weight.reshape(len(weight), -1), np.maximum(finest, 1e-12)
+    def codes(
+        self, weight: Floats, axis: int, coding: QuantizedWeight | None, finest: Any = 0, idle_channels: int = 0
+    ) -> tuple[str, str, Floats, NDArray[np.int8] | None]:
+        """The names of the int8 weight and of its outputs' scales; then those scales, and the codes of plain int8."""
+        rows, padding = weight.reshape(len(weight), -1), np.zeros((2, weight.ndim), np.int64)
+        padding[1, 1] = idle_channels
         if coding is None:
-            scales, steps = self._scales(np.maximum(np.abs(rows).max(1) / WEIGHT_LEVELS, finest).astype(np.float32))
-            stored = np.moveaxis(np.round(rows / steps[:, None]).astype(np.int8).reshape(weight.shape), 0, axis)
-            return self._builder.constant(stored if padding is None else np.pad(stored, padding.T)), scales, steps
-        flat, steps = self._decoded(rows, coding)
-        scales, steps = self._scales(np.maximum(steps, finest).astype(np.float32))
-        levels = self._shaped(flat, weight.shape, axis)
-        return levels if padding is None else self._add("Pad", levels, padding.ravel()), scales, steps
+            stored_scales, scales = self._stored(row_scales(rows, self._levels, finest))
+            codes = row_codes(rows, scales).reshape(weight.shape)
+            padded = np.pad(codes, padding.T) if idle_channels else codes
+            return self._builder.constant(np.moveaxis(padded, 0, axis)), stored_scales, scales, codes
+        flat, scales = self._decoded(rows, coding)
+        stored_scales, scales = self._stored(np.maximum(scales, np.maximum(finest, 1e-12)).astype(np.float32))
+        name = self._shaped(flat, weight.shape, axis)
+        return self._add("Pad", name, padding.ravel()) if idle_channels else name, stored_scales, scales, None
 
-    def _scales(self, steps: Floats) -> tuple[str, Floats]:
-        return self._packer.scales(steps) if self._packer else (self._builder.constant(steps), steps)
+    def _stored(self, scales: Floats) -> tuple[str, Floats]:
+        """Their name, and their values as they will be read back."""
+        return self._packer.scales(scales) if self._packer else (self._builder.constant(scales), scales)
 
     def _decoded(self, rows: Floats, coding: QuantizedWeight) -> tuple[str, Floats]:
         """The name of the int8 levels, in the order of `rows`, and each row's scale."""
         assert coding.codes is not None and coding.levels is not None and self._packer
-        kept = np.ones(rows.shape, bool) if coding.kept is None else coding.kept
-        levels = (coding.levels[coding.codes] * kept).astype(np.float32)
+        mask = np.ones(rows.shape, bool) if coding.mask is None else coding.mask
+        levels = (coding.levels[coding.codes] * mask).astype(np.float32)
         if coding.bits == INT8:
-            name = self._builder.constant(coding.levels[coding.codes[kept]])
+            name = self._builder.constant(coding.levels[coding.codes[mask]])
         else:
-            name = self._add("Gather", coding.levels, self._packer.codes(coding.codes[kept], coding.bits))
-        if coding.kept is not None:
-            name = self._scattered(name, kept)
+            name = self._add("Gather", coding.levels, self._packer.codes(coding.codes[mask], coding.bits))
+        if coding.mask is not None:
+            name = self._scattered(name, mask)
 
-        buckets, size = coding.bucket_steps, coding.bucket
-        if buckets is None:
-            buckets, size = np.ones((len(rows), 1), np.float32), rows.shape[1]
-        factors = buckets / buckets.max(1, keepdims=True)
-        if coding.bucket_steps is not None:
+        factors, size = np.ones((len(rows), 1), np.float32), rows.shape[1]
+        if coding.group_scales is not None:
+            factors, size = coding.group_scales / coding.group_scales.max(1, keepdims=True), coding.group_size
             factors = np.maximum(factors * WEIGHT_LEVELS / np.abs(coding.levels).max(), 1e-3)
         levels *= factors.repeat(size, 1)[:, : rows.shape[1]]
-        steps = (rows * levels).sum(1) / np.maximum(np.square(levels).sum(1), 1e-12)
-        if np.abs(levels * steps[:, None] - rows).max() > 0.01 * np.abs(rows).max():
+        scales = (rows * levels).sum(1) / np.maximum(np.square(levels).sum(1), 1e-12)
+        if np.abs(levels * scales[:, None] - rows).max() > 0.01 * np.abs(rows).max():
             raise AutomcError("The export changed a quantized layer's weights by more than a scale for each output")
         # A normalisation's gain may be negative, but a scale may not.
-        finest = _FINEST_SCALE * np.abs(steps).max()
-        if coding.bucket_steps is not None or (steps < -finest).any():
-            name = self._rescaled(name, np.copysign(factors, steps[:, None]), size, rows.shape[1])
-        return name, np.maximum(np.abs(steps), finest).astype(np.float32)
+        finest = _FINEST_SCALE * np.abs(scales).max()
+        if coding.group_scales is not None or (scales < -finest).any():
+            name = self._rescaled(name, np.copysign(factors, scales[:, None]), size, rows.shape[1])
+        return name, np.maximum(np.abs(scales), finest).astype(np.float32)
 
     def _rescaled(self, levels: str, factors: Floats, size: int, columns: int) -> str:
-        """Multiplies each run of `size` levels by its factor, and rounds them to int8 again."""
+        """Multiplies each group of `size` levels by its factor, and rounds them to int8 again."""
         add, shape = self._add, np.array([len(factors), -1])
-        each = add("Reshape", self._scales(factors)[0], np.array([*factors.shape, 1]))
+        each = add("Reshape", self._stored(factors)[0], np.array([*factors.shape, 1]))
         each = add("Reshape", add("Expand", each, np.array([size])), shape)
         if columns % size:
             each = add("Slice", each, np.array([0]), np.array([columns]), np.array([1]))
         product = add("Mul", add("Cast", add("Reshape", levels, shape), to=TensorProto.FLOAT), each)
         return add("Cast", add("Round", product), to=TensorProto.INT8)
 
-    def _scattered(self, values: str, kept: NDArray[np.bool_]) -> str:
+    def _scattered(self, values: str, mask: NDArray[np.bool_]) -> str:
         """A running count of the mask's ones finds each value. The zeros read a zero that is put first."""
         assert self._packer
-        add, mask = self._add, self._packer.codes(kept, 1)
-        return add("Gather", add("Pad", values, np.array([1, 0])), add("Mul", add("CumSum", mask, np.int32(0)), mask))
+        add, ones = self._add, self._packer.codes(mask, 1)
+        return add("Gather", add("Pad", values, np.array([1, 0])), add("Mul", add("CumSum", ones, np.int32(0)), ones))
 
     def _shaped(self, flat: str, shape: tuple[int, ...], axis: int) -> str:
         shaped = self._add("Reshape", flat, np.array(shape))
-        return self._add("Transpose", shaped) if axis else shaped
+        return self._add("Transpose", shaped, perm=[1, 0, *range(2, len(shape))]) if axis else shaped
+
+
+def mean_outputs(weight: NDArray[Any], input_means: Floats) -> Floats:
+    """Those of a layer without its bias, away from the borders. It may be a grouped convolution."""
+    means = input_means.reshape(-1, weight.shape[1])
+    grouped = weight.reshape(len(means), -1, weight.shape[1], weight[0, 0].size)
+    return np.einsum("goik,gi->go", grouped, means).ravel()

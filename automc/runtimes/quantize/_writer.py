@@ -1,78 +1,101 @@
-"""Writes a quantized graph from a float one and its ranges, in the standard QuantizeLinear/DequantizeLinear form."""
+"""Writes a quantized graph from a float one and its calibration, in the QuantizeLinear/DequantizeLinear form."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 
-from automc.runtimes._onnx_graph import Builder, attributes, marked_layer, replace_nodes
-from automc.runtimes.quantize._calibration import Ranges
-from automc.runtimes.quantize._dynamic import DynamicWriter
-from automc.runtimes.quantize._formats import InputGrid, QuantizedWeight
+from automc.core import Calibration, Int8Format
+from automc.runtimes._layers import bias_of, marked_layer, output_axis, weight_of
+from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
+from automc.runtimes.quantize._equalisation import is_centred
+from automc.runtimes.quantize._formats import (
+    ACTIVATION_LEVELS,
+    SIGMOID_REACH,
+    Floats,
+    InputGrid,
+    QuantizedWeight,
+    decode_vector,
+)
 from automc.runtimes.quantize._fusion import fuse_convolutions
+from automc.runtimes.quantize._lowering import lowered
 from automc.runtimes.quantize._packing import Packer
-from automc.runtimes.quantize._plan import plan_int8
+from automc.runtimes.quantize._plan import Int8Plan, hard_sigmoid_line, plan_int8
 from automc.runtimes.quantize._projection import Projection, find_projections
-from automc.runtimes.quantize._weights import WeightWriter
+from automc.runtimes.quantize._stored import store_in_int8
+from automc.runtimes.quantize._weights import WeightWriter, mean_outputs
 
-ACTIVATION_LEVELS = 255
-# The direct convolution kernels read channels in fours, so an RGB input is faster with a fourth, idle channel.
-_CHANNEL_ALIGNMENT = 4
+_USUAL = Int8Format()
 
 
 @dataclass(frozen=True)
 class _Integers:
+    """A uint8 tensor."""
+
     name: str
-    step: float
+    scale: float
     grid: tuple[str, str]
     """The names of its scale and its zero point."""
 
 
-def quantize(
-    model: ModelProto, layers: Collection[str], ranges: Ranges, codings: Mapping[str, QuantizedWeight] | None = None
-) -> ModelProto:
+def quantize_graph(
+    graph: OnnxGraph,
+    layers: Collection[str],
+    calibration: Calibration,
+    int8: Int8Format = _USUAL,
+    codings: Mapping[str, QuantizedWeight] | None = None,
+) -> OnnxGraph:
     """A new graph in which `layers`, and what lies between them, run in int8, and `codings` store weights."""
-    result = ModelProto()
-    result.CopyFrom(model)
     codings = codings or {}
-    unpacking = Builder(result.graph, "packed")
+    graph = lowered(graph, set(layers) - codings.keys())
+    plan, unpacking = plan_int8(graph, layers, calibration.ranges), Builder(graph, "packed")
     packer = Packer(unpacking)
-    plan, writer = plan_int8(model.graph, layers), _Writer(result, ranges, packer if codings else None)
+    writer = _Writer(graph, plan, calibration, int8, packer if codings else None)
     # Their weights would weigh on a file that is meant to be small.
-    projections = {} if codings else find_projections(model, plan.moving)
-    for original in model.graph.node:
-        name, coding = original.output[0], codings.get(marked_layer(original) or "")
-        node = NodeProto()
-        node.CopyFrom(original)
+    projections = {} if codings else find_projections(graph, plan.moving)
+    for node in graph.nodes:
+        name, coding = node.output[0], codings.get(marked_layer(node) or "")
         if name in plan.moving:
             writer.move(node, projections.get(name))
             continue
-        if name in plan.layers:
+        if name in plan.layers or (name in plan.sequences and node.input[0] in calibration.ranges):
             writer.convert_layer(node, coding)
-        elif name in plan.dynamic:
+        elif name in plan.sequences:
             writer.convert_dynamic_layer(node, coding)
         elif name in plan.rescaling:
-            node.input[:] = [writer.dequantized(operand) for operand in node.input]
+            writer.convert_operands(node)
         elif coding:
-            writer.store_float_layer(node, coding)
+            node.input[1] = writer.weights.floats(weight_of(graph, node), output_axis(graph, node), coding)
+        else:
+            store_in_int8(writer, node, layers, int8)
         writer.emit(node, plan.results.get(name))
     packer.finish()
-    replace_nodes(result.graph, unpacking.nodes + writer.nodes)
+    graph.set_nodes(unpacking.nodes + writer.nodes)
     if codings:
-        fuse_convolutions(result.graph)
-    return result
+        fuse_convolutions(graph)
+    return graph
 
 
 class _Writer(Builder):
-    def __init__(self, model: ModelProto, ranges: Ranges, packer: Packer | None) -> None:
-        super().__init__(model.graph, "int8")
-        self._ranges, self._weights = dict(ranges), WeightWriter(self, packer)
-        self._dynamic = DynamicWriter(self)
-        self._floats = {tensor.name: tensor for tensor in model.graph.initializer}
+    """Rewrites nodes in order. An equalised tensor's integers stand for its channels, each divided by its scale."""
+
+    def __init__(
+        self, graph: OnnxGraph, plan: Int8Plan, calibration: Calibration, int8: Int8Format, packer: Packer | None
+    ) -> None:
+        super().__init__(graph, "int8")
+        self.weights = WeightWriter(self, packer, int8.weight_levels)
+        self._plan, self._ranges, self._alignment = plan, calibration.ranges, int8.channel_alignment
+        self._scales = {name: decode_vector(text) for name, text in calibration.channel_scales.items()}
+        self._means = {name: decode_vector(text) for name, text in calibration.channel_means.items()}
+        readers = graph.readers()
+        self._centred = {name for name in self._scales if is_centred(plan, name, readers[name])}
+        self._channels_last = {node.input[0] for node in graph.nodes if node.output[0] in plan.sequences}
+        self._ranks = {
+            node.input[0]: graph.rank(node.input[1]) for node in graph.nodes if node.output[0] in plan.layers
+        }
         self._integers: dict[str, _Integers] = {}
+        self._dynamic: dict[str, list[str]] = {}
         self._written: set[str] = set()
 
     def emit(self, node: NodeProto, result: str | None) -> None:
@@ -80,80 +103,147 @@ class _Writer(Builder):
         if result:
             node.output[0] = self.fresh()
             self.nodes.append(node)
-            self._offer_float(result, self._round(result, node.output[0]))
+            self._offer(result, self._rounded(node.output[0], *self._ranges[result]))
         elif node.output[0] not in self._written:
             self.nodes.append(node)
 
     def move(self, node: NodeProto, projection: Projection | None) -> None:
-        name, source = node.output[0], self._integer(projection.source if projection else node.input[0])
+        names, source = list(node.output), self._integer(projection.source if projection else node.input[0])
         if projection:
             weight = self.add("DequantizeLinear", projection.weight, np.float32(1), np.int8(0))
             projected = self.add("Conv", self._dequantize(source), weight, strides=projection.strides)
-            moved = self.add("QuantizeLinear", projected, *source.grid)
+            moved = [self.add("QuantizeLinear", projected, *source.grid)]
         else:
-            moved = node.output[0] = self.fresh()
+            moved = node.output[:] = [self.fresh() for _ in names]
             node.input[0] = source.name
             if node.op_type == "Pad":
                 node.input[2:3] = [source.grid[1]]
             self.nodes.append(node)
-        self._integers[name] = _Integers(moved, source.step, source.grid)
-        self._offer_float(name, self._integers[name])
+        for name, integers in zip(names, moved, strict=True):
+            self._offer(name, replace(source, name=integers))
 
-    def dequantized(self, name: str) -> str:
+    def convert_operands(self, node: NodeProto) -> None:
         """Each reader gets its own DequantizeLinear, which the runtime then fuses into it."""
-        return self._dequantize(self._integer(name))
+        source = node.input[0]
+        if node.op_type == "HardSigmoid":
+            # A line, which the result's range then clamps.
+            node.CopyFrom(self._line(source, *hard_sigmoid_line(node), node.output[0]))
+        elif node.op_type == "Sigmoid" and source in self._scales:
+            if self.graph.rank(source) == 4:
+                self.nodes.append(self._line(source, 1, 0, self.fresh()))
+                source = self.nodes[-1].output[0]
+            node.input[0] = self._dequantize(self._rounded(source, -SIGMOID_REACH, SIGMOID_REACH))
+        else:
+            node.input[:] = [self._dequantize(self._integer(name)) for name in node.input]
+
+    def _line(self, name: str, slope: float, offset: float, result: str) -> NodeProto:
+        """Of an image's true values, as a depthwise convolution, which is thrice as fast as an int8 Mul by channel."""
+        shape, integers = self.graph.shape(name), self._integer(name)
+        assert shape and isinstance(shape[1], int)
+        slopes = (slope * self._scales.get(name, np.ones(shape[1]))).astype(np.float32)
+        offsets = np.full(shape[1], offset, np.float32) if offset else None
+        stored = self.weights.integers(slopes.reshape(-1, 1, 1, 1), 0, None, offsets, integers.scale, None, 0)
+        return helper.make_node("Conv", [self._dequantize(integers), *stored], [result], group=shape[1])
 
     def convert_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
-        (weight, axis), source, padding = self._weight(node), node.input[0], None
-        missing = -weight.shape[1] % _CHANNEL_ALIGNMENT
-        is_input = any(value.name == source for value in self._graph.input)
-        if missing and is_input and node.op_type == "Conv" and attributes(node).get("group", 1) == 1:
-            padding = np.zeros((2, weight.ndim), np.int64)
-            padding[1, 1] = missing
-            # Its weights are zeros, so a copy of any channel will do, and Gather is faster than Pad.
-            source = self.add("Gather", source, np.pad(np.arange(weight.shape[1]), (0, missing)), axis=1)
-            self._ranges[source] = self._ranges[node.input[0]]
-        integers = self._narrow(source, coding.input) if coding and coding.input else self._integer(source)
-        bias = numpy_helper.to_array(self._floats[node.input[2]]) if any(node.input[2:]) else None
-        stored = self._weights.integers(weight, axis, coding, bias, integers.step, padding)
+        source, (weight, bias) = node.input[0], self._equalised(node)
+        idle = self._idle_channels(node, weight.shape[1])
+        if idle:
+            # Their weights are zeros, so a copy of any channel will do, and Gather is faster than Pad.
+            floats = self.add("Gather", self._floats(source), np.pad(np.arange(weight.shape[1]), (0, idle)), axis=1)
+        if coding and coding.input:
+            integers = self._narrow(floats if idle else source, coding.input)
+        else:
+            integers = self._rounded(floats, *self._ranges[source]) if idle else self._integer(source)
+        means = None
+        if source in self._means and source not in self._centred:
+            means = self._means[source] / self._scales.get(source, np.float32(1))
+        stored = self.weights.integers(weight, output_axis(self.graph, node), coding, bias, integers.scale, means, idle)
         node.input[:] = [self._dequantize(integers), *stored]
 
     def convert_dynamic_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
+        """Makes a node the last of those that the runtime fuses into one kernel, which scales its input on each run.
+
+        A transformer's activations have outliers that no calibrated range suits.
+        """
+        source, (weight, bias) = node.input[0], self._equalised(node)
         if coding and coding.input:
-            node.input[0] = self._dequantize(self._narrow(node.input[0], coding.input))
-        levels, scales, steps = self._weights.levels(*self._weight(node), coding)
-        self._dynamic.multiply(node, levels, scales, len(steps))
+            source = self._dequantize(self._narrow(source, coding.input))
+        if source not in self._dynamic:
+            self._dynamic[source] = [self.fresh() for _ in range(3)]
+            self.write("DynamicQuantizeLinear", [self._floats(source)], self._dynamic[source])
+        integers, scale, zero_point = self._dynamic[source]
+        codes, scales, *_ = self.weights.codes(weight, 1, coding)
+        product = self.add("MatMulInteger", integers, codes, zero_point, np.zeros(len(weight), np.int8))
+        operands = [self.add("Cast", product, to=TensorProto.FLOAT), self.add("Mul", scale, scales)]
+        node.op_type = "Mul"
+        if bias is not None:
+            node.op_type, operands = "Add", [self.add("Mul", *operands), self.constant(bias)]
+        node.input[:] = operands
+        del node.attribute[:]
 
-    def store_float_layer(self, node: NodeProto, coding: QuantizedWeight) -> None:
-        node.input[1] = self._weights.floats(*self._weight(node), coding)
+    def _idle_channels(self, node: NodeProto, channels: int) -> int:
+        """Those that a convolution's input gains, if it is the model's own input or an image."""
+        source = node.input[0]
+        if node.op_type != "Conv" or attributes(node).get("group", 1) != 1 or source in self._written:
+            return 0
+        is_input = any(slot.name == source for slot in self.graph.inputs)
+        return -channels % self._alignment if is_input or channels < self._alignment else 0
 
-    def _weight(self, node: NodeProto) -> tuple[NDArray[Any], int]:
-        """With its outputs first, and the axis that they had."""
-        axis = 0 if node.op_type == "Conv" or attributes(node).get("transB") else 1
-        return np.moveaxis(numpy_helper.to_array(self._floats[node.input[1]]), axis, 0), axis
+    def _equalised(self, node: NodeProto) -> tuple[Floats, Floats | None]:
+        """A layer's weight and bias, for its equalised input and output."""
+        weight, bias, source = weight_of(self.graph, node), bias_of(self.graph, node), node.input[0]
+        spatial = [1] * (weight.ndim - 2)
+        if source in self._centred:
+            bias = mean_outputs(weight, self._means[source]) + (0 if bias is None else bias)
+        if source in self._scales:
+            columns = self._scales[source].reshape(-1, 1, weight.shape[1], *spatial)
+            weight = (weight.reshape(len(columns), -1, *weight.shape[1:]) * columns).reshape(weight.shape)
+        if (rows := self._scales.get(self._plan.results.get(node.output[0], ""))) is not None:
+            weight, bias = weight / rows.reshape(-1, 1, *spatial), None if bias is None else bias / rows
+        return weight, bias
+
+    def _floats(self, name: str) -> str:
+        """A float tensor, equalised if it is to be."""
+        if name not in self._scales:
+            return name
+        centred = self.add("Sub", name, self._means[name]) if name in self._centred else name
+        return self.add("Mul", centred, self._by_channel(name, np.reciprocal(self._scales[name])))
+
+    def _by_channel(self, name: str, vector: Floats) -> Floats:
+        """A vector, shaped to broadcast over a tensor."""
+        if name in self._channels_last:
+            return vector
+        rank = self._ranks.get(name) or self.graph.rank(name)
+        assert rank
+        return vector.reshape(1, -1, *[1] * (rank - 2))
 
     def _integer(self, name: str) -> _Integers:
-        return self._integers.get(name) or self._round(name, name)
-
-    def _round(self, name: str, source: str) -> _Integers:
-        low, high = self._ranges[name]
-        step = float(np.float32(max(high - low, 1e-6) / ACTIVATION_LEVELS))
-        self._integers[name] = self._quantize(source, step, round(-low / step))
+        if name not in self._integers:
+            self._integers[name] = self._rounded(self._floats(name), *self._ranges[name])
         return self._integers[name]
+
+    def _rounded(self, name: str, low: float, high: float) -> _Integers:
+        scale = float(np.float32(max(high - low, 1e-6) / ACTIVATION_LEVELS))
+        return self._quantize(name, scale, round(-low / scale))
 
     def _narrow(self, name: str, grid: InputGrid) -> _Integers:
         """For this reader alone. No kernel takes fewer than eight bits, so the upper ones are left unused."""
-        wide = self._quantize(name, grid.step, grid.zero)
-        return _Integers(self.add("Clip", wide.name, "", np.uint8(2**grid.bits - 1)), wide.step, wide.grid)
+        wide = self._quantize(name, grid.scale, grid.zero_point)
+        return replace(wide, name=self.add("Clip", wide.name, "", np.uint8(2**grid.bits - 1)))
 
-    def _quantize(self, name: str, step: float, zero: int) -> _Integers:
-        grid = self.constant(np.float32(step)), self.constant(np.uint8(zero))
-        return _Integers(self.add("QuantizeLinear", name, *grid), step, grid)
+    def _quantize(self, name: str, scale: float, zero_point: int) -> _Integers:
+        grid = self.constant(np.float32(scale)), self.constant(np.uint8(zero_point))
+        return _Integers(self.add("QuantizeLinear", name, *grid), scale, grid)
 
     def _dequantize(self, integers: _Integers) -> str:
         return self.add("DequantizeLinear", integers.name, *integers.grid)
 
-    def _offer_float(self, name: str, integers: _Integers) -> None:
+    def _offer(self, name: str, integers: _Integers) -> None:
         """Keeps a tensor's name alive for float readers. It is dropped later if there are none."""
-        self.write("DequantizeLinear", [integers.name, *integers.grid], [name])
+        self._integers[name] = integers
         self._written.add(name)
+        if name in self._scales:
+            self.write("Mul", [self._dequantize(integers), self._by_channel(name, self._scales[name])], [name])
+        else:
+            self.write("DequantizeLinear", [integers.name, *integers.grid], [name])

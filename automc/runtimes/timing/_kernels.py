@@ -8,13 +8,14 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
-from automc.core import OPSET, Kernel, KernelTime
-from automc.runtimes._onnx_graph import mark_layer
+from automc.core import OPSET, Calibration, Kernel, KernelTime
+from automc.runtimes._layers import mark_layer
+from automc.runtimes._onnx_graph import OnnxGraph
 from automc.runtimes.backends._onnxruntime import open_session, session_options
 from automc.runtimes.export._serialise import serialise
-from automc.runtimes.quantize._writer import quantize
+from automc.runtimes.quantize._writer import quantize_graph
 
 _ROUNDS = 4
 _MACS_IN_A_TURN = 2e7
@@ -35,7 +36,9 @@ class _Probe:
     def __init__(self, kernel: Kernel, batch_size: int, threads: int, prefix: Path) -> None:
         model, shape = _one_layer(kernel)
         if kernel.int8:
-            model = quantize(model, ["probe"], {"input": (0.0, 1.0), "output": (0.0, 1.0)})
+            is_dynamic = kernel.positions and not kernel.kernel
+            ranges = {} if is_dynamic else {"input": (0.0, 1.0), "output": (0.0, 1.0)}
+            model = quantize_graph(model, ["probe"], Calibration(ranges))
         options = session_options(threads)
         options.enable_profiling, options.profile_file_prefix = True, str(prefix)
         self._session = open_session(serialise(model), options)
@@ -61,7 +64,7 @@ class _Probe:
         return KernelTime(times[at], sum(times[:at]), sum(times[at + 1 :]))
 
 
-def _one_layer(kernel: Kernel) -> tuple[ModelProto, tuple[int, ...]]:
+def _one_layer(kernel: Kernel) -> tuple[OnnxGraph, tuple[int, ...]]:
     if kernel.kernel:
         sides = (size * step for size, step in zip(kernel.positions, kernel.stride, strict=True))
         shape = (kernel.inputs, *sides)
@@ -73,15 +76,12 @@ def _one_layer(kernel: Kernel) -> tuple[ModelProto, tuple[int, ...]]:
     else:
         shape, weight = (*kernel.positions, kernel.inputs), (kernel.inputs, kernel.outputs)
         node = helper.make_node("MatMul", ["input", "weight"], ["output"])
-    mark_layer(node, "probe", 0, over_sequence=bool(kernel.positions) and not kernel.kernel)
-    graph = helper.make_graph(
-        [helper.make_node("Shape", ["input"], ["shape"]), node],
-        "probe",
-        [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", *shape])],
-        [
-            helper.make_tensor_value_info("output", TensorProto.FLOAT, None),
-            helper.make_tensor_value_info("shape", TensorProto.INT64, None),
-        ],
-        [numpy_helper.from_array(np.random.default_rng(0).standard_normal(weight, np.float32), "weight")],
-    )
-    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)]), shape
+    mark_layer(node, "probe")
+    slot = helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", *shape])
+    outputs = [
+        helper.make_tensor_value_info("output", TensorProto.FLOAT, None),
+        helper.make_tensor_value_info("shape", TensorProto.INT64, None),
+    ]
+    nodes = [helper.make_node("Shape", ["input"], ["shape"]), node]
+    constants = {"weight": np.random.default_rng(0).standard_normal(weight, np.float32)}
+    return OnnxGraph(nodes, constants, [slot], outputs, OPSET, types={"input": slot.type}), shape

@@ -16,7 +16,7 @@ from automc.runtimes.backends._registry import runtime_of
 from automc.runtimes.timing._kernels import time_kernels
 from automc.runtimes.timing._statistics import Call, Rounds, Timing, summarise, time_copies, time_pair
 
-Timed = tuple[ModelFile | bytes, Any]
+Timed = tuple[ModelFile, Any]
 """An ONNX file, and the batch that it is timed on."""
 
 # Where a session's buffers happen to lie changes its time by a few percent.
@@ -60,7 +60,7 @@ class _Clock(ABC):
     def _reference(self, timed: Timed) -> Any:
         """Prepared only once. It is known by its content, as each call from another node brings a new copy."""
         file, batch = timed
-        key = hashlib.sha256(_file(file).read()).digest(), *(tensor.shape for tensor in tree_leaves(batch))
+        key = hashlib.sha256(file.read()).digest(), *(tensor.shape for tensor in tree_leaves(batch))
         if key not in self._references:
             self._references[key] = self._prepare(timed)
         return self._references[key]
@@ -86,7 +86,7 @@ class _RuntimeClock(_Clock):
     def _prepare(self, timed: Timed) -> Call:
         file, batch = timed
         with self._runtime.explaining_failures():
-            runner = self._runtime.open(_file(file), self._target.threads, batch)
+            runner = self._runtime.open(file, self._target.threads, batch)
             call = partial(runner.run, runner.feed(batch))
             call()
         return call
@@ -111,8 +111,4 @@ class _CommandClock(_Clock):
         return [(self._reference(reference), own) for reference, _ in references]
 
     def _prepare(self, timed: Timed) -> float:
-        return ask_command(self._target, self._runtime.shipped(_file(timed[0])), self._runtime.file_name)
-
-
-def _file(file: ModelFile | bytes) -> ModelFile:
-    return file if isinstance(file, ModelFile) else ModelFile(file)
+        return ask_command(self._target, self._runtime.shipped(timed[0]), self._runtime.file_name)

@@ -7,9 +7,9 @@ if LiteRT has the kernel, and any other turns its operands into floats.
 from collections.abc import Iterable
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import NodeProto
 
-from automc.runtimes._onnx_graph import attributes, nested_nodes, readers
+from automc.runtimes._onnx_graph import OnnxGraph, attributes, operands_of
 from automc.runtimes.backends._tflite._arithmetic import ARITHMETIC
 from automc.runtimes.backends._tflite._graph import Graph, Grid, Value, as_int8
 from automc.runtimes.backends._tflite._layers import LAYERS
@@ -22,10 +22,10 @@ from automc.runtimes.backends._tflite._windows import WINDOWS
 
 _TRANSLATIONS = ARITHMETIC | LAYERS | MOVING | STATISTICS | WINDOWS
 _ROUNDING = {"QuantizeLinear", "DequantizeLinear"}
-_TAKING_INTEGERS = {*MOVING, "MaxPool"}
+_TAKING_INTEGERS = {*MOVING, "MaxPool", "Resize"}
 
 
-def convert(model: ModelProto, batch_size: int) -> bytes:
+def convert(model: OnnxGraph, batch_size: int) -> bytes:
     """The file's inputs and outputs are float, and laid out as in `model`, which is used up."""
     simplify(model)
     inputs = blank_inputs(model, batch_size)
@@ -35,24 +35,26 @@ def convert(model: ModelProto, batch_size: int) -> bytes:
     walk = _Walk(model, inputs)
     for node in nodes:
         walk.translate(node)
-    return walk.finish([output.name for output in model.graph.output])
+    return walk.finish(model.output_names)
 
 
-def _varying(model: ModelProto, inputs: Iterable[str]) -> list[NodeProto]:
+def _varying(model: OnnxGraph, inputs: Iterable[str]) -> list[NodeProto]:
     """The nodes that depend on the inputs' values. With fixed shapes, all others are constants."""
     names, nodes = set(inputs), []
-    for node in model.graph.node:
-        if node.op_type not in ("Shape", "Size") and any(names.intersection(each.input) for each in nested_nodes(node)):
+    for node in model.nodes:
+        if node.op_type not in ("Shape", "Size") and names.intersection(operands_of(node)):
             names.update(filter(None, node.output))
             nodes.append(node)
     return nodes
 
 
 class _Walk:
-    def __init__(self, model: ModelProto, inputs: dict[str, np.ndarray]) -> None:
-        self._graph, self._samples, self._readers = Graph(), sample_tensors(model, inputs), readers(model.graph)
-        self._outputs = {output.name for output in model.graph.output}
-        self._restoring = {node.output[0]: node for node in model.graph.node if node.op_type == "DequantizeLinear"}
+    """Translates nodes in order, and knows the LiteRT tensor of each ONNX one."""
+
+    def __init__(self, model: OnnxGraph, inputs: dict[str, np.ndarray]) -> None:
+        self._graph, self._samples, self._readers = Graph(), sample_tensors(model, inputs), model.readers()
+        self._outputs = set(model.output_names)
+        self._restoring = {node.output[0]: node for node in model.nodes if node.op_type == "DequantizeLinear"}
         self._inputs = {name: self._graph.file.tensor(array.shape, np.float32) for name, array in inputs.items()}
         self._values = {name: Value(index, inputs[name].shape) for name, index in self._inputs.items()}
 

@@ -13,6 +13,8 @@ _FORMAT_VERSION = 3
 
 
 class Flatbuffer:
+    """A `.tflite` file that is being written."""
+
     def __init__(self) -> None:
         self._tensors: list[Any] = []
         self._operators: list[Any] = []
@@ -59,7 +61,7 @@ class Flatbuffer:
 
 
 class _AlignedBuffer(schema.BufferT):
-    """The schema asks for this alignment, but its Python writer does not give it."""
+    """A buffer with the alignment that the schema asks for, which its Python writer does not give."""
 
     def Pack(self, builder: flatbuffers.Builder) -> int:
         builder.Prep(_ALIGNMENT, len(self.data))

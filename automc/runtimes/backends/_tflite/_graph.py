@@ -16,10 +16,10 @@ _NCHW = (0, 3, 1, 2)
 
 
 class Grid(NamedTuple):
-    """That of an int8 tensor."""
+    """The scale and the zero point of an int8 tensor."""
 
     scale: float
-    zero: int
+    zero_point: int
 
 
 def as_int8(level: NDArray[Any]) -> int:
@@ -29,6 +29,8 @@ def as_int8(level: NDArray[Any]) -> int:
 
 @dataclass(frozen=True)
 class Value:
+    """A tensor of the LiteRT graph."""
+
     index: int
     shape: Shape
     """As ONNX sees it, whatever the layout."""
@@ -46,6 +48,8 @@ class Value:
 
 
 class Graph:
+    """Adds operators to a file, and converts their operands as they need."""
+
     def __init__(self) -> None:
         self.file = Flatbuffer()
         self._written: dict[tuple[object, ...], int] = {}
@@ -78,7 +82,7 @@ class Graph:
             return self.floats(value)
         if value.grid != grid:
             value = self.add("QUANTIZE", [value], value, grid=grid)
-        return replace(value, rectified=grid.zero == np.iinfo(np.int8).min)
+        return replace(value, rectified=grid.zero_point == np.iinfo(np.int8).min)
 
     def laid_out(self, value: Value, channels_last: bool) -> Value:
         if value.channels_last == channels_last:

@@ -20,7 +20,7 @@ def padded(graph: Graph, value: Value, margins: Sequence[Sequence[int]], fill: f
 
 
 def _within(value: Value, fill: float) -> float:
-    return max(fill, (np.iinfo(np.int8).min - value.grid.zero) * value.grid.scale) if value.grid else fill
+    return max(fill, (np.iinfo(np.int8).min - value.grid.zero_point) * value.grid.scale) if value.grid else fill
 
 
 def sliced(graph: Graph, value: Value, cuts: Sequence[range]) -> Value:
@@ -56,7 +56,7 @@ def _pad(graph: Graph, step: Step) -> Value:
         raise unsupported(step.operator, "that reflects, repeats or crops")
     if source.grid and np.asarray(fill).dtype.kind in "ui":
         # A quantized tensor is padded with its zero point.
-        fill = (as_int8(fill) - source.grid.zero) * source.grid.scale
+        fill = (as_int8(fill) - source.grid.zero_point) * source.grid.scale
     elif fill:
         source = graph.floats(source)
     return padded(graph, source, margins.tolist(), float(fill))
@@ -96,12 +96,21 @@ def _transpose(graph: Graph, step: Step) -> Value:
     return graph.add("TRANSPOSE", [source, graph.integers(order)], source, shape=step.shape, channels_last=False)
 
 
+def _depth_to_space(graph: Graph, step: Step) -> Value:
+    if step.settings.get("mode", b"DCR") != b"DCR":
+        raise unsupported(step.operator, "in the order of PixelShuffle")
+    image = graph.laid_out(step.source, True)
+    options = schema.DepthToSpaceOptionsT(step.settings["blocksize"])
+    return graph.add("DEPTH_TO_SPACE", [image], image, options, shape=step.shape)
+
+
 def _reshape(graph: Graph, step: Step) -> Value:
     return graph.reshaped(step.source, step.shape)
 
 
 MOVING: dict[str, Translate] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"), _reshape),
+    "DepthToSpace": _depth_to_space,
     "Gather": _gather,
     "Pad": _pad,
     "Slice": _slice,

@@ -3,33 +3,27 @@
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+from onnx import NodeProto
 
-from automc.runtimes._onnx_graph import Builder, attributes, replace_nodes
-
-# ONNX has Gelu only from opset 20, and ONNX Runtime always.
-_RUNTIME_DOMAIN = "com.microsoft"
+from automc.runtimes._onnx_graph import CONTRIB_DOMAIN, Builder, OnnxGraph, attributes
 
 
-def simplify(model: ModelProto) -> None:
+def simplify(model: OnnxGraph) -> None:
     rewriter = _Rewriter(model)
-    for node in model.graph.node:
+    for node in model.nodes:
         if not (rewriter.dynamic_layer(node) or rewriter.gelu(node) or rewriter.idle_channels(node)):
             rewriter.nodes.append(node)
-    replace_nodes(model.graph, rewriter.nodes)
-    if all(each.domain != _RUNTIME_DOMAIN for each in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
+    model.set_nodes(rewriter.nodes)
 
 
 class _Rewriter(Builder):
-    """Each method says whether a node ended its pattern, in which case it has written the replacement."""
+    """Matches patterns. Each method says whether a node ended its own, in which case it has written the replacement."""
 
-    def __init__(self, model: ModelProto) -> None:
-        super().__init__(model.graph, "tflite")
-        self._writers = {name: node for node in model.graph.node for name in node.output}
-        self._constants = {each.name: each for each in model.graph.initializer}
+    def __init__(self, model: OnnxGraph) -> None:
+        super().__init__(model, "tflite")
+        self._writers = model.writers()
         self._channels = {
-            each.name: axis.dim_value for each in model.graph.input for axis in each.type.tensor_type.shape.dim[1:2]
+            each.name: axis.dim_value for each in model.inputs for axis in each.type.tensor_type.shape.dim[1:2]
         }
 
     def dynamic_layer(self, node: NodeProto) -> bool:
@@ -49,7 +43,8 @@ class _Rewriter(Builder):
                 match self._chain(gate, "Add", "Erf", "Div"):
                     case [_, _, scaled] if scaled.input[0] == product.input[0]:
                         if self._has(gate, 1) and self._has(scaled, 2**0.5):
-                            self.write("Gelu", product.input[:1], node.output, domain=_RUNTIME_DOMAIN)
+                            # ONNX has Gelu only from opset 20, and ONNX Runtime always.
+                            self.write("Gelu", product.input[:1], node.output, domain=CONTRIB_DOMAIN)
                             return True
         return False
 
@@ -82,7 +77,7 @@ class _Rewriter(Builder):
         return chain
 
     def _array(self, name: str) -> Any:
-        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+        return self.graph.constants.get(name)
 
     def _has(self, node: NodeProto, operand: float) -> bool:
         found = self._array(node.input[1])

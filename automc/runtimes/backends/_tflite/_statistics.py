@@ -55,7 +55,7 @@ def _layer_normalisation(graph: Graph, step: Step) -> Value:
 
 
 def _resize(graph: Graph, step: Step) -> Value:
-    image, settings = graph.floats(image_of(graph, step)), step.settings
+    image, settings = image_of(graph, step), step.settings
     if step.shape[:2] != image.shape[:2] or settings.get("antialias"):
         raise unsupported(step.operator, "of channels, or with antialiasing")
     centres = settings.get("coordinate_transformation_mode", b"half_pixel")
@@ -63,7 +63,7 @@ def _resize(graph: Graph, step: Step) -> Value:
         case b"nearest", b"asymmetric", b"floor":
             operator, options = "RESIZE_NEAREST_NEIGHBOR", schema.ResizeNearestNeighborOptionsT()
         case b"linear", b"half_pixel" | b"pytorch_half_pixel" | b"align_corners", _:
-            corners = centres == b"align_corners"
+            image, corners = graph.floats(image), centres == b"align_corners"
             operator, options = "RESIZE_BILINEAR", schema.ResizeBilinearOptionsT(corners, halfPixelCenters=not corners)
         case _:
             raise unsupported(step.operator, "other than PyTorch's nearest and bilinear")

@@ -23,6 +23,8 @@ class Levels:
 
 @dataclass(frozen=True)
 class Step:
+    """A node, with its operands resolved."""
+
     operator: str
     operands: list[Any]
     """Each is a Value, a constant array, or None if it was left out."""

@@ -1,0 +1,29 @@
+"""What an int8 file is written from, beyond its float graph: the target's format, and the calibration."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Int8Format:
+    """The form of int8 that a runtime runs rightly and fastest. The defaults are ONNX Runtime's on x86."""
+
+    weight_levels: int = 64
+    """The largest weight code. Without VNNI, x86 sums two products in 16 bits, where 2 × 255 × 64 just fits."""
+    dynamic: bool = True
+    """Whether the input of a linear layer over a sequence is scaled anew on each run, or has a calibrated range."""
+    channel_alignment: int = 4
+    """An image gets idle channels up to a multiple of this, which the first convolution reads faster."""
+    lstm_kernel: bool = True
+    """Whether an LSTM may use ONNX Runtime's own int8 operator. Otherwise only its weights are stored in int8."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Statistics of a graph's tensors, by their names in the float export. A vector is float32, in base64."""
+
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The lowest and highest value that each int8 tensor holds, after equalisation."""
+    channel_scales: dict[str, str] = field(default_factory=dict)
+    """For each equalised tensor, what its channels are divided by."""
+    channel_means: dict[str, str] = field(default_factory=dict)
+    """For each layer's input, the mean of each channel, from which biases are corrected."""
