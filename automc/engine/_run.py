@@ -1,13 +1,12 @@
 """One invocation of a search or of `apply`, from its baseline to its report."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from automc.core import ApplyRequest, ModelFile, Origin, Policy, Summary, Trial
+from automc.engine._caller import logged_to
 from automc.engine.planning import (
     BASELINE,
     Clock,
@@ -237,7 +236,7 @@ class Run:
         self._start_mlflow()
         if budget.has_time_for_a_phase(ray_is_running=False):
             self._progress.phase("Starting Ray")
-            with _logged_to(self._folder.log_path):
+            with logged_to(self._folder.log_path):
                 # Ray takes seconds to import, which a run without it need not wait for.
                 from automc.engine.cluster._phases import on_ray
 
@@ -253,7 +252,7 @@ class Run:
         self._start_mlflow()
         self._clock.enter("finish")
         self._progress.phase("Applying the policy")
-        with _logged_to(self._folder.log_path):
+        with logged_to(self._folder.log_path):
             if self._config.train.epochs == 0:
                 # Ray would take longer to start than this takes.
                 *_, report = TrialRunner(self._workload, here, self._timer).run(self._recorder.assign(planner.ask()))
@@ -292,9 +291,3 @@ class Run:
             self._summary.publish(effects=choice_effects(self._profile, self._history.best.policy, cost))
         self._summary.warn(*closing_warnings(budget))
         self._summary.publish(**conclusion(budget, searched_hyperparameters(workload), self._unchanged))
-
-
-@contextmanager
-def _logged_to(path: Path) -> Iterator[None]:
-    with path.open("a", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
-        yield

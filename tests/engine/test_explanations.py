@@ -1,16 +1,20 @@
-"""What the report needs of the engine, and what a finished run keeps."""
+"""What the report needs of the engine, and what a finished run leaves behind."""
 
+import logging
 import random
 import shutil
+import signal
 from collections import Counter
 from functools import partial
 
 import mlflow
+import numpy as np
 import pytest
 import torch
 
 from automc.config import SpaceConfig
 from automc.core import Metrics
+from automc.engine._caller import keeping_the_callers_state, logged_to
 from automc.engine.planning import ModelProfile
 from automc.engine.results._effects import choice_effects
 from automc.engine.trial._mistakes import find_mistakes
@@ -78,3 +82,24 @@ def test_a_run_names_its_mistakes_holds_each_file_once_and_restores_best(project
     assert (run / "best/model.onnx").read_bytes() == before
     assert "sqlite:///" in apply("output=other", "tracking.uri=file:mlruns", expect=2).output
     assert not (project / "other").exists()
+
+
+def test_the_callers_logging_signals_and_random_state_are_kept(tmp_path, capsys):
+    def state():
+        return (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            torch.get_rng_state().tolist(),
+            signal.getsignal(signal.SIGUSR1),
+        )
+
+    before, logger = state(), logging.getLogger("a.library")
+    with keeping_the_callers_state(), logged_to(tmp_path / "log"):
+        # As Ray does, when it is first imported and run.
+        logger.addHandler(handler := logging.StreamHandler())
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        logger.warning("during %s", (random.random(), np.random.rand(), torch.rand(1)))
+    logger.warning("after")
+    logger.removeHandler(handler)
+    assert state() == before
+    assert (tmp_path / "log").read_text().startswith("during") and capsys.readouterr().err == "after\n"

@@ -138,7 +138,7 @@ def test_the_ui_compares_the_trials_of_a_moved_run(page, folder, trials, summary
         with page.expect_download() as download:
             page.locator('[data-component-id*="artifactview.tsx_337"]').click()
         assert download.value.path().read_bytes() == (folder.path / "best/policy.json").read_bytes()
-        page.get_by_role("link", name="net", exact=True).first.click()
+        page.get_by_role("link", name="net", exact=True).last.click()
         best.wait_for()
 
         page.goto(f"{server}/#/experiments/{experiment}/runs?orderByKey={quote('metrics.`score`')}&orderByAsc=true")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from automc.core import Summary
+from automc.core import Inspection, OtherLayer, Summary
 from automc.store import RunFolder
-from automc.tracking import Progress
+from automc.tracking import Progress, print_inspection
 
 
 def test_without_a_terminal_each_event_is_a_plain_line(capsys, trials, summary):
@@ -92,6 +92,17 @@ def test_the_result_stands_beside_plain_int8_and_says_what_stayed_float(capsys, 
         "Lost on test – -0.10 –",
         "Stays float: rnn.0, rnn.1, rnn.2 and 2 more (it has no int8 kernel)",
         "Stays whole: stem (it feeds a residual sum)",
+    } <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+
+
+def test_inspect_lists_tables_and_all_that_stays_float(capsys, summary):
+    table = OtherLayer("words", "Embedding", 30_000, 384, 11_520_000, (8, 32), "it is a table")
+    floats = {f"layer.{n}.matmul": "it has no weights" for n in range(2)}
+    print_inspection(Inspection("spearman", "a CPU", summary.baseline, (), {}, (), (table,), floats))
+    assert {
+        "words (Embedding) 384 – 11.5 M – – stays whole: it is a table",
+        "Weight bits: 8, 32",
+        "Stays float: layer.0.matmul, layer.1.matmul (it has no weights)",
     } <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
 
 

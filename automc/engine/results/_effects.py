@@ -12,7 +12,7 @@ def choice_effects(profile: ModelProfile, policy: Policy, cost: Cost) -> tuple[C
     own_cost = profile.costs(point, cost)
     for choice in space.choices:
         chosen = point[choice.name]
-        for option in _worth_explaining(choice, chosen):
+        for option in _worth_explaining(choice, chosen, profile.useless):
             taken = option == chosen
             change, layers = _describe(choice, option, space)
             removes = taken and isinstance(choice, WidthChoice) and option == REMOVED
@@ -30,15 +30,19 @@ def choice_effects(profile: ModelProfile, policy: Policy, cost: Cost) -> tuple[C
     return tuple(effects)
 
 
-def _worth_explaining(choice: CompressionChoice, chosen: int) -> list[int]:
-    """The chosen option if it compresses, or else the mildest that would. Also a block's removal, if it stays."""
+def _worth_explaining(choice: CompressionChoice, chosen: int, useless: set[tuple[str, int]]) -> list[int]:
+    """The chosen option if it compresses, or else the mildest that would help. Also a block's removal, if it stays."""
     if isinstance(choice, FormatChoice):
         if choice.attribute == "bits" and chosen == FLOAT_BITS:
             return list(choice.options[-2:-1])
         # Plain int8 needs no reason.
         is_plain = chosen == choice.uncompressed or (choice.attribute != "density" and chosen == INT8)
         return [] if is_plain else [chosen]
-    options = [chosen] if chosen != choice.uncompressed else list(choice.options[-2:-1])
+    options = [chosen]
+    if chosen == choice.uncompressed:
+        others = [option for option in choice.options[:-1] if option != REMOVED]
+        helpful = [option for option in others if (choice.name, option) not in useless]
+        options = helpful[-1:] or others[:1]
     if isinstance(choice, WidthChoice) and choice.block and REMOVED not in options:
         options.append(REMOVED)
     return options

@@ -19,7 +19,7 @@ from automc.models import save_weights
 from automc.policies import Exporter, Pruner, Ranking, convert
 from automc.policies.methods import replay, with_settings
 from automc.runtimes import LatencyTimer, Runner, check_free_axes, runtime_of
-from automc.tasks._classification import Classification
+from automc.tasks import Classification
 
 CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}

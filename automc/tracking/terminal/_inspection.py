@@ -1,18 +1,19 @@
 """`automc inspect`, in the terminal."""
 
+import sys
 from collections.abc import Iterable
 
-from rich.console import Console
 from rich.table import Column, Table
 
 from automc.core import Inspection, LayerFacts
 from automc.tracking import _wording as wording
+from automc.tracking.terminal._result import open_console, print_line
 
 _PIPED_WIDTH = 1000
 
 
 def print_inspection(inspection: Inspection) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = open_console(sys.stdout)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     figures = (Column(name, justify="right", no_wrap=True) for name in ("Channels", "MACs", "Weights", "Float", "int8"))
@@ -21,27 +22,46 @@ def print_inspection(inspection: Inspection) -> None:
         costs = wording.count(layer.macs), wording.count(layer.params)
         times = (f"{time:.3f} ms" for time in (layer.latency_ms, layer.int8_latency_ms))
         table.add_row(*map(wording.printable, (layer.name, str(layer.outputs), *costs, *times, _pruning(layer))))
+    for other in inspection.other_layers:
+        # These are not timed by themselves.
+        pruning = f"stays whole: {other.left_whole}"
+        cells = (
+            f"{other.name} ({other.kind})",
+            str(other.outputs),
+            "–",
+            wording.count(other.params),
+            "–",
+            "–",
+            pruning,
+        )
+        table.add_row(*map(wording.printable, cells))
     console.print(table, "")
 
     baseline, layers = inspection.baseline, inspection.layers
+    bits = [each for layer in layers for each in layer.bits]
+    bits += [each for other in inspection.other_layers for each in other.bits]
+    left_float = wording.by_reason(inspection.left_float)
     lines = [
         f"The model: {inspection.metric} {baseline.score:.2f}, {wording.latency(baseline.latency_ms)}, "
         f"{wording.count(baseline.macs)} MACs, {wording.count(baseline.params)} parameters, "
         f"{wording.size(baseline.size_bytes)}. Timed on {inspection.hardware}; each layer by itself.",
-        f"Weight bits: {_listed(each for layer in layers for each in layer.bits)}",
+        f"Weight bits: {_listed(bits)}",
         f"Activation bits: {_listed(each for layer in layers for each in layer.activation_bits)}",
         f"Sparsities: {_listed(each for layer in layers for each in layer.sparsities)}",
+        *(f"Stays float: {', '.join(names)} ({reason})" for reason, names in left_float.items()),
         *(f"Left out, {choice}: {reason}." for choice, reason in inspection.left_out.items()),
         *(f"Warning: {warning}" for warning in inspection.warnings),
     ]
-    console.print(wording.printable("\n".join(lines)), soft_wrap=True)
+    print_line(console, "\n".join(lines))
 
 
 def _pruning(layer: LayerFacts) -> str:
     if layer.left_whole:
         channels = f"stays whole: {layer.left_whole}"
+    elif layer.group == layer.name:
+        channels = f"to {_listed(layer.widths)}"
     else:
-        channels = f"to {_listed(layer.widths)}" if layer.group == layer.name else f"with {layer.group}"
+        channels = f"with {layer.group}"
     return channels + (f"; removable with {layer.block}" if layer.block else "")
 
 
