@@ -14,6 +14,7 @@ from automc.policies.methods._channel_pruning import ChannelPruning
 from automc.policies.methods._input_size import InputSize
 from automc.policies.methods._method import CompressionMethod, MethodContext
 from automc.policies.methods._quantization import Quantization
+from automc.policies.methods._resolution import Resolution
 from automc.policies.methods._sensitivity import Sensitivities, SensitivityMeter
 from automc.policies.methods._sparsity import Sparsity
 from automc.search_spaces import CompressionChoice, CompressionSpace, FormatChoice, WidthChoice
@@ -21,6 +22,7 @@ from automc.trainers import Hook
 
 METHODS: dict[str, CompressionMethod[Any]] = {
     "input size": InputSize(),
+    "resolution": Resolution(),
     "channel pruning": ChannelPruning(),
     "quantization": Quantization(),
     "sparsity": Sparsity(),
