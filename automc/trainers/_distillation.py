@@ -17,7 +17,7 @@ _LABEL_WEIGHT = 0.1
 _MAP_WEIGHT = 300.0
 _HIDDEN_STATE_WEIGHT = 30.0
 # A student on a smaller image cannot match its teacher's features closely, and should not spend itself on trying.
-_POOLED_WEIGHT = 10.0
+_POOLED_WEIGHT = 1.0
 
 
 @dataclass(frozen=True)

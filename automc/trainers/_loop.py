@@ -14,7 +14,7 @@ from automc.core import AutomcError
 from automc.data import Split
 from automc.tasks import Task
 from automc.trainers._batches import Batch, batches
-from automc.trainers._depthwise import fast_depthwise
+from automc.trainers._cpu_kernels import fast_backward
 from automc.trainers._distillation import Distillation
 from automc.trainers._modes import set_training_mode
 from automc.trainers._optimizers import make_optimizers
@@ -153,7 +153,7 @@ def _loss(model: nn.Module, batch: Batch, task: Task, recipe: Recipe) -> Tensor:
     with (
         torch.autocast(recipe.device, recipe.half, enabled=recipe.half is not None),
         # Recomputing happens outside any such context, and must save the same tensors.
-        recomputing(model) if recipe.recompute else fast_depthwise(model, recipe.device),
+        recomputing(model) if recipe.recompute else fast_backward(model, recipe.device),
     ):
         outputs, label_loss = task.training_step(model, batch.inputs, batch.targets, features)
     if batch.teacher_outputs:

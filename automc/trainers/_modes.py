@@ -10,7 +10,7 @@ from torch import nn
 
 from automc.models import adapter_of, forward
 from automc.tasks import relative_error
-from automc.trainers._depthwise import fast_depthwise
+from automc.trainers._cpu_kernels import fast_backward
 
 _TOLERATED_SHIFT = 0.08
 _TOLERATED_ROUNDING = 0.05
@@ -89,7 +89,7 @@ def choose_half(model: nn.Module, inputs: Any, device: str) -> torch.dtype | Non
     def step(bfloat16: bool) -> tuple[float, torch.Tensor]:
         torch.manual_seed(0)  # The same dropout each time.
         start = perf_counter()
-        with torch.autocast("cpu", enabled=bfloat16), fast_depthwise(model, device):
+        with torch.autocast("cpu", enabled=bfloat16), fast_backward(model, device):
             output = forward(model, inputs)[0].float()
         output.sum().backward()
         return perf_counter() - start, output.detach()

@@ -32,7 +32,7 @@ from automc.trainers import (
     train,
 )
 from automc.trainers._batches import batches
-from automc.trainers._depthwise import fast_depthwise
+from automc.trainers._cpu_kernels import fast_backward
 from tests import nets
 from tests.nets import built, images
 
@@ -222,7 +222,7 @@ def test_the_fast_depthwise_gradients_are_those_of_pytorch(seed):
     layer, halved = nn.Conv2d(6, 6, kernel, stride, padding, dilation, 6, bias=seed % 3 > 0), seed % 2 == 0
     inputs = torch.randn(3, 6, draw.randint(13, 20), draw.randint(13, 20), requires_grad=True)
     weights, leaves = torch.randn_like(layer(inputs)), [inputs, *layer.parameters()]
-    with torch.autocast("cpu", enabled=halved), fast_depthwise(layer, "cpu"):
+    with torch.autocast("cpu", enabled=halved), fast_backward(layer, "cpu"):
         outputs = layer(inputs)
     assert "Depthwise" in outputs.grad_fn.name()
     wanted = torch.autograd.grad(layer(inputs), leaves, weights)
@@ -253,7 +253,7 @@ def test_features_of_another_resolution_are_compared_by_their_means(axis, small,
         teacher = [logits, channels.expand(large)]
         return Distillation(1.0, {"stage": None}, axis).loss(task, [logits, ours.expand(small)], teacher, None)
 
-    assert loss(channels) < 1e-5 < 1 < loss(channels.flip(0))
+    assert loss(channels) < 1e-5 < 0.1 < loss(channels.flip(0))
 
 
 @pytest.mark.parametrize("memory", [0, 10**6])

@@ -20,6 +20,8 @@ from automc.trainers import LEARNING_RATES, Teacher, should_freeze_bn
 # knows more than the data could teach it again.
 _FRAGILE_LR_SCALE = 0.1
 _LARGE_MODEL_PARAMS, _PARAMS_FOR_AN_EXAMPLE = 1_000_000, 200
+# Such a model sees only thousands of examples, and at a low rate it needs many steps.
+_SMALL_BATCH = 16
 _INT8_SPEEDUP_FOR_A_TEACHER = 1.1
 _WORKER_BYTES = 1.2e9
 # The original, its file and sessions, the student, its gradients and the optimizer's state.
@@ -42,11 +44,14 @@ def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -
         part = config.train.batch_size // config.train.accumulate
         frozen_norms = should_freeze_bn(original.model, original.inputs(max(min(part, workload.sample_size), 2)))
     optimizer, is_fragile = optimizer_of(config, original.model, max(baseline.metrics.macs, 1)), False
+    batch_size = config.train.batch_size
     # A model that `pretrain` made has just shown that it can take the usual rates.
     if baseline.pretrained and not inputs.trained_here:
         is_fragile = is_transformer(original.model)
         if teacher and config.space and _outgrows_its_data(workload, frozen_norms):
             is_fragile = True
+            if "batch_size" not in config.train.model_fields_set:
+                batch_size = _SMALL_BATCH
             if config.train.optimizer == "auto":
                 optimizer = "adamw"
     return TrainingSetup(
@@ -54,6 +59,7 @@ def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -
         features=features,
         optimizer=optimizer,
         lr_scale=_FRAGILE_LR_SCALE if is_fragile else 1.0,
+        batch_size=batch_size,
         frozen_norms=frozen_norms,
         memory=inputs.data.memory,
     )
@@ -86,7 +92,8 @@ def trial_bytes(workload: Workload) -> int:
     settings, original, training = workload.config.train, workload.original, workload.training
     total = _WORKER_BYTES + _MODEL_COPIES * workload.baseline.file.size_bytes
     activations = sum(each.outputs * prod(each.positions) * each.repeats for each in workload.structure.layers.values())
-    total += _BYTES_FOR_AN_ACTIVATION * activations * settings.batch_size / settings.accumulate
+    batch_size = training.batch_size if training else settings.batch_size
+    total += _BYTES_FOR_AN_ACTIVATION * activations * batch_size / settings.accumulate
     if training and training.teacher:
         total += Teacher(Session(training.teacher), original.train, training.memory, len(training.features)).nbytes
     if workload.config.cluster.storage:

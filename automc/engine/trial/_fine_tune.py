@@ -64,7 +64,9 @@ class FineTuner:
         self, model: nn.Module, plan: PruningPlan, request: TrialRequest, seconds: float, workers: int = 1
     ) -> Iterator[Report]:
         workload, overrides, device = self._workload, request.policy.overrides, self._device
-        config, original, task = workload.config.fixed(overrides), workload.original.resized(overrides), workload.task
+        assert workload.training
+        config = workload.config.fixed({"train.batch_size": workload.training.batch_size} | overrides)
+        original, task = workload.original.resized(overrides), workload.task
         end, baseline = time.monotonic() + seconds, workload.baseline
         teacher = self._the_teacher() if config.methods.distill else None
         recipe = self._recipe(model, plan, config, original, workers)

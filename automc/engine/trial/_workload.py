@@ -128,6 +128,8 @@ class TrainingSetup:
     """What `auto` stands for."""
     lr_scale: float
     """What the usual learning rates are multiplied by."""
+    batch_size: int
+    """The config's, unless that is its default and another suits the model better."""
     frozen_norms: bool
     memory: int
     """The bound on the teacher's remembered answers."""

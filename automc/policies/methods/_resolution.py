@@ -5,17 +5,16 @@ from math import log
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.flop_counter import FlopCounterMode
 
 from automc.core import LEAST_DIVERGENCE, Cost, InputError, first_line
-from automc.graph import count_macs
 from automc.models import forward
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._resizing import is_image, patch_size, shrink_inside
 from automc.policies.methods._sensitivity import SensitivityMeter
 from automc.search_spaces import CompressionChoice, Edits, Prices
-from automc.tasks import relative_error
 
 _SMALLEST_IMAGE = 64
 _SMALLEST_SHARE = 0.35
@@ -27,7 +26,7 @@ _CROP = 80
 _CROPPED_TASKS = ("classification", "embedding")
 _EXAMPLES_TO_JUDGE_A_CROP = 32
 # Training repairs a change of scale sooner than it learns to do without the borders.
-_TOLERATED_CROP_ERROR = 1.25
+_TOLERATED_CROP_ERROR = 1.5
 
 
 @dataclass(frozen=True)
@@ -152,27 +151,32 @@ def _shrunk(model: nn.Module, side: int, crop: int = 100) -> nn.Module:
 def _try_sides(context: MethodContext, sides: Sequence[int], full: int) -> tuple[dict[int, float], dict[int, str]]:
     """The share of the MACs that stays at each side that the model can take, and why it cannot take the others."""
     example = tree_map(lambda tensor: tensor[:1], context.example)
-    wanted = [output.shape for output in forward(context.model, example)]
+    wanted, whole = _shapes_and_work(context.model, example)
     if context.config.task == "detection" and any(len(shape) == 4 for shape in wanted):
         return {}, dict.fromkeys(sides, "the detector's boxes would be relative to other cells")
-    whole, shares, failures = max(count_macs(context.model, example), 1), {}, {}
+    shares, failures = {}, {}
     for side in sides:
         if side > full:
             failures[side] = f"it would be larger than the data's {full}"
             continue
         try:
-            model = _shrunk(context.model, side)
-            shapes, macs = [output.shape for output in forward(model, example)], count_macs(model, example)
+            shapes, work = _shapes_and_work(_shrunk(context.model, side), example)
         except Exception as error:  # A model that takes only one size may raise anything.
             failures[side] = f"the model fails: {first_line(error)}"
             continue
         if shapes != wanted:
             failures[side] = "the model's outputs change their shape"
-        elif macs >= whole:
+        elif work >= whole:
             failures[side] = "the model does no less work"
         else:
-            shares[side] = macs / whole
+            shares[side] = work / whole
     return shares, failures
+
+
+def _shapes_and_work(model: nn.Module, example: Any) -> tuple[list[torch.Size], int]:
+    # `count_macs` turns the fast kernels off, to see into all of them, which is too slow for twenty sizes.
+    with FlopCounterMode(display=False) as counter:
+        return [output.shape for output in forward(model, example)], counter.get_total_flops()
 
 
 @torch.no_grad()
@@ -185,4 +189,10 @@ def _can_be_cropped(context: MethodContext, side: int) -> bool:
     if any(output.ndim > 2 for output in original):
         return False
     cropped, whole = (forward(_shrunk(context.model, side, crop), inputs) for crop in (_CROP, 100))
-    return bool(relative_error(cropped, original) < _TOLERATED_CROP_ERROR * relative_error(whole, original))
+    return _decorrelation(cropped, original) < _TOLERATED_CROP_ERROR * _decorrelation(whole, original)
+
+
+def _decorrelation(outputs: list[Tensor], original: list[Tensor]) -> float:
+    """An error that ignores each output's offset and their common scale, which a fine-tune repairs at once."""
+    ours, theirs = ((each[0] - each[0].float().mean(0)).flatten() for each in (outputs, original))
+    return 1 - float(torch.cosine_similarity(ours, theirs, 0))

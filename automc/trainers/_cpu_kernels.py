@@ -1,7 +1,8 @@
-"""A faster backward pass for depthwise convolutions on a CPU.
+"""Faster backward passes on a CPU, for two operators whose stock ones take most of a step.
 
 oneDNN has no vectorised kernel for the weight gradient of a depthwise filter wider than 3, nor in bfloat16 for the
-input gradient of a strided one. Its fallbacks are 10 to 30 times slower, and take most of a mobile network's step.
+input gradient of a strided one, and its fallbacks are 10 to 30 times slower. Fused attention is several times slower
+in bfloat16 than in float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,25 +13,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from automc.models import is_transformer
 
 _WIDEST_FAST_FILTER = 3
 
 
-def fast_depthwise(model: nn.Module, device: str) -> AbstractContextManager[Any]:
+def fast_backward(model: nn.Module, device: str) -> AbstractContextManager[Any]:
     """A context for the forward pass. It adds a little to every operator, so other models do without."""
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
-    if device == "cpu" and any(1 < layer.groups == layer.in_channels for layer in layers):
-        return _FastDepthwise()
+    convolutions = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    has_depthwise = any(1 < layer.groups == layer.in_channels for layer in convolutions)
+    if device == "cpu" and (has_depthwise or is_transformer(model)):
+        return _FastBackward()
     return nullcontext()
 
 
-class _FastDepthwise(TorchFunctionMode):
-    """Inside, depthwise convolutions compute what they did, with the backward pass below."""
+class _FastBackward(TorchFunctionMode):
+    """Inside, depthwise convolutions and attention compute what they did, by other kernels."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is torch.conv2d:
-            return _conv2d(*args, **kwargs or {})
-        return func(*args, **kwargs or {})
+            return _conv2d(*args, **kwargs)
+        if func is F.scaled_dot_product_attention:
+            args, kwargs = tree_map_only(Tensor, _full_precision, (args, kwargs))
+            with torch.autocast("cpu", enabled=False):
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _full_precision(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def _conv2d(
