@@ -104,7 +104,7 @@ class Config(Section):
         return config
 
     def _check_across_sections(self) -> None:
-        if self.metric and self.data.unlabelled:
+        if self.metric not in (None, "neighbours") and self.data.unlabelled:
             raise InputError("metric: with data.label=none the score is agreement with the original; leave it out")
         # Where the task is left out, the model may still imply another.
         if "task" in self.model_fields_set and self.task in TASKS:

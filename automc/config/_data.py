@@ -110,6 +110,8 @@ class DataConfig(Section):
     """The columns that are the input, by name or pattern. By default, every other column."""
     text: Annotated[tuple[Text, ...], Field(max_length=2), OneOrMore] = ()
     """Instead of `features`: a column of text, or two for pairs."""
+    tokenizer: Text | None = None
+    """For a model of your own: a hub name, a folder or a `tokenizer.json`."""
     max_length: Annotated[Whole, Field(ge=4)] | None = None
     """Longer texts are cut to this many tokens. By default the tokenizer's limit, up to 512."""
     group: Text | None = None
@@ -141,8 +143,6 @@ class DataConfig(Section):
     def _is_consistent(self) -> Self:
         if self.text and self.features:
             raise SubkeyError("text", "stands instead of data.features; give one kind")
-        if self.max_length and not self.text:
-            raise SubkeyError("max_length", "is for data.text, which is not set")
         if self.group and self.validation:
             raise SubkeyError("group", "steers the default split, and there is none beside data.validation")
         if self.source and (self.train or self.validation or self.test):

@@ -36,6 +36,10 @@ def _model(text: str, folder: Path) -> str:
     return _code(text, folder)
 
 
+def _path_or_hub(text: str, folder: Path) -> str:
+    return _path(text, folder) if os.path.lexists(_path(text, folder)) else text
+
+
 def _command(text: str, folder: Path) -> str:
     """Those of its words that name a file there."""
     try:
@@ -61,6 +65,7 @@ _KINDS = {
     **{f"{split}.{part}": _path for split in _SPLITS for part in _PARTS},
     "data.augment": _code,
     "data.source": _code,
+    "data.tokenizer": _path_or_hub,
     "goal.reward": _code,
     "search.controller": _code,
     "search.start_from": _path,

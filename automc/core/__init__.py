@@ -18,6 +18,7 @@ from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Feature, Group, Layer, Structure, narrowing
 from automc.core._summary import ChoiceEffect, Entry, MlflowRun, Summary, TrialCounts
 from automc.core._task_registry import AGREEMENT, TASKS, TaskEntry
+from automc.core._tokens import Tokens
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
 
 __all__ = [
@@ -72,6 +73,7 @@ __all__ = [
     "Structure",
     "Summary",
     "TaskEntry",
+    "Tokens",
     "Trial",
     "TrialCounts",
     "UserObjects",

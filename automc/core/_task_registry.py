@@ -34,6 +34,11 @@ _ENTRIES = (
     TaskEntry("regression", "automc.tasks._regression:Regression", ("r2",)),
     TaskEntry("detection", "automc.tasks._decoded_detection:DecodedDetection", ("map", "map50")),
     TaskEntry("segmentation", "automc.tasks._segmentation:Segmentation", ("miou",)),
-    TaskEntry("embedding", "automc.tasks._embedding:Embedding", ("verification",)),
+    TaskEntry("embedding", "automc.tasks._embedding:Embedding", ("verification", "spearman", "neighbours")),
+    TaskEntry("reranking", "automc.tasks.text._reranking:Reranking", ("ndcg",)),
+    TaskEntry(
+        "token_classification", "automc.tasks.text._token_classification:TokenClassification", ("f1", "accuracy")
+    ),
+    TaskEntry("question_answering", "automc.tasks.text._question_answering:QuestionAnswering", ("f1", "exact_match")),
 )
 TASKS = {entry.name: entry for entry in _ENTRIES}

@@ -68,6 +68,8 @@ class Trial:
     """The 95% interval of its speed-up, once it has been timed alone."""
     traceback: str | None = None
     """Of the exception that it failed with."""
+    other_scores: dict[str, float] = field(default_factory=dict)
+    """The task's further metrics on the validation set, by name."""
     standard_error: float | None = None
     """That of its score, unless that is an estimate."""
     mistakes: Mistakes | None = None

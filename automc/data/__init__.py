@@ -7,6 +7,7 @@ from automc.data._masks import IGNORED, MaskTargets
 from automc.data._nests import has_targets, take
 from automc.data._split import Split, spread_rows
 from automc.data._targets import ClassTargets, RawTargets, TargetFormat, ValueTargets
+from automc.data._tokens import with_length
 from automc.data.detection._boxes import CROWD, DIFFICULT
 from automc.data.detection._targets import BoxTargets
 from automc.data.encode._inputs import EncodedData, InputSettings
@@ -39,4 +40,5 @@ __all__ = [
     "spread_rows",
     "take",
     "validation_share",
+    "with_length",
 ]

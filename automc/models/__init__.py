@@ -24,6 +24,7 @@ from automc.models._registry import adapter_of, forward, predict, watching
 from automc.models._torchvision_detectors import TorchvisionDetectorAdapter
 from automc.models._traits import is_transformer
 from automc.models._weights import load_weights, load_weights_file, save_weights, weights_digest
+from automc.models.huggingface import SentenceEncoderAdapter, TextAdapter, Tokenizer, pipeline_of, serving_files
 from automc.models.normalising import (
     NormalisedModel,
     copy_of,
@@ -38,6 +39,9 @@ __all__ = [
     "BuiltModel",
     "ModelAdapter",
     "NormalisedModel",
+    "SentenceEncoderAdapter",
+    "TextAdapter",
+    "Tokenizer",
     "TorchvisionDetectorAdapter",
     "adapter_of",
     "adopt",
@@ -64,9 +68,11 @@ __all__ = [
     "normalise",
     "numbered",
     "output_names",
+    "pipeline_of",
     "predict",
     "replay_normalisation",
     "save_weights",
+    "serving_files",
     "unwrapped",
     "watching",
     "weights_digest",

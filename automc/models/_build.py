@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from automc.config import ImageConfig, ModelConfig, load_code, split_hub
+from automc.config import DataConfig, ImageConfig, ModelConfig, load_code, split_hub
 from automc.core import InputError, first_line
 from automc.models._adapter import BuildOptions, BuiltModel, Preprocess, UnknownPreprocessing, is_library_instance
 from automc.models._registry import SOURCES, adapter_of
@@ -104,11 +104,13 @@ def check_against_source(config: ModelConfig, model: nn.Module, batch: Any) -> N
             SOURCES[hub[0]].check_against_source(hub[1], model, batch)
 
 
-def load_tokenizer(config: ModelConfig | None, model: nn.Module, max_length: int | None) -> Tokenizer:
+def load_tokenizer(config: ModelConfig | None, model: nn.Module, data: DataConfig) -> Tokenizer:
+    if data.tokenizer:
+        return Tokenizer("data.tokenizer", data.tokenizer, {}, model, data.max_length)
     hub = config and split_hub(config.source or "")
     if not config or not hub or hub[0] != "hf":
-        raise InputError("data.text needs the tokenizer that comes with an `hf:` model.source")
-    return Tokenizer(hub[1], model, config.args, max_length)
+        raise InputError("data.text needs data.tokenizer, or the tokenizer that comes with an `hf:` model.source")
+    return Tokenizer("model.source", hub[1], config.args, model, data.max_length)
 
 
 def has_weights(config: ModelConfig) -> bool:

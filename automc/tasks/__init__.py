@@ -6,6 +6,7 @@ from automc.tasks._custom import Custom
 from automc.tasks._decoded_detection import DecodedDetection
 from automc.tasks._task import Task, relative_error
 from automc.tasks._torchvision_detection import TorchvisionDetection
+from automc.tasks.text._sentence_embedding import SentenceEmbedding
 
 __all__ = [
     "AGREEMENT",
@@ -13,6 +14,7 @@ __all__ = [
     "Classification",
     "Custom",
     "DecodedDetection",
+    "SentenceEmbedding",
     "Task",
     "TorchvisionDetection",
     "relative_error",

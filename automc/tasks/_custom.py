@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
+from automc.config import Config
 from automc.core import AutomcError, CustomTask, InputError
 from automc.data import RawTargets, Split
 from automc.models import call
@@ -17,6 +18,7 @@ class Custom(Task):
     """Adapts a user's `automc.Task` to the engine's interface."""
 
     out_of_100 = False
+    _unlabelled = False
 
     def __init__(self, custom: CustomTask, batch_size: int) -> None:
         if not custom._has("score") and not custom._has("evaluate"):
@@ -31,6 +33,9 @@ class Custom(Task):
     def learns_from_labels(self) -> bool:
         return self.has_loss or self.own_training is not None
 
+    def configure(self, config: Config, model: nn.Module) -> None:
+        self._unlabelled = config.data.unlabelled
+
     def setup(self, model: nn.Module, inputs: Any) -> None:
         with torch.no_grad():
             leaves, self._nesting = tree_flatten(call(model, inputs))
@@ -39,8 +44,9 @@ class Custom(Task):
     def check(self, outputs: list[Tensor], targets: Any, classes: int) -> None:
         """Only the user's own code can tell."""
 
-    def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
-        raise InputError("data.label: a task of your own has no score without labels")
+    def pseudo_labels(self, outputs: list[Tensor]) -> Any:
+        """Without labels, the user's `score` gets the original's outputs as its targets."""
+        return outputs
 
     def loss(self, outputs: list[Tensor], targets: Any) -> Tensor:
         return self._call("loss", self._nested(outputs), _as_given(targets))
@@ -51,7 +57,9 @@ class Custom(Task):
         return relative_error(outputs, original)
 
     def score(self, outputs: list[Tensor], targets: Any) -> float:
-        return self._number("score", self._nested(outputs), _as_given(targets))
+        return self._number(
+            "score", self._nested(outputs), self._nested(targets) if self._unlabelled else _as_given(targets)
+        )
 
     def evaluate(self, predict: Predict, split: Split) -> tuple[float, list[Tensor]]:
         if self.can_estimate:

@@ -21,6 +21,8 @@ from automc.data import (
 )
 from automc.tasks._task import Task, as_columns
 
+NEIGHBOURS = "neighbours"
+_NEIGHBOURS, _MOST_QUERIES, _QUERIES_AT_ONCE = 10, 2000, 256
 _MARGIN = 0.2
 _MOST_PAIRS, _THRESHOLD_FOLDS = 20_000, 10
 _NEAR_CHANCE = 55.0
@@ -120,6 +122,8 @@ class Embedding(Task):
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:
         """As on LFW: pairs of both kinds count equally, and each tenth is judged at the threshold best for the rest."""
         vectors = self.pseudo_labels(outputs)
+        if self.metric == NEIGHBOURS:
+            return 100 * float(neighbours_kept(vectors, targets).mean())
         if self.metric == AGREEMENT:
             return 100 * float(F.cosine_similarity(vectors.double(), targets.double()).mean().round(decimals=9))
         same, different = ((vectors[first] * vectors[second]).sum(1) for first, second in _pairs(targets))
@@ -132,11 +136,37 @@ class Embedding(Task):
             right[1] += int((different[judged[1]] < threshold).sum())
         return 50 * (right[0] / len(same) + right[1] / len(different)) if folds else 50.0
 
+    def other_scores(self, outputs: list[Tensor], original: list[Tensor], targets: Tensor) -> dict[str, float]:
+        if self.metric == NEIGHBOURS:
+            return {}
+        kept = neighbours_kept(self.pseudo_labels(outputs), self.pseudo_labels(original))
+        return {NEIGHBOURS: 100 * float(kept.mean())}
+
     def near_chance(self, outputs: list[Tensor], targets: Tensor) -> bool:
         return self.score(outputs, targets) < _NEAR_CHANCE
 
     def standard_error(self, outputs: list[Tensor], targets: Tensor) -> float:
+        if self.metric == NEIGHBOURS:
+            kept = neighbours_kept(self.pseudo_labels(outputs), targets)
+            return 100 * float(kept.std(correction=0)) / len(kept) ** 0.5
         return self._jackknife_error(outputs, targets, targets if targets.ndim == 1 else torch.arange(len(targets)))
+
+
+def neighbours_kept(vectors: Tensor, original: Tensor) -> Tensor:
+    """For some unit vectors, the share of the ten nearest others that are the same as among the original's."""
+    count = min(_NEIGHBOURS, len(vectors) // 2)
+    if not count:
+        return torch.ones(1)
+
+    def nearest(among: Tensor, rows: Tensor) -> Tensor:
+        return (among[rows] @ among.T).scatter_(1, rows[:, None], -torch.inf).topk(count).indices
+
+    queries = torch.randperm(len(vectors), generator=torch.Generator().manual_seed(0))[:_MOST_QUERIES]
+    shared = [
+        (nearest(vectors, rows)[:, :, None] == nearest(original, rows)[:, None]).sum((1, 2))
+        for rows in queries.split(_QUERIES_AT_ONCE)
+    ]
+    return torch.cat(shared).double() / count
 
 
 def _pairs(identities: Tensor) -> list[Tensor]:

@@ -109,6 +109,10 @@ class Task(ABC):
     def score(self, statistics: list[Tensor], targets: Tensor, /) -> float:
         """The metric, over all the examples given."""
 
+    def other_scores(self, statistics: list[Tensor], original: list[Tensor], targets: Tensor, /) -> dict[str, float]:
+        """Metrics that are reported beside the score, by name. `original` are the original's statistics."""
+        return {}
+
     def evaluate(self, predict: Predict, split: Split) -> tuple[float, list[Tensor]]:
         """A model's score on a whole split, and its statistics."""
         statistics = self.statistics(predict, split)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from automc.config import load_config
 from automc.core import UserObjects
 from automc.engine.prepare._inputs import load_inputs
 from automc.graph import analyse
+from tests import texts
 from tests.engine.runs import call, summary_of
 from tests.graph.test_structure import assert_pruning_equals_masking
 
@@ -106,6 +108,8 @@ def test_a_pruned_int8_transformer_is_deployed_from_its_folder_alone(reviews):
         right.append(logits.argmax() == label)
     assert summary["best"]["score"] == pytest.approx(100 * np.mean(right), abs=0.5)
     assert summary["best"]["score"] > 95
+    assert (best / "hf/onnx/model.onnx").samefile(best / "model.onnx")
+    assert [each.name for each in session.get_outputs()] == ["logits"]
     automc.export(rebuilt, reviews / "again.onnx")
     assert (reviews / "again.onnx").read_bytes() == (best / "model.onnx").read_bytes()
 
@@ -120,6 +124,27 @@ def test_few_bits_and_removed_blocks_work_over_sequences(reviews):
     cut, few = summary_of(reviews / "cut"), summary_of(reviews / "few")
     assert cut["best"]["macs"] < 0.3 * cut["baseline"]["macs"]
     assert few["best"]["score"] > 95
+
+
+def test_a_sentence_encoders_folder_has_the_originals_files_and_an_unpooled_model(project):
+    file, _ = texts.embedding(project)
+    (project / "text.yaml").write_text(f"model: {{source: 'hf:tiny'}}\ndata: {{train: {file}}}\ngoal: {{max_drop: 50}}")
+    call("apply", "text.yaml", "--bits", "8", "train.epochs=0", "output=run")
+    served = project / "run/best/hf"
+    originals = {path.relative_to("tiny") for path in Path("tiny").rglob("*.*")} - {Path("model.safetensors")}
+    assert {path.relative_to(served) for path in served.rglob("*.*")} == originals | {Path("onnx/model.onnx")}
+    assert json.loads((served / "config.json").read_text()) == json.loads(Path("tiny/config.json").read_text())
+    for path in originals - {Path("config.json")}:
+        assert (served / path).read_bytes() == ("tiny" / path).read_bytes()
+
+    inputs = transformers.AutoTokenizer.from_pretrained(served)(
+        texts.sentences(3, 9), padding=True, return_tensors="pt"
+    )
+    session = onnxruntime.InferenceSession(served / "onnx/model.onnx")
+    (found,) = session.run(["last_hidden_state"], {name: tensor.numpy() for name, tensor in inputs.items()})
+    assert session.get_outputs()[0].shape[:2] == ["batch", "sequence"]
+    for model in (transformers.AutoModel.from_pretrained("tiny"), automc.load(served.parent, trust_code=True)):
+        np.testing.assert_allclose(found, model(**inputs).last_hidden_state.detach(), atol=0.2)
 
 
 def test_bad_text_is_named(reviews):

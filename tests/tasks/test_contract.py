@@ -1,4 +1,4 @@
-"""One suite that every registered task must pass. A new task adds its case to `CASES`."""
+"""One suite that every registered task must pass. A new task adds its case to `CASES`, or to `test_text_tasks.py`."""
 
 import pickle
 import subprocess
@@ -16,6 +16,7 @@ from automc.core import AGREEMENT, TASKS, InputError, UserObjects
 from automc.data import take
 from automc.engine.prepare._inputs import load_inputs
 from automc.models import predict
+from tests.texts import CASES as TEXT_CASES
 
 
 def rows(target):
@@ -62,7 +63,8 @@ CASES = {
     "segmentation": masks,
 }
 """Each returns a model, and a list of examples that it gets right."""
-METRICS = [(name, metric) for name, entry in TASKS.items() for metric in entry.metrics]
+TEXT_METRICS = {"spearman", "neighbours"}
+METRICS = [(name, metric) for name in CASES for metric in TASKS[name].metrics if metric not in TEXT_METRICS]
 
 
 def prepared(name, **settings):
@@ -95,7 +97,7 @@ def test_a_right_model_scores_well_and_noise_does_not(name, metric):
     assert 0 <= task.standard_error(statistics, targets) < 15
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_statistics_have_a_row_for_each_example_and_divergence_grows_with_noise(name):
     task, model, data = prepared(name)
@@ -106,7 +108,7 @@ def test_statistics_have_a_row_for_each_example_and_divergence_grows_with_noise(
     assert 0 < task.divergence(near, original) < task.divergence(far, original)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", CASES)
 def test_a_training_step_gives_gradients(name):
     task, model, data = prepared(name)
     inputs, targets = data.train.batch(data.train.shuffled(torch.Generator().manual_seed(0))[:32])
@@ -120,7 +122,7 @@ def test_a_training_step_gives_gradients(name):
         assert loss < task.loss(noisy(model, 100)(inputs), targets)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_without_labels_the_original_agrees_with_itself(name):
     task, model, data = prepared(name, data={"label": "none"})
@@ -130,12 +132,16 @@ def test_without_labels_the_original_agrees_with_itself(name):
     assert task.evaluate(noisy(model, 1), data.validation)[0] < 99
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", CASES)
 def test_the_default_split_and_a_pass_hold_each_example_once(name):
     data = prepared(name)[2]
     assert len(data.train) + len(data.validation) == len(CASES[name]()[1])
     order = data.train.shuffled(torch.Generator().manual_seed(0))
     assert order.tolist() != sorted(order.tolist()) == list(range(len(data.train)))
+
+
+def test_every_task_has_a_case():
+    assert CASES.keys() | TEXT_CASES.keys() == TASKS.keys()
 
 
 def test_the_config_follows_the_registry(monkeypatch):

@@ -12,13 +12,12 @@ from automc.config import DataConfig, ImageConfig, ImageSize
 from automc.core import InputError
 from automc.data._examples import Examples
 from automc.data._split import Split
-from automc.data._tokens import Tokenizer, TokenSplit, median_length
+from automc.data._tokens import Tokenizer, require_memory_for_tokens, token_splits
 from automc.data.encode._images import ImageFormat, ImageProblems, choose_format, decode
 from automc.data.encode._labels import Classes
 from automc.data.storage._disk_cache import chunks_of
-from automc.data.storage._store import Store, require_memory
+from automc.data.storage._store import Store
 
-_BYTES_FOR_A_TOKEN = 48
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index|idx|row|no)|unnamed: 0)|.*[a-z](Id|ID)")
 _FEWEST_ROWS_FOR_AN_ID = 10
 
@@ -88,13 +87,8 @@ def uncropped(image_defaults: Mapping[str, Any]) -> dict[str, Any]:
 def _encode_texts(
     config: DataConfig, examples: Mapping[str, Examples], labels: Mapping[str, Any], tokenizer: Tokenizer
 ) -> EncodedData:
-    # No text has many more tokens than characters.
-    longest = sum(len(max(column, key=len)) for column in examples["train"].texts)
-    tokens = examples["train"].count * min(longest, tokenizer.max_length)
-    require_memory(_BYTES_FOR_A_TOKEN * tokens, "Use fewer rows, or a lower data.max_length.")
-    arrays = {name: tokenizer(*found.texts) for name, found in examples.items()}
-    length = min(median_length(arrays.get("validation", arrays["train"])), arrays["train"]["attention_mask"].shape[1])
-    splits: dict[str, Split] = {name: TokenSplit(arrays[name], labels[name], length=length) for name in examples}
+    require_memory_for_tokens(examples["train"].texts, tokenizer)
+    splits = token_splits({name: tokenizer(*found.texts) for name, found in examples.items()}, labels)
     return EncodedData(splits, {"text": list(config.text), "max_length": tokenizer.max_length}, config.image.size)
 
 

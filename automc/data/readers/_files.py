@@ -1,6 +1,7 @@
 """Finds the reader for each split's files."""
 
 import glob
+from collections.abc import Callable
 from pathlib import Path
 
 from automc.config import AnnotatedImages, DataConfig
@@ -11,12 +12,13 @@ from automc.data.readers._delimited import read_delimited
 from automc.data.readers._folder import read_folder
 from automc.data.readers._json_lines import read_json_lines
 from automc.data.readers._layouts import refuse_other_layouts, unsupported_file
+from automc.data.readers._lines import read_lines
 from automc.data.readers._parquet import read_parquet
 from automc.data.readers._table import Table
 
 
-def read_files(config: DataConfig) -> dict[str, Examples]:
-    """Each split is a folder, a file, or the files that match a glob."""
+def read_files(config: DataConfig, read: Callable[[Path, str, DataConfig], Table] | None = None) -> dict[str, Examples]:
+    """Each split is a folder, a file, or the files that match a glob. `read` is in place of `read_table`."""
     written = config.files()
     for name, files in written.items():
         if isinstance(files, AnnotatedImages):
@@ -24,7 +26,9 @@ def read_files(config: DataConfig) -> dict[str, Examples]:
                 f"data.{name}: images with annotations or masks are for `task: detection` or `segmentation`"
             )
     paths = {name: Path(str(pattern)) for name, pattern in written.items()}
-    tables = {name: _tables(path, f"data.{name}", config) for name, path in paths.items() if not path.is_dir()}
+    files_of = {name: files_matching(path, f"data.{name}") for name, path in paths.items() if not path.is_dir()}
+    read = read or read_table
+    tables = {name: [read(file, f"data.{name}", config) for file in found] for name, found in files_of.items()}
     if len(tables) < len(paths) and (config.features or config.text or (config.group and "train" not in tables)):
         raise InputError("data.features, data.text and data.group name columns, which a folder of images does not have")
     columns = choose_columns(config, tables) if tables else None
@@ -39,14 +43,14 @@ def read_files(config: DataConfig) -> dict[str, Examples]:
     return examples
 
 
-def _tables(pattern: Path, key: str, config: DataConfig) -> list[Table]:
+def files_matching(pattern: Path, key: str) -> list[Path]:
     paths = [pattern] if pattern.exists() else _matches(pattern)
     if not paths:
         raise InputError(f"{key}: {'no file matches' if glob.has_magic(str(pattern)) else 'there is no'} {pattern}")
-    return [_table(path, key, config) for path in paths]
+    return paths
 
 
-def _table(path: Path, key: str, config: DataConfig) -> Table:
+def read_table(path: Path, key: str, config: DataConfig) -> Table:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         return read_parquet(path)
@@ -54,6 +58,8 @@ def _table(path: Path, key: str, config: DataConfig) -> Table:
         return read_delimited(path, (*config.text, *config.features, *(() if config.unlabelled else config.label)))
     if suffix in (".jsonl", ".ndjson"):
         return read_json_lines(path)
+    if suffix == ".txt" and len(config.text) == 1:
+        return read_lines(path, config.text)
     raise unsupported_file(path, key)
 
 

@@ -33,7 +33,8 @@ def unsupported_file(path: Path, key: str) -> InputError:
             return InputError(f"{key}: {path} {advice}")
     return InputError(
         f"{key}: {path} is in a format that is not supported. "
-        "Use .parquet, .csv, .tsv, .jsonl or .npz files, a folder with a subfolder for each class, or data.source"
+        "Use .parquet, .csv, .tsv, .jsonl or .npz files, a .txt of texts, a folder with a subfolder for each class, "
+        "or data.source"
     )
 
 

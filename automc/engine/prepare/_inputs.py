@@ -18,6 +18,7 @@ from automc.engine.prepare._model import load_model
 from automc.engine.prepare._shapes import with_timed_shapes
 from automc.engine.prepare._targets import with_targets
 from automc.engine.prepare._task_choice import choose_task, load_custom_task
+from automc.engine.prepare._text import text_files, with_text_defaults
 from automc.engine.trial._workload import ModelAndData
 from automc.models import check_against_source, forward, image_settings, load_tokenizer
 from automc.reward import Reward
@@ -56,10 +57,11 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
         raise InputError(f"The reward must be a function of (candidate, baseline), not a {type(reward).__name__}")
     custom = load_custom_task(config, given.task)
     loaded = load_model(config, given)
-    config, model = loaded.config, loaded.model
+    model = loaded.model
+    config, text_warnings = with_text_defaults(loaded.config, model, own_task=custom is not None)
     task = choose_task(config, model, custom)
     image_defaults = image_settings(loaded.section, model, config.data.image, preprocess)
-    tokenizer = load_tokenizer(config.model, model, config.data.max_length) if config.data.text else None
+    tokenizer = load_tokenizer(config.model, model, config.data) if config.data.text else None
     load = partial(
         load_data,
         seed=config.seed,
@@ -86,8 +88,8 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
         data=data,
         reward=reward,
         identity=identity | normalisation_identity(normalised.normalisation),
-        warnings=normalised.warnings + data.warnings,
-        files={"tokenizer.json": ModelFile(tokenizer.file())} if tokenizer else {},
+        warnings=normalised.warnings + text_warnings + data.warnings,
+        files=text_files(loaded.section, model, tokenizer),
     )
 
 

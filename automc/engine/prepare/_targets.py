@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from automc.config import Config
 from automc.core import InputError
@@ -39,7 +40,7 @@ def with_targets(config: Config, task: Task, original: ModelAndData, data: Data)
 def _with_pseudo_labels(
     task: Task, original: ModelAndData, data: Data, outputs: list[Tensor]
 ) -> tuple[ModelAndData, Data]:
-    targets = task.pseudo_labels(outputs).detach()
+    targets = tree_map_only(Tensor, Tensor.detach, task.pseudo_labels(outputs))
     task.check(outputs, targets, 0)
     # This is what tells logits from probabilities, and so what the pseudo-labels are.
     task.adapt(outputs, targets)
@@ -49,7 +50,7 @@ def _with_pseudo_labels(
     def labelled(split: Split) -> tuple[Split, list[Tensor]]:
         laid_out = replace(split, channels_last=original.train.channels_last)
         labels, statistics = task.label(partial(predict, original.model), laid_out)
-        return replace(split, labels=labels.numpy()), statistics
+        return replace(split, labels=tree_map_only(Tensor, Tensor.numpy, labels)), statistics
 
     validation, statistics = labelled(original.validation)
     test = labelled(data.test)[0] if data.test else None

@@ -6,8 +6,8 @@ from torch import nn
 
 from automc.config import Config, load_code
 from automc.core import CustomTask, InputError
-from automc.models import TorchvisionDetectorAdapter, adapter_of
-from automc.tasks import AGREEMENT, TASKS, Custom, Task, TorchvisionDetection
+from automc.models import TorchvisionDetectorAdapter, adapter_of, pipeline_of
+from automc.tasks import AGREEMENT, TASKS, Custom, SentenceEmbedding, Task, TorchvisionDetection
 
 
 def load_custom_task(config: Config, given: Any) -> CustomTask | None:
@@ -16,8 +16,8 @@ def load_custom_task(config: Config, given: Any) -> CustomTask | None:
         return None
     if not issubclass(found if isinstance(found, type) else type(found), CustomTask):
         raise InputError(f"task: {getattr(found, '__name__', found)!r:.60} does not extend automc.Task")
-    if config.metric or config.data.unlabelled:
-        raise InputError("task: a task of your own has its own metric, so leave out `metric` and data.label=none")
+    if config.metric:
+        raise InputError("task: a task of your own has its own metric, so leave out `metric`")
     try:
         return found() if isinstance(found, type) else found
     except Exception as error:
@@ -26,7 +26,7 @@ def load_custom_task(config: Config, given: Any) -> CustomTask | None:
 
 def choose_task(config: Config, model: nn.Module, custom: CustomTask | None) -> Task:
     """The task, configured for this model."""
-    metric = AGREEMENT if config.data.unlabelled else config.metric
+    metric = config.metric or (AGREEMENT if config.data.unlabelled else None)
     task: Task
     if isinstance(adapter_of(model), TorchvisionDetectorAdapter):
         if custom or config.task != "detection":
@@ -34,6 +34,8 @@ def choose_task(config: Config, model: nn.Module, custom: CustomTask | None) -> 
         task = TorchvisionDetection(TASKS[config.task].choose_metric(metric))
     elif custom:
         task = Custom(custom, config.train.batch_size)
+    elif config.task == "embedding" and (config.data.text or pipeline_of(model) or metric == "spearman"):
+        task = SentenceEmbedding(TASKS[config.task].choose_metric(metric))
     else:
         task = TASKS[config.task](metric)
     task.configure(config, model)

@@ -201,6 +201,7 @@ def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None
     if rows is None:
         (score, outputs), original = task.evaluate(predict, validation), baseline.outputs
         trial = replace(trial, standard_error=task.standard_error(outputs, validation.targets) or None)
+        trial = replace(trial, other_scores=task.other_scores(outputs, original, validation.targets))
         if isinstance(task, Classification) and validation.targets.ndim == 1 and baseline.pretrained:
             labels, classes = validation.targets, workload.input_format.classes
             trial = replace(

@@ -29,6 +29,9 @@ from automc.policies import RANKINGS, Ranking
 from automc.runtimes import runtime_of
 from automc.tasks import Task
 
+SERVING_FOLDER = "hf"
+"""In a text model's folder, the one that Hugging Face's libraries load."""
+
 # The larger the model, the fewer examples a refit and an estimate take.
 _SAMPLE_AT_ONE_MAC, _FEWEST_IN_A_SAMPLE, _MOST_IN_A_SAMPLE = 1.2e6, 32, 1024
 _ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
@@ -181,6 +184,8 @@ class Workload:
 
     def artifact(self, file: ModelFile, weights: ModelFile, policy: Policy, manifest: Manifest) -> Artifact:
         extras = self.input_format.files | runtime_of(self.config.target).extra_files(file)
+        if f"{SERVING_FOLDER}/config.json" in extras:
+            extras[f"{SERVING_FOLDER}/onnx/model.onnx"] = file
         return Artifact(file, weights, policy, manifest, extras)
 
     def variant(self, overrides: Mapping[str, Any]) -> ModelAndData:

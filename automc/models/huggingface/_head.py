@@ -24,6 +24,10 @@ class HeadAdapter(ModelAdapter):
     def accepts(cls, model: nn.Module) -> bool:
         return vars(model).get(HEAD_ATTRIBUTE) == cls.name
 
+    @classmethod
+    def set_up(cls, model: Any, name: str, args: dict[str, Any]) -> None:
+        """Gives a model that was just built whatever else its checkpoint states."""
+
 
 class ClassifierAdapter(HeadAdapter):
     """A head that gives one row of logits for each example."""

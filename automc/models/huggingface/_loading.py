@@ -9,7 +9,8 @@ from automc.core import InputError
 from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, Preprocess
 from automc.models.huggingface._head import HEAD_ATTRIBUTE, ClassifierAdapter, HeadAdapter, hub_args, transformers
 from automc.models.huggingface._processor import processor_settings
-from automc.models.huggingface._text import TEXT_HEADS
+from automc.models.huggingface._sentence import pools_sentences
+from automc.models.huggingface._text import TEXT_HEADS, SentenceEncoderAdapter
 from automc.models.huggingface._vision import VISION_HEADS, ImageDetectorAdapter
 
 HEADS = {head.name: head for head in (*TEXT_HEADS, *VISION_HEADS)}
@@ -20,12 +21,13 @@ class HuggingFaceAdapter(ModelAdapter):
 
     @staticmethod
     def build(name: str, options: BuildOptions, /, **args: Any) -> BuiltModel:
-        named = args.pop("head", None)
+        own_args = {key: args.pop(key) for key in ("head", "prompt_name") if key in args}
+        named = own_args.get("head")
         # Plain attention exports to fewer operators than the fused kind.
         config, loading = transformers().AutoConfig.from_pretrained(
             name, return_unused_kwargs=True, **{"attn_implementation": "eager"} | args
         )
-        head = _named_head(named) if named else _choose_head(name, config, options)
+        head = _named_head(named) if named else _choose_head(name, config, options, args)
         auto_class = getattr(transformers(), head.auto_class)
         # Manifests without a `head` are those of classifiers.
         chosen: dict[str, Any] = {} if issubclass(head, ClassifierAdapter) else {"head": head.name}
@@ -36,7 +38,10 @@ class HuggingFaceAdapter(ModelAdapter):
             model = auto_class.from_config(config, **{key: args[key] for key in args.keys() & {"add_pooling_layer"}})
         if new_weights and all(key.startswith("pooler.") for key in new_weights) and _pooler_is_optional(model):
             model.pooler, new_weights, chosen["add_pooling_layer"] = None, [], False
+        if head is SentenceEncoderAdapter and _pooler_is_optional(model) and options.download:
+            model.pooler, chosen["add_pooling_layer"] = None, False
         setattr(model, HEAD_ATTRIBUTE, head.name)
+        head.set_up(model, name, args | own_args)
         return BuiltModel(model.float(), chosen, tuple(new_weights))
 
     @staticmethod
@@ -60,10 +65,13 @@ def _named_head(name: str) -> type[HeadAdapter]:
     return HEADS[name]
 
 
-def _choose_head(name: str, config: Any, options: BuildOptions) -> type[HeadAdapter]:
+def _choose_head(name: str, config: Any, options: BuildOptions, args: dict[str, Any]) -> type[HeadAdapter]:
     heads = VISION_HEADS if _takes_images(config) else TEXT_HEADS
     classifier, architecture = heads[0], (config.architectures or [""])[0]
     own = next((head for head in heads if _was_saved_with(head, architecture, config)), None)
+    # Some sentence encoders name the head that they were pretrained with.
+    if own is None and heads is TEXT_HEADS and _is_encoder(config) and pools_sentences(name, args):
+        own = SentenceEncoderAdapter
     may_add_head = options.trains_new_weights or not options.download or not architecture
     if options.task is not None:
         chosen = next((head for head in (own, *heads) if head and options.task in head.tasks), None)
