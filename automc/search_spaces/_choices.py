@@ -37,6 +37,8 @@ class CompressionChoice:
     """From the most compressed to the least."""
     cost_factors: Mapping[Cost, Mapping[int, float]] = field(default_factory=dict, hash=False, kw_only=True)
     """What each option multiplies a cost of the whole model by. Timed trials correct those of latency."""
+    reversible: bool = field(default=False, kw_only=True)
+    """Whether a trained model can go back to a less compressed option, short of the original."""
     method: str = field(default="", kw_only=True)
     """The name of the compression method that offers it."""
 
@@ -53,8 +55,14 @@ class CompressionChoice:
         return self.cost_factors.get(cost, {}).get(point.get(self.name, self.uncompressed), 1.0)
 
     def capacity(self, option: int) -> int:
-        """A trained model can move to an option of less capacity, and not to one of more."""
+        """How much of the model an option leaves to training."""
         return option
+
+    def can_follow(self, option: int, trained: int) -> bool:
+        """Whether a model that was trained with one option can go on with another."""
+        if self.reversible and option != self.uncompressed:
+            return True
+        return self.capacity(option) <= self.capacity(trained)
 
     def write(self, option: int, edits: Edits) -> None:
         if option != self.uncompressed:

@@ -105,3 +105,5 @@ THREAD_SCALING_POWER = 0.85
 
 FORECAST_DROP_DEVIATION, FORECAST_LATENCY_DEVIATION, FORECAST_SIZE_DEVIATION = 0.12, 0.02, 0.005
 """Relative deviations of the points lost, the latency and the size. CIFAR."""
+FORECAST_COUNTING_NOISE = 0.75
+"""The share of a Poisson count's deviation that the new mistakes have, as the same examples stay hard. Judgement."""

@@ -44,12 +44,17 @@ class MadeUpModel:
         structure = Structure(layers, {}, removable, frozenset(), {}, {}, {})
         choices = [FormatChoice(f"{name}.bits", (8, 32), name, "bits") for name in names]
         choices += [WidthChoice(f"{name}.kept", (REMOVED, 1), name, block=name) for name in removable]
-        self.milliseconds = {name: draw.uniform(0.5, 2.0) for name in removable} | {"stem": 0.5 * blocks}
+        self.milliseconds = {name: draw.uniform(0.5, 2.0) for name in removable} | {"stem": 3.0}
         self.sensitivities = {f"{name}.bits": {8: 1e-4, 32: 0.0} for name in names}
         self.sensitivities |= {f"{name}.kept": {REMOVED: draw.lognormvariate(-1.9, 0.6), 1: 0.0} for name in removable}
         if resolution:
             areas = {side: (side / 224) ** 2 for side in SIDES}
-            choices.insert(0, CompressionChoice("resolution", SIDES, cost_factors={"latency_ms": areas, "macs": areas}))
+            choices.insert(
+                0,
+                CompressionChoice(
+                    "resolution", SIDES, cost_factors={"latency_ms": areas, "macs": areas}, reversible=True
+                ),
+            )
             self.sensitivities["resolution"] = {side: 0.5 * math.log(224 / side) ** 2 for side in SIDES}
         self.space = CompressionSpace(structure, tuple(choices))
         self.baseline = Metrics(SCORE, self.latency({}), 9 * 32 * 32 * 64 * len(names), 9 * 32 * 32 * len(names), 10**6)
@@ -68,6 +73,9 @@ class MadeUpModel:
 
     def divergence(self, point, examples=0):
         untrained = 1.3 * sum(self.sensitivities[name].get(option, 0.0) for name, option in self._own(point)) ** 1.1
+        if examples:
+            # Training mends a change of resolution sooner than it does a cut.
+            untrained *= math.exp(-0.5 * self._share_of_resolution(point))
         return untrained * (1 + examples / 2000) ** -0.33
 
     def drop(self, divergence):
@@ -94,6 +102,10 @@ class MadeUpModel:
         settings = frozenset(choice.name for choice in self.space.settings)
         divergence = DivergenceModel(self.measured_sensitivities, settings=settings)
         return ModelProfile(self.space, self.costs, divergence)
+
+    def _share_of_resolution(self, point):
+        own = {name: self.sensitivities[name][option] for name, option in self._own(point)}
+        return own.get("resolution", 0.0) / max(sum(own.values()), 1e-9)
 
     def _all_int8(self):
         return {choice.name: 8 for choice in self.space.formats}

@@ -123,3 +123,14 @@ def test_apply_trains_for_the_epochs_that_are_still_owed():
 def test_planning_loads_neither_torch_nor_ray():
     code = "import sys, automc.engine.planning; print(sorted({'torch', 'ray', 'onnx'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_after_a_miss_the_resolution_goes_back_up_and_the_training_is_kept():
+    model = MadeUpModel(0, blocks=0, resolution=True)
+    search = Simulation(model, {"search": {"time": "10m"}}, noise=0).start()
+    model.fragility = 12
+    search.run(FineTunePlanner(model.profile(), search.budget, Placement(1, 2), {}), Placement(1, 2))
+    first, second, *_ = rounds_of(search)
+    assert (first.met, second.parent, len(rounds_of(search))) == (False, first.number, 4)
+    assert first.point["resolution"] < second.point["resolution"] < 224
+    assert search.history.best.examples > 0

@@ -47,6 +47,14 @@ class CostTarget:
         wanted = multiple * divergence(self.point)
         return min(self._points, key=lambda point: abs(divergence(point) - wanted))
 
+    def without_cuts(self) -> Point:
+        """The unpruned point whose settings come nearest to the target's cost. It tells their harm from the cuts'."""
+        point = self._space.unpruned(int8=True)
+        for choice in self._space.settings:
+            others = [point | {choice.name: option} for option in choice.options]
+            point = min(others, key=lambda other: abs(log(self.cost_of(other) / self.cost)))
+        return point
+
     def covers(self, point: Point) -> bool:
         """Whether the controller's space holds a point with the same policy."""
         precisions = {choice.name for choice in self._precisions}

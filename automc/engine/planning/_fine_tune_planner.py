@@ -8,6 +8,8 @@ from automc.surrogates import priors
 
 # The share of the remaining time that a round takes, by the number of rounds that remain.
 _SHARES = {3: 0.27, 2: 0.53, 1: 1.0}
+# Where a setting can be changed either way, one more round, a short one, brings it nearer to the goal's bound.
+_SHARES_WITH_AN_ADJUSTMENT = {4: 0.27, 3: 0.42, 2: 0.72, 1: 1.0}
 _OVERHEADS_IN_A_ROUND = 6
 _MOST_PARENTS = 2
 
@@ -25,7 +27,13 @@ class FineTunePlanner:
         self._spare_seconds = budget.seconds_left() - budget.finishing_seconds()
         self._latest: Trial | None = None
         """The last round, whose model is at hand even if it is not on the front."""
-        self._rounds_left = self._count_rounds()
+        self._rounds_left, self._shares = self._count_rounds(), _SHARES
+        if (
+            self._rounds_left > 1
+            and budget.trials_left() > self._rounds_left
+            and any(each.reversible for each in profile.space.choices)
+        ):
+            self._rounds_left, self._shares = self._rounds_left + 1, _SHARES_WITH_AN_ADJUSTMENT
 
     def finished(self) -> bool:
         if self._history.checkpoint:
@@ -38,7 +46,7 @@ class FineTunePlanner:
             return self._budget.resumed_request(self._placement, self._rounds_left == 0 and self._spare_seconds <= 1)
         before, after = self._budget.overhead(self._placement)
         left = max(self._seconds_left(), 1.2 * (before + after))
-        seconds = left * _SHARES[self._rounds_left] - after
+        seconds = left * self._shares[self._rounds_left] - after
         chosen = self._choose(seconds - before, left - self._rounds_left * (before + after))
         self._rounds_left -= 1
         parent = chosen.parent

@@ -66,6 +66,7 @@ class SearchPlanner:
         self._earlier = [self._point_of(policy) for policy in earlier]
         # Each is placed only when its turn comes, by a target that those before it have corrected.
         self._multiples = list(_FIRST_PROPOSALS)
+        self._tries_settings_alone = bool(self._space.settings) and not earlier
         self._study: Study | None = None
         self._training_study: Study | None = None
         if self._training:
@@ -87,6 +88,10 @@ class SearchPlanner:
     def ask(self) -> TrialRequest | None:
         if BASELINE not in self._history.trials:
             return None if self._running else self._request(Origin.BASELINE, self._fidelity, defaults(self._joint))
+        if self._tries_settings_alone:
+            self._tries_settings_alone, point = False, defaults(self._joint) | self._target.without_cuts()
+            if self._number_of(point) is None:
+                return self._request(Origin.SOLVER, self._fidelity, point)
         while self._earlier or self._multiples:
             if self._earlier:
                 origin, point = Origin.EARLIER_RUN, self._earlier.pop(0)

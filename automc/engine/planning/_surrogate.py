@@ -173,6 +173,10 @@ class Surrogate:
         drop, error = self._goal.drop(metrics.score), self._history.standard_error
         # The closer a model is to the original, the fewer answers are left to chance.
         chance = min(error / 2, sqrt(max(drop, 0.0) * error))
+        if self._goal.out_of_100:
+            # A baseline that is nearly perfect has a small error, but the count of new mistakes varies all the same.
+            counting = sqrt(max(drop, 0.0) * 100 / self._size.validation_examples)
+            chance = max(chance, priors.FORECAST_COUNTING_NOISE * counting)
         return replace(
             metrics,
             score=self._goal.score_after(drop + deviations * hypot(chance, priors.FORECAST_DROP_DEVIATION * drop)),
@@ -214,6 +218,6 @@ class Surrogate:
 
 
 def _lies_between(choice: CompressionChoice, option: int, least: Mapping[str, int] | None, most: Point | None) -> bool:
-    if most and choice.capacity(option) > choice.capacity(most.get(choice.name, choice.uncompressed)):
+    if most and not choice.can_follow(option, most.get(choice.name, choice.uncompressed)):
         return False
     return not least or option == least[choice.name] or choice.capacity(option) > choice.capacity(least[choice.name])

@@ -111,6 +111,8 @@ class TrialRunner:
         if start := assignment.start:
             model, done = replay(model, start), start.manifest.surgery
             if _as_trained(start.policy, start.manifest.scheme) == _as_trained(request.policy, scheme):
+                if start.policy.settings != request.policy.settings:
+                    model = with_settings(model, request.policy.settings, variant.inputs(self._workload.sample_size))
                 return model, done
             model, _ = convert(model)
         if self._config.space is None:
@@ -219,6 +221,6 @@ def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None
 
 
 def _as_trained(policy: Policy, scheme: Scheme) -> object:
-    """What training sees of a policy, to which plain int8 and float are the same."""
+    """What training sees of a policy's layers, to which plain int8 and float are the same."""
     widths = {name: layer.channels for name, layer in policy.layers.items()}
-    return widths, policy.settings, scheme.coded(policy), scheme
+    return widths, scheme.coded(policy), scheme
