@@ -123,6 +123,21 @@ def test_one_column_of_text_is_not_split_at_its_punctuation(tmp_path, name, mark
     assert read_files(config)["train"].texts == (texts,)
 
 
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("My reviews, 2024\n\nsentence\nDry, slow\nBad, sentence\n", ["Dry, slow", "Bad, sentence"]),
+        ('sentence\n"Two,\nlines"\n"Yes, ""he"" said"\n', ["Two,\nlines", 'Yes, "he" said']),
+        ('sentence\n"Yes," he said\n"No\n', ['"Yes," he said', '"No']),
+    ],
+)
+def test_one_column_may_have_a_title_and_quotes(tmp_path, content, texts):
+    (tmp_path / "t.csv").write_text(content)
+    assert read_files(DataConfig(train=str(tmp_path / "t.csv"), text="sentence", label="none"))["train"].texts == (
+        texts,
+    )
+
+
 def test_a_title_that_repeats_a_columns_name_is_still_a_title(tmp_path):
     (tmp_path / "t.csv").write_text("Sentence\nsentence,label\nIt works,1\n")
     assert read_files(DataConfig(train=str(tmp_path / "t.csv"), text="sentence"))["train"].texts == (["It works"],)

@@ -28,6 +28,7 @@ def read(tmp_path, text, name="t.csv", task="classification", **settings):
         *(CLEAN.replace(",", separator) for separator in (",", ";", "\t", "|", ", ")),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("-3", "\N{MINUS SIGN}3"),
         "My pets\n\n" + CLEAN.replace("label", " LABEL "),
         "sep=;\n" + CLEAN.replace(",", ";"),
         "Pets,,,,\n,,,,\n" + "".join(f",{line},\n\n" for line in CLEAN.splitlines()),

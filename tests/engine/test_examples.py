@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from sklearn.metrics import jaccard_score
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -17,7 +18,9 @@ from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 import automc
 from automc.config import load_config
 from automc.core import UserObjects
+from automc.engine.prepare._baseline import measure_baseline
 from automc.engine.prepare._inputs import load_inputs
+from automc.runtimes import LatencyTimer
 from tests.engine.runs import call, outputs_of, rows_of, summary_of, tried_here
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -63,11 +66,32 @@ def test_a_metric_that_is_better_when_lower_is_kept_low(project):
     assert (scores, summary["metric"]) == (sorted(scores, reverse=True), "pixel error")
 
 
-def test_a_segmenter_is_pruned_and_fine_tuned_on_augmented_masks():
-    config = load_config(EXAMPLES / "segmentation/config.yaml")
-    baseline, trial = tried_here(config, UserObjects(), prune=0.5, epochs=5)
-    assert trial.metrics.score > baseline.score - 3 > 80
-    assert trial.metrics.macs < baseline.macs / 2
+def test_a_segmenter_is_trained_pruned_and_scored_by_miou(project):
+    call("apply", str(EXAMPLES / "segmentation/config.yaml"), "--prune", "0.5", "train.epochs=3", "output=run")
+    summary, split = summary_of(project / "run"), validation_of("segmentation")
+    images, masks = split.batch(torch.arange(len(split)))
+    session = onnxruntime.InferenceSession("run/best/model.onnx")
+    predicted = session.run(["logits"], {"input": images.contiguous().numpy()})[0].argmax(1)
+    expected = 100 * jaccard_score(masks.flatten(), predicted.flatten(), average="macro")
+    assert 80 < summary["best"]["score"] == pytest.approx(expected, abs=0.01)
+    assert summary["best"]["macs"] < summary["baseline"]["macs"] / 2
+
+
+def test_without_labels_the_model_passes_once_over_validation_and_never_over_test():
+    seen = []
+
+    class Watched(nn.Sequential):
+        def forward(self, rows):
+            seen.extend(rows[:, 0].tolist())
+            return super().forward(rows[:, 1:])
+
+    torch.manual_seed(0)
+    rows = torch.cat([torch.arange(900.0)[:, None], torch.randn(900, 8)], 1)
+    data = dict(zip(("train", "validation", "test"), map(list, rows.split(300)), strict=True))
+    config = load_config({"data": {"label": "none"}})
+    inputs = load_inputs(config, UserObjects(Watched(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)), data))
+    measure_baseline(inputs, LatencyTimer(config.target))
+    assert (np.median([seen.count(row) for row in range(300, 600)]), max(seen) < 600) == (1, True)
 
 
 def test_a_denoiser_is_scored_on_patches_and_ships_for_frames(project):

@@ -81,7 +81,12 @@ def _number(cell: Any) -> float:
     try:
         return float(cell) if isinstance(cell, _NUMERIC) else np.nan
     except (ValueError, OverflowError):
-        return _TRUTHS.get(cell.lower(), np.nan) if isinstance(cell, str) else np.nan
+        if not isinstance(cell, str):
+            return np.nan
+    # Such as a typeset minus sign, or full-width digits.
+    if "," not in cell and (number := spelt_number(cell)) is not None:
+        return float(number)
+    return _TRUTHS.get(cell.lower(), np.nan)
 
 
 def _complaint(cell: Any) -> str:

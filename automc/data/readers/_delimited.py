@@ -1,7 +1,7 @@
 """CSV and TSV, as spreadsheets save them: with any common separator, a title, and empty rows and columns."""
 
 import csv
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -17,14 +17,16 @@ _LINES_TO_JUDGE_BY = 50
 
 def read_delimited(path: Path, wanted_names: Collection[str] = ()) -> Table:
     """`wanted_names` are columns that the config names, which tell a table of one column from a title."""
+    plain_names = set(map(plain_name, wanted_names))
     with opened_as_text(path) as file:
         first = list(islice(filter(str.strip, file), _LINES_TO_JUDGE_BY))
         separator = max(_SEPARATORS, key=lambda separator: _fit(first, separator))
         width = _fit(first, separator)[1]
-        if _has_one_column(first, separator, wanted_names):
-            separator, width = "\t", 1
         file.seek(0)
-        quoted = separator != "\t" or not _has_bare_quotes(file, width)
+        if _has_one_column(first, separator, plain_names):
+            separator, quoted = "\t", _is_strict_csv(file)
+        else:
+            quoted = separator != "\t" or not _has_bare_quotes(file, width)
 
     def rows(start: int) -> Iterator[tuple[int, list[str]]]:
         with opened_as_text(path) as file:
@@ -35,6 +37,8 @@ def read_delimited(path: Path, wanted_names: Collection[str] = ()) -> Table:
     filled = [sum(map(bool, cells)) for cells in top]
     # A title, or a note above the header, fills only a cell or two.
     above = next(at for at, count in enumerate(filled) if 2 * count > max(filled))
+    if max(map(len, top)) == 1:
+        above = next((at for at, (cell,) in enumerate(top) if plain_name(cell) in plain_names), 0)
     header = top[above]
     count, places = _survey(header, rows(above + 1), path)
     names = [header[at] for at in places]
@@ -71,16 +75,28 @@ def _fit(lines: list[str], separator: str) -> tuple[int, int]:
     return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
 
 
-def _has_one_column(lines: list[str], separator: str, wanted_names: Collection[str]) -> bool:
+def _has_one_column(lines: list[str], separator: str, names: set[str]) -> bool:
     """Whether what looks like a separator is part of the cells: punctuation in texts, or a decimal comma."""
-    names = set(map(plain_name, wanted_names))
-    for line in lines:
-        cells = [plain_name(cell.strip().strip('"')) for cell in line.split(separator)]
-        if len(cells) > 1 and any(cells[1:]) and names.intersection(cells):
+
+    def is_name(cell: str) -> bool:
+        return plain_name(cell.strip().strip('"')) in names
+
+    for at, line in enumerate(lines):
+        if is_name(line):
+            # A title may repeat the name of a column in the header below it.
+            return not any(is_name(cell) for below in lines[at + 1 : at + 2] for cell in below.split(separator))
+        if any(map(is_name, line.split(separator))):
             return False
-    if any(plain_name(line.strip().strip('"')) in names for line in lines):
-        return True
     return len(lines) > 1 and separator not in lines[0] and all(spelt_number(line) is not None for line in lines[1:])
+
+
+def _is_strict_csv(lines: Iterable[str]) -> bool:
+    """Whether the quotes in one column make sense as syntax. If not, they are text."""
+    try:
+        deque(csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True), maxlen=0)
+    except csv.Error:
+        return False
+    return True
 
 
 def _has_bare_quotes(lines: Iterable[str], width: int) -> bool:

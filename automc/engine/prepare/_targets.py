@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from automc.config import Config
 from automc.core import InputError
-from automc.data import Data, Split, require_memory
+from automc.data import Data, require_memory
 from automc.engine.trial._workload import ModelAndData
 from automc.models import predict
 from automc.tasks import Task
@@ -45,16 +45,11 @@ def _with_pseudo_labels(
     # This is what tells logits from probabilities, and so what the pseudo-labels are.
     task.adapt(outputs, targets)
     _require_memory_for_statistics(task, original, outputs, targets)
-
-    @torch.no_grad()
-    def labelled(split: Split) -> tuple[Split, list[Tensor]]:
-        laid_out = replace(split, channels_last=original.train.channels_last)
-        labels, statistics = task.label(partial(predict, original.model), laid_out)
-        return replace(split, labels=tree_map_only(Tensor, Tensor.numpy, labels)), statistics
-
-    validation, statistics = labelled(original.validation)
-    test = labelled(data.test)[0] if data.test else None
-    data = replace(data, validation=validation, test=test, original_statistics=statistics)
+    with torch.no_grad():
+        labels, statistics = task.label(partial(predict, original.model), original.validation)
+    # The baseline's check reuses these statistics, and its file labels the test set, so this is the model's only pass.
+    validation = replace(original.validation, labels=tree_map_only(Tensor, Tensor.numpy, labels))
+    data = replace(data, validation=validation, original_statistics=statistics)
     return replace(original, validation=validation), data
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from automc.core import Trial, to_json
 from automc.data import Split, take
@@ -63,8 +63,14 @@ def scores_on_test(workload: Workload, recorder: RunRecorder, budget: TimeBudget
             if number in needed or seconds < clock.left() + _TOLERATED_OVERRUN * clock.budget - _REPORTING_SECONDS:
                 # A runner for each share of the rows scales better than several threads for each small batch.
                 runners = [runtime.open(recorder.file(number), cores // count) for _ in range(count)]
-                split = sized(test, trial.policy.overrides)
-                scores[number] = workload.task.evaluate(partial(_predict_in_shares, pool, runners), split)[0]
+                predict = partial(_predict_in_shares, pool, runners)
+                if number != BASELINE or not workload.config.data.unlabelled:
+                    scores[number] = workload.task.evaluate(predict, sized(test, trial.policy.overrides))[0]
+                else:
+                    # The baseline, which comes first, supplies the labels in the pass that scores it.
+                    labels, statistics = workload.task.label(predict, test)
+                    scores[number] = workload.task.score(statistics, labels)
+                    test = replace(test, labels=tree_map_only(Tensor, Tensor.numpy, labels))
     return scores
 
 
