@@ -132,7 +132,7 @@ def _resized_masks(examples: Examples, sizes: np.ndarray, form: ImageFormat, pro
             continue
         left, top, wide, high = form.placement(width, height)
         resized = Image.fromarray(values.astype(np.int32)).resize((wide, high), Image.Resampling.NEAREST)
-        masks[row, top : top + high, left : left + wide] = resized
+        masks[row, top : top + high, left : left + wide] = np.asarray(resized)
     return masks
 
 

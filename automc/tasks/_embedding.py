@@ -88,7 +88,7 @@ def _renumbered(identities: np.ndarray | list[str]) -> np.ndarray:
 class Embedding(Task):
     """Metric learning. The model's first output is a vector for each example, and vectors are compared by cosine."""
 
-    target_format = IdentityTargets()
+    target_format: TargetFormat = IdentityTargets()
     can_estimate = False
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:

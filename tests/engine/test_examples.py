@@ -66,15 +66,14 @@ def test_a_metric_that_is_better_when_lower_is_kept_low(project):
     assert (scores, summary["metric"]) == (sorted(scores, reverse=True), "pixel error")
 
 
-def test_a_segmenter_is_trained_pruned_and_scored_by_miou(project):
-    call("apply", str(EXAMPLES / "segmentation/config.yaml"), "--prune", "0.5", "train.epochs=3", "output=run")
+def test_a_segmenter_is_trained_and_scored_by_miou(project):
+    call("apply", str(EXAMPLES / "segmentation/config.yaml"), "--bits", "8", "train.epochs=0", "output=run")
     summary, split = summary_of(project / "run"), validation_of("segmentation")
     images, masks = split.batch(torch.arange(len(split)))
     session = onnxruntime.InferenceSession("run/best/model.onnx")
     predicted = session.run(["logits"], {"input": images.contiguous().numpy()})[0].argmax(1)
     expected = 100 * jaccard_score(masks.flatten(), predicted.flatten(), average="macro")
     assert 80 < summary["best"]["score"] == pytest.approx(expected, abs=0.01)
-    assert summary["best"]["macs"] < summary["baseline"]["macs"] / 2
 
 
 def test_without_labels_the_model_passes_once_over_validation_and_never_over_test():

@@ -88,6 +88,7 @@ def _load(path: Path, split: str) -> dict[str, np.ndarray]:
         if path.suffix.lower() == ".npy":
             return {"": np.lib.format.open_memmap(path, mode="r")}
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as loaded:
+            assert loaded.zip is not None
             require_memory(sum(each.file_size for each in loaded.zip.infolist()), f"Keep fewer examples in {path}.")
             by_split: dict[str, dict[str, str]] = {}
             for key in loaded.files:
