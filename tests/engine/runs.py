@@ -15,7 +15,7 @@ from automc.core import ApplyRequest, Policy
 from automc.engine.planning import Placement, TrialRequest
 from automc.engine.prepare._baseline import measure_baseline
 from automc.engine.prepare._inputs import load_inputs
-from automc.engine.prepare._space import applied_policy
+from automc.engine.prepare._space import applied_policy, other_weights
 from automc.engine.prepare._training_setup import set_up_training
 from automc.engine.trial._runner import Assignment, TrialRunner
 from automc.engine.trial._workload import InputFormat, Workload
@@ -38,20 +38,31 @@ def call(*arguments, expect=0):
     return done
 
 
-def tried_here(config, given, prune, epochs):
-    """The baseline's metrics and one trial, without the time that Ray takes to start."""
+def trials_here(config, given):
+    """The workload, and a function that runs one trial on it, without the time that Ray and MLflow take to start."""
     inputs, timer = load_inputs(config, given), LatencyTimer(config.target)
-    baseline, original = measure_baseline(inputs, timer)[0].baseline, inputs.original
+    (measured, graph), original = measure_baseline(inputs, timer), inputs.original
     structure = analyse(original.model, original.inputs(2))
-    workload = Workload(config, inputs.task, original, None, structure, baseline, InputFormat({}, (), {}), None)
+    workload = Workload(config, inputs.task, original, None, structure, measured.baseline, InputFormat({}, (), {}), None)
     rankings = original.rank(config.methods.prune, structure, inputs.task, workload.sample_size)
     training = set_up_training(inputs, workload, set())
     workload = replace(workload, rankings={config.methods.prune: rankings}, training=training)
-    policy = applied_policy(config, ApplyRequest(Policy(), prune), structure, ())
-    request = TrialRequest(1, "long" if epochs else "repaired", policy, "applied", seconds=600, epochs=epochs)
-    *_, report = TrialRunner(workload, Placement(1, 1), timer).run(Assignment(request, None, 0.0, math.inf))
-    assert report.trial.error is None, report.trial.traceback
-    return baseline.metrics, report.trial
+    runner, others = TrialRunner(workload, Placement(1, 1), timer), other_weights(graph, structure)
+
+    def run(prune=None, bits=None, epochs=0):
+        policy = applied_policy(config, ApplyRequest(Policy(), prune, bits), structure, others)
+        request = TrialRequest(1, "long" if epochs else "repaired", policy, "applied", seconds=600, epochs=epochs)
+        *_, report = runner.run(Assignment(request, None, 0.0, math.inf))
+        assert report.trial.error is None, report.trial.traceback
+        return report
+
+    return workload, run
+
+
+def tried_here(config, given, prune, epochs):
+    """The baseline's metrics and one trial."""
+    workload, run = trials_here(config, given)
+    return workload.baseline.metrics, run(prune, epochs=epochs).trial
 
 
 def summary_of(run):
