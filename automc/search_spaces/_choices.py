@@ -22,6 +22,8 @@ class Edits:
     removed_blocks: list[str] = field(default_factory=list)
     formats: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     """By layer: its `bits`, `activation_bits` and `density`."""
+    quantizes_others: bool = False
+    """Whether the weights that are in no layer are int8, even if no layer is."""
     settings: dict[str, int] = field(default_factory=dict)
     """Those of `Policy.settings`."""
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -50,6 +52,11 @@ class CompressionChoice:
     def uncompressed(self) -> int:
         """The option that is nearest to the original model."""
         return self.options[-1]
+
+    @property
+    def in_int8(self) -> int:
+        """The option that plain int8 takes."""
+        return self.uncompressed
 
     def factor(self, cost: Cost, point: Point) -> float:
         return self.cost_factors.get(cost, {}).get(point.get(self.name, self.uncompressed), 1.0)
@@ -124,6 +131,10 @@ class FormatChoice(CompressionChoice):
     @property
     def kind(self) -> str:
         return self.attribute
+
+    @property
+    def in_int8(self) -> int:
+        return max(self.options, key=self.capacity)
 
     def capacity(self, option: int) -> int:
         # Float and int8 train alike.

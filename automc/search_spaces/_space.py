@@ -23,7 +23,7 @@ class Architecture:
 
     @property
     def is_quantized(self) -> bool:
-        return any(bits != FLOAT_BITS for bits, _, _ in self.formats.values())
+        return self.edits.quantizes_others or any(bits != FLOAT_BITS for bits, _, _ in self.formats.values())
 
 
 @dataclass(frozen=True)
@@ -53,15 +53,14 @@ class CompressionSpace:
 
     def unpruned(self, int8: bool = False) -> Point:
         """Nothing pruned, and either as much or as little as may be in int8."""
-        point = {choice.name: choice.uncompressed for choice in self.choices}
-        if int8:
-            point |= {choice.name: max(choice.options, key=choice.capacity) for choice in self.formats}
-        return point
+        return {choice.name: choice.in_int8 if int8 else choice.uncompressed for choice in self.choices}
 
     def plain_int8(self) -> Point | None:
         """Post-training int8 of the whole model, and nothing else. None if the space has no such point."""
         point = self.unpruned(int8=True)
-        return point if set(self.architecture(point).formats.values()) == {(INT8, INT8, 0.0)} else None
+        architecture = self.architecture(point)
+        is_plain = set(architecture.formats.values()) <= {(INT8, INT8, 0.0)}
+        return point if architecture.is_quantized and is_plain else None
 
     def architecture(self, point: Point) -> Architecture:
         """A choice that the point does not name leaves the model as it was."""

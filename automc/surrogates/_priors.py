@@ -51,9 +51,12 @@ RECOVERY_POWER = Normal(0.95, 0.1)
 """Of the divergence before training. CIFAR."""
 RECOVERY_RATE = Normal(0.3, 0.025)
 """The exponent of the examples. It is held tightly: a short fine-tune's quick gains would promise too much. CIFAR."""
-RECOVERY_OF_SETTINGS = Normal(-0.6, 0.3)
-"""The logarithm of how much more lasts of a setting's divergence than of a cut's. Measured on EfficientNet-Lite0 at
-128 pixels, where 3,000 examples left 0.35 to 0.4 of it, and the other priors expect 0.75 of a cut's."""
+RECOVERY_OF_SETTINGS = Normal(-0.85, 0.25)
+"""The logarithm of the share of a setting's divergence that a fine-tune's first steps leave. Measured: 1,500 to 3,000
+examples left 0.35 to 0.43 of it, on EfficientNet-Lite0 at 112 and 128 pixels and on ViT-tiny at 128."""
+RECOVERY_RATE_OF_SETTINGS = Normal(0.1, 0.04)
+"""The exponent of the examples for that divergence, much of which is detail that a small image lacks. Measured:
+EfficientNet-Lite0 at 112 pixels had 0.069 after 2,000 examples, and 0.064 after 9,000."""
 RECOVERY_WARM_UP_EXAMPLES = 2000
 """The examples after which divergence falls as a power law. CIFAR."""
 RECOVERY_NOISE = 0.06

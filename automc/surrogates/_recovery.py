@@ -23,7 +23,8 @@ class FineTune(NamedTuple):
 
     def features(self) -> list[float]:
         trained = log1p(self.examples / priors.RECOVERY_WARM_UP_EXAMPLES)
-        return [1.0, log(max(self.divergence, LEAST_DIVERGENCE)), -trained, self.share_of_settings]
+        before, share = log(max(self.divergence, LEAST_DIVERGENCE)), self.share_of_settings
+        return [1.0, before, -trained * (1 - share), share, -trained * share]
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,17 @@ class RecoveryModel:
     power: float = priors.RECOVERY_POWER.mean
     rate: float = priors.RECOVERY_RATE.mean
     of_settings: float = priors.RECOVERY_OF_SETTINGS.mean
+    rate_of_settings: float = priors.RECOVERY_RATE_OF_SETTINGS.mean
 
     def __call__(self, fine_tune: FineTune) -> float:
         if fine_tune.examples == 0:
             return fine_tune.divergence
         return exp(np.dot(astuple(self), fine_tune.features()))
+
+    def persistence(self, share_of_settings: float, examples: float) -> float:
+        """The divergence of cuts that leaves as much after training as a unit of such a mixture's."""
+        trained = log1p(examples / priors.RECOVERY_WARM_UP_EXAMPLES)
+        return exp(share_of_settings * (self.of_settings + (self.rate - self.rate_of_settings) * trained) / self.power)
 
     @classmethod
     def fit(cls, trained: Sequence[tuple[FineTune, float]]) -> "RecoveryModel":
@@ -46,7 +53,13 @@ class RecoveryModel:
         if not trained:
             return cls()
         means, deviations = np.array(
-            [priors.RECOVERY_LOG_SCALE, priors.RECOVERY_POWER, priors.RECOVERY_RATE, priors.RECOVERY_OF_SETTINGS]
+            [
+                priors.RECOVERY_LOG_SCALE,
+                priors.RECOVERY_POWER,
+                priors.RECOVERY_RATE,
+                priors.RECOVERY_OF_SETTINGS,
+                priors.RECOVERY_RATE_OF_SETTINGS,
+            ]
         ).T
         examples = np.array([fine_tune.examples for fine_tune, _ in trained])
         weights = (examples / examples.max()) ** 0.5 / priors.RECOVERY_NOISE
@@ -54,5 +67,5 @@ class RecoveryModel:
         observed = np.log([max(divergence, LEAST_DIVERGENCE) for _, divergence in trained])
         rows = np.vstack([features * weights[:, None], np.diag(1 / deviations)])
         wanted = np.concatenate([observed * weights, means / deviations])
-        log_scale, power, rate, of_settings = np.linalg.lstsq(rows, wanted)[0].tolist()
-        return cls(log_scale, max(power, _LEAST_POWER), max(rate, 0.0), of_settings)
+        log_scale, power, rate, of_settings, rate_of_settings = np.linalg.lstsq(rows, wanted)[0].tolist()
+        return cls(log_scale, max(power, _LEAST_POWER), max(rate, 0.0), of_settings, max(rate_of_settings, 0.0))

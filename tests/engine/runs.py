@@ -43,7 +43,9 @@ def trials_here(config, given):
     inputs, timer = load_inputs(config, given), LatencyTimer(config.target)
     (measured, graph), original = measure_baseline(inputs, timer), inputs.original
     structure = analyse(original.model, original.inputs(2))
-    workload = Workload(config, inputs.task, original, None, structure, measured.baseline, InputFormat({}, (), {}), None)
+    workload = Workload(
+        config, inputs.task, original, None, structure, measured.baseline, InputFormat({}, (), {}), None
+    )
     rankings = original.rank(config.methods.prune, structure, inputs.task, workload.sample_size)
     training = set_up_training(inputs, workload, set())
     workload = replace(workload, rankings={config.methods.prune: rankings}, training=training)

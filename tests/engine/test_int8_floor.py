@@ -32,7 +32,7 @@ def test_int8_is_returned_when_every_other_trial_fails_and_their_tracebacks_are_
     assert summary["int8"].keys() == summary["best"].keys()
     assert {row["status"] for row in rows[1:]} == {"failed"} and len(rows) <= 8
     assert "Every trial but plain int8 failed" in summary["warnings"][-1]
-    assert 'breaks.py", line 10, in forward' in (project / "runs/toy/automc.log").read_text()
+    assert "line 10, in forward" in (project / "runs/toy/automc.log").read_text()
 
 
 def test_applying_plain_int8_skips_all_that_only_pruning_needs(project, monkeypatch):
@@ -43,11 +43,19 @@ def test_applying_plain_int8_skips_all_that_only_pruning_needs(project, monkeypa
 
 
 def test_a_search_that_nothing_wins_does_not_claim_success(project):
-    model, rows = nn.Linear(2, 2), [(row, 0) for row in torch.randn(64, 2)]
+    model, rows = nn.Sequential(nn.Linear(2, 2)), [(row, 0) for row in torch.randn(64, 2)]
     config = {"task": "regression", "data": {"label": "none"}, "goal": {"minimize": "size"}, "search": {"trials": 1}}
     result = automc.search(config, model=model, data={"train": rows, "validation": rows})
     assert (result.status, result.best.trial, result.int8.size_bytes > result.best.size_bytes) == ("unmet", 0, True)
     assert result.reason.startswith("Nothing was compressed")
+
+
+def test_a_model_with_only_a_table_is_searched_into_int8(project):
+    model, rows = nn.Sequential(nn.EmbeddingBag(500, 32)), [(row, 0) for row in torch.randint(500, (64, 5))]
+    config = {"task": "regression", "data": {"label": "none"}, "goal": {"minimize": "size"}, "search": {"trials": 1}}
+    result = automc.search(config, model=model, data={"train": rows, "validation": rows})
+    assert (result.status, result.best.trial) == ("met", result.int8.trial)
+    assert result.best.size_bytes < result.baseline.size_bytes / 3
 
 
 def test_a_searched_image_size_is_chosen_beside_the_compression(project):

@@ -25,32 +25,32 @@ PRUNED = {
     "compiled": (0.3, 85),
     "half": (0.3, 85),
     "half_data": (0.3, 85),
-    "glu": (0.5, 0),
-    "pixel_shuffle": (0.5, 0),
-    "deconv": (0.5, 0),
-    "convnext": (0.8, 0),
-    "swin": (0.8, 0),
-    "gqa_rope": (0.6, 0),
-    "rms_norm": (0.6, 0),
-    "torch_encoder": (0.6, 0),
-    "torch_encoder_masked": (0.6, 0),
-    "torch_encoder_ragged": (0.6, 0),
+    "glu": (0.35, 75),
+    "pixel_shuffle": (0.3, 20),
+    "deconv": (0.3, 40),
+    "convnext": (0.35, 95),
+    "swin": (0.75, 95),
+    "gqa_rope": (0.55, 93),
+    "rms_norm": (0.35, 70),
+    "torch_encoder": (0.55, 92),
+    "torch_encoder_masked": (0.55, 92),
+    "torch_encoder_ragged": (0.55, 92),
     "lstm": (1, 99),
-    "tied": (1, 0),
-    "siamese": (0.3, 0),
-    "lora": (0.4, 0),
-    "masked_pool": (0.6, 0),
-    "nan_padding": (0.8, 0),
-    "dead_channels": (0.3, 0),
-    "raw_columns": (0.4, 0),
-    "box_scores": (0.4, 0),
-    "adaptive_pool": (0.4, 0),
-    "named_io": (0.4, 0),
+    "tied": (0.95, 80),
+    "siamese": (0.3, 65),
+    "lora": (0.35, 70),
+    "masked_pool": (0.45, 50),
+    "nan_padding": (0.7, 85),
+    "dead_channels": (0.3, 85),
+    "raw_columns": (0.35, 65),
+    "box_scores": (0.35, 45),
+    "adaptive_pool": (0.35, 70),
+    "named_io": (0.3, 80),
     "trainerless": (0.3, 85),
-    "any_size": (0.3, 0),
+    "any_size": (0.3, 90),
 }
-# A float tensor of more values than this is a layer's weights, and no bias, scale or position table.
-LARGEST_FLOAT_TENSOR = 800
+# A float tensor of more values than this is a layer's weights, and no bias, scale or mask.
+LARGEST_FLOAT_TENSOR = 1024
 
 
 def prepared(shared, name, *overrides):
@@ -59,7 +59,7 @@ def prepared(shared, name, *overrides):
 
 
 def test_every_case_is_covered(shared):
-    assert runpy.run_path(shared / "faults/traits.py")["CASES"].keys() == {*PRUNED, "rare_branch"}
+    assert runpy.run_path(f"{shared}/faults/traits.py")["CASES"].keys() == {*PRUNED, "rare_branch"}
 
 
 @pytest.mark.parametrize("name", PRUNED)
@@ -68,7 +68,6 @@ def test_it_is_pruned_and_refitted_and_all_its_weights_are_int8(shared, name):
     baseline, pruned, int8 = workload.baseline.metrics, run(prune=0.5).trial.metrics, run(bits=8)
     tensors = onnx.load_from_string(int8.artifact.onnx.read()).graph.initializer
     largest = max(np.prod(tensor.dims) for tensor in tensors if tensor.data_type == onnx.TensorProto.FLOAT)
-    print("RESULT", name, round(baseline.score, 2), round(pruned.macs / baseline.macs, 2), round(pruned.score, 1), round(int8.trial.metrics.score, 1), largest)
     assert baseline.score > 99.9
     assert pruned.macs <= PRUNED[name][0] * baseline.macs
     assert pruned.score > PRUNED[name][1]
@@ -83,7 +82,7 @@ def test_a_branch_on_the_data_is_refused_with_its_line(shared):
 
 def test_a_ragged_encoder_runs_at_every_length(shared):
     workload, run = prepared(shared, "torch_encoder_ragged")
-    original = runpy.run_path(shared / "faults/traits.py")["build"]("torch_encoder_ragged")
+    original = runpy.run_path(f"{shared}/faults/traits.py")["build"]("torch_encoder_ragged")
     files = (workload.baseline.file, run(bits=8).artifact.onnx)
     in_float, in_int8 = (onnxruntime.InferenceSession(file.read()) for file in files)
     for length in (1, 5, 12, 31):

@@ -73,10 +73,11 @@ class MadeUpModel:
 
     def divergence(self, point, examples=0):
         untrained = 1.3 * sum(self.sensitivities[name].get(option, 0.0) for name, option in self._own(point)) ** 1.1
-        if examples:
-            # Training mends a change of resolution sooner than it does a cut.
-            untrained *= math.exp(-0.5 * self._share_of_resolution(point))
-        return untrained * (1 + examples / 2000) ** -0.33
+        if not examples:
+            return untrained
+        # Training mends much of a change of resolution at once, and then little more.
+        share, trained = self._share_of_resolution(point), 1 + examples / 2000
+        return untrained * (share * 0.45 * trained**-0.12 + (1 - share) * trained**-0.33)
 
     def drop(self, divergence):
         return self.fragility * 12 * divergence**1.1

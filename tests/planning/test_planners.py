@@ -128,7 +128,7 @@ def test_planning_loads_neither_torch_nor_ray():
 def test_after_a_miss_the_resolution_goes_back_up_and_the_training_is_kept():
     model = MadeUpModel(0, blocks=0, resolution=True)
     search = Simulation(model, {"search": {"time": "10m"}}, noise=0).start()
-    model.fragility = 8
+    model.fragility = 4
     search.run(FineTunePlanner(model.profile(), search.budget, Placement(1, 2), {}), Placement(1, 2))
     first, second, *_ = rounds_of(search)
     assert (first.met, second.parent, len(rounds_of(search))) == (False, first.number, 4)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from math import exp, hypot, log1p, prod, sqrt
+from math import hypot, log1p, prod, sqrt
 from statistics import NormalDist, fmean, median
 
 from automc.core import LEAST_DIVERGENCE, Cost, Metrics, Point, Trial
@@ -17,6 +17,8 @@ from automc.surrogates import FineTune, RecoveryModel, priors
 # Equally likely outcomes, in standard deviations.
 _QUANTILES = [NormalDist().inv_cdf((index + 0.5) / 9) for index in range(9)]
 _RECENT_TRIALS = 100
+# The length of fine-tune for which cuts and settings are weighed against each other.
+_TYPICAL_EXAMPLES = 15_000
 # Pricing every option near a point costs options × layers. Beyond this, the prices of the unpruned model must do.
 _MOST_PRICING_WORK = 60_000
 _MOST_COMBINED_SETTINGS, _POINTS_FOR_EACH = 32, 40
@@ -74,7 +76,7 @@ class Surrogate:
         """The divergence of cuts that would leave as much after training as a unit of this point's."""
         if not self._trains:
             return 1.0
-        return exp(self._recovery.of_settings / self._recovery.power * self._divergence.share_of_settings(point))
+        return self._recovery.persistence(self._divergence.share_of_settings(point), _TYPICAL_EXAMPLES)
 
     def cost(self, point: Point, cost: Cost) -> float:
         return self._costs(point, cost) * self._scales.get(cost, 1)

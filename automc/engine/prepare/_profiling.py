@@ -50,7 +50,7 @@ class Profiler:
     def profile(self, workload: Workload, space: CompressionSpace, goal: Goal) -> ModelProfile:
         own_table = runtime_of(workload.config.target).has_own_latency_table
         latency, sensitivities = None, {}
-        if space.choices and "latency_ms" in goal.costs:
+        if space.choices and space.structure.layers and "latency_ms" in goal.costs:
             float_ms = goal.baseline.latency_ms
             int8_ms = float_ms / workload.int8.speedup if workload.int8 else float_ms
             latency = LatencyModel(

@@ -47,6 +47,8 @@ class MethodContext:
     """Gives a batch of so many training examples."""
     free_axes: bool = False
     """Whether the file takes inputs of more than one size."""
+    other_weights: Collection[str] = ()
+    """The modules that can be int8 and are no layers."""
 
 
 class Probe(NamedTuple):

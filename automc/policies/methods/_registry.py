@@ -13,6 +13,7 @@ from automc.policies import restore
 from automc.policies.methods._channel_pruning import ChannelPruning
 from automc.policies.methods._input_size import InputSize
 from automc.policies.methods._method import CompressionMethod, MethodContext
+from automc.policies.methods._other_weights import OtherWeights
 from automc.policies.methods._quantization import Quantization
 from automc.policies.methods._resolution import Resolution
 from automc.policies.methods._sensitivity import Sensitivities, SensitivityMeter
@@ -25,6 +26,7 @@ METHODS: dict[str, CompressionMethod[Any]] = {
     "resolution": Resolution(),
     "channel pruning": ChannelPruning(),
     "quantization": Quantization(),
+    "other weights": OtherWeights(),
     "sparsity": Sparsity(),
 }
 
