@@ -92,9 +92,10 @@ class Surrogate:
         if divergence is not None:
             fine_tune = fine_tune._replace(divergence=divergence)
         drop = self._history.expected_drop(self._recovery(fine_tune))
-        if candidate.parent:
-            # A child answers much as its parent does, so it inherits a score that was worse than expected.
-            drop -= min(self._history.residual(candidate.parent), 0.0)
+        parent, settings = candidate.parent, [choice.name for choice in self._space.settings]
+        if parent and all(parent.point.get(name) == candidate.point.get(name) for name in settings):
+            # Such a child answers much as its parent does, so it inherits a score that was worse than expected.
+            drop -= min(self._history.residual(parent), 0.0)
         return self._goal.score_after(drop)
 
     def points(self, within: Point | None = None, around: Point | None = None) -> list[Point]:

@@ -1,12 +1,13 @@
 """How a search ended, and the documents that say so."""
 
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
 from automc.config import Config, dump_config
 from automc.controllers import importances
 from automc.core import AutomcError, Choice, Origin, Range, Summary, Trial
-from automc.engine.planning import BASELINE, TimeBudget
+from automc.engine.planning import BASELINE, TimeBudget, defaults, shaping
 from automc.reward import explain_miss
 from automc.store import RunFolder
 from automc.tracking import write_report
@@ -37,7 +38,7 @@ def conclusion(
         reason = unchanged
     elif not history.goal.judge(history.metrics(best)).met:
         reason = explain_miss(history.goal, history.metrics(best))
-    elif best.number == BASELINE and budget.compresses and history.goal.minimized:
+    elif _won_uncompressed(budget):
         reason = (
             "Nothing was compressed: no trial both met the goal and beat the original. "
             "Raise search.time, or relax the goal."
@@ -61,7 +62,7 @@ def closing_warnings(budget: TimeBudget) -> list[str]:
         warnings.append(f"Every trial but plain int8 failed. The last said: {searched[-1].error}")
     elif failed:
         warnings.append(f"Fine-tuning failed, in trial {failed[-1].number}: {failed[-1].error}")
-    if best and best.number == BASELINE and _any_scored(history.attempts):
+    if best and best.number == BASELINE and _any_scored(history.attempts) and not _won_uncompressed(budget):
         warnings.append("No trial did better for the goal than the baseline. Raise search.time, or relax the goal.")
     if best and (best.fidelity == "short" or best.origin == Origin.APPLIED) and epochs != "auto":
         done = best.examples / budget.size.train_examples
@@ -78,6 +79,17 @@ def write_documents(config: Config, summary: Summary, best: Trial | None, folder
         folder.write_text(
             "best-config.yaml", dump_config(config.fixed(best.policy.overrides).model_copy(update=renamed))
         )
+
+
+def _won_uncompressed(budget: TimeBudget) -> bool:
+    """Whether the best has the original's very architecture, in a search for a cheaper one."""
+    history = budget.history
+    if not (history.best and budget.compresses and history.goal.minimized):
+        return False
+    best, original = history.best.policy, history.trials[BASELINE].policy
+    usual = defaults(budget.config.hyperparameters())
+    reshaped = any(value != usual.get(key) for key, value in shaping(best.overrides).items())
+    return not reshaped and replace(best, overrides={}) == replace(original, overrides={})
 
 
 def _any_scored(trials: list[Trial]) -> bool:
