@@ -20,6 +20,8 @@ class Entry(Metrics):
     """The 95% interval of the speed-up, from the final timing."""
     standard_error: float | None = None
     """That of this model's score on the validation set."""
+    other_scores: dict[str, float] = field(default_factory=dict, hash=False)
+    """Further validation metrics, which steer nothing. The baseline has none."""
 
 
 @dataclass(frozen=True)

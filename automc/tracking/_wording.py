@@ -88,6 +88,10 @@ def standard_error(entry: Entry, summary: Summary) -> float | None:
     return entry.standard_error
 
 
+def _entries(summary: Summary) -> list[Entry]:
+    return [entry for entry in (summary.baseline, summary.int8, summary.best, *summary.front) if entry]
+
+
 def figures(entry: Entry, summary: Summary) -> dict[str, str]:
     """A kept model's figures, by their headings."""
     metric, baseline = summary.metric or "score", summary.baseline
@@ -102,8 +106,15 @@ def figures(entry: Entry, summary: Summary) -> dict[str, str]:
         lost = score(drop(entry.score, baseline.score, summary), like=baseline.score)
         if entry.test_score is not None and baseline.test_score is not None:
             lost_on_test = score(drop(entry.test_score, baseline.test_score, summary), like=baseline.score)
+    others = {
+        f"Validation {name}": score(entry.other_scores[name]) if name in entry.other_scores else _NO_FIGURE
+        for model in _entries(summary)
+        for name in model.other_scores
+        if name != metric
+    }
     return {
         f"Validation {metric}": validation,
+        **others,
         f"Test {metric}": _NO_FIGURE if entry.test_score is None else score(entry.test_score),
         "Lost on validation": lost,
         "Lost on test": lost_on_test,
@@ -132,7 +143,7 @@ def conditions(summary: Summary) -> list[str]:
         lines.append(f"Timed on: {summary.hardware}")
     if summary.timed:
         lines.append(f"Latency of: {summary.timed}")
-    entries = [entry for entry in (summary.baseline, summary.int8, summary.best, *summary.front) if entry]
+    entries = _entries(summary)
     if any(standard_error(entry, summary) for entry in entries):
         noise.append("± is the validation score's standard error.")
     if any(entry.speedup_range for entry in entries):

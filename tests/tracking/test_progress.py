@@ -82,12 +82,14 @@ def test_the_closing_table_shows_any_scale_with_its_noise(score, error, shown, c
 
 def test_the_result_stands_beside_plain_int8_and_says_what_stayed_float(capsys, summary):
     int8 = replace(summary.best, trial=4, score=93.2, test_score=93.5, speedup=2.0, size_bytes=855_000)
+    int8 = replace(int8, other_scores={"neighbours": 91.2})
     summary = replace(summary, int8=int8, left_float={f"rnn.{n}": "it has no int8 kernel" for n in range(5)})
     Progress(0, lambda: 0, Path("run")).close(summary)
     assert {
         "It loses 0.80 points on validation, and was not scored on a test set.",
         "It is 1.25× as fast as plain int8, at 40% of its size. Plain int8 loses 0.10 points on validation.",
         "Baseline int8 Best",
+        "Validation neighbours – 91.20 –",
         "Speed-up 1.00× 2.00× 2.50×",
         "Lost on test – -0.10 –",
         "Stays float: rnn.0, rnn.1, rnn.2 and 2 more (it has no int8 kernel)",

@@ -1,3 +1,4 @@
+import json
 import math
 import random
 import re
@@ -159,3 +160,23 @@ def test_its_code_runs_the_file(runtime, inputs, trials, summary, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     exec(code, names := {})
     assert runtime in names and names["outputs"][0].tolist() == [[1, 1, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("architecture", "labels", "loader"),
+    [
+        ("BertModel", 0, "SentenceTransformer("),
+        ("BertForSequenceClassification", 1, "CrossEncoder("),
+        ("BertForSequenceClassification", 2, "ORTModelForSequenceClassification."),
+        ("x(); BertForQuestionAnswering", 2, "ORTModelForQuestionAnswering."),
+    ],
+)
+def test_a_hub_models_code_uses_its_own_library(architecture, labels, loader, summary, tmp_path):
+    config = {"architectures": [architecture], "id2label": dict.fromkeys(range(labels), "a"), "hidden_size": 8}
+    extras = {"hf/onnx/model.onnx": ModelFile(b"onnx"), "hf/config.json": ModelFile(json.dumps(config).encode())}
+    folder = RunFolder(tmp_path)
+    folder.keep("1", Artifact(ModelFile(b"onnx"), ModelFile(b"weights"), Policy(), Manifest(), extras))
+    folder.set_best("1")
+    code = unescape(re.search(r'<pre id="code">(.*?)</pre>', write_report(folder, summary).read_text(), re.S)[1])
+    compile(code, "report", "exec")
+    assert f"model = {loader}" in code and "Bert" not in code

@@ -64,4 +64,5 @@ class SummaryWriter:
             path=f"front/{folder_name(trial.number)}",
             speedup_range=trial.speedup_range,
             standard_error=trial.standard_error,
+            other_scores=trial.other_scores,
         )

@@ -32,7 +32,7 @@ def trial_params(trial: Trial, untouched: Sequence[str]) -> dict[str, str]:
 
 
 def trial_metrics(trial: Trial, summary: Summary | None) -> dict[str, float]:
-    metrics = asdict(trial.metrics) if trial.metrics else {}
+    metrics: dict[str, Any] = trial.other_scores | (asdict(trial.metrics) if trial.metrics else {})
     metrics |= {"reward": trial.reward, "divergence": trial.divergence, "speedup": trial.speedup}
     for entry in _places(trial, summary).values():
         metrics["test_score"] = entry.test_score
@@ -58,7 +58,7 @@ def trial_tags(trial: Trial, summary: Summary | None) -> dict[str, str]:
 
 def entry_metrics(entry: Entry) -> dict[str, float]:
     names = [*(field.name for field in fields(Metrics)), "test_score", "speedup"]
-    return _known({name: getattr(entry, name) for name in names})
+    return entry.other_scores | _known({name: getattr(entry, name) for name in names})
 
 
 def summary_metrics(summary: Summary) -> dict[str, float]:

@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
+
+from automc.core import Artifact, from_json
 
 _PROVIDERS = {"cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
 _LITERT = """import numpy as np
@@ -27,12 +30,41 @@ import onnxruntime
 session = onnxruntime.InferenceSession("best/model.onnx"{providers})
 {inputs}
 outputs = session.run(None, {feed})"""
+_SENTENCE_TRANSFORMER = """from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer("best/hf", backend="onnx")
+vectors = model.encode(["Your text goes here."])"""
+_CROSS_ENCODER = """from sentence_transformers import CrossEncoder
+
+model = CrossEncoder("best/hf", backend="onnx")
+scores = model.predict([("A query", "A passage")])"""
+_OPTIMUM = """from optimum.onnxruntime import ORTModel{head}
+from transformers import AutoTokenizer
+
+model = ORTModel{head}.from_pretrained("best/hf", subfolder="onnx")
+inputs = AutoTokenizer.from_pretrained("best/hf")({texts}, return_tensors="pt")
+outputs = model(**inputs)"""
+_TEXTS_BY_HEAD = {
+    "ForSequenceClassification": '"Your text goes here."',
+    "ForTokenClassification": '"Your text goes here."',
+    "ForQuestionAnswering": '"A question", "Its context"',
+}
 
 
-def loading_code(runtime: str, described: Any) -> str:
-    """`described` is the manifest's `inputs`."""
+@dataclass(frozen=True)
+class _CheckpointConfig:
+    """What a Hugging Face `config.json` says of the model's head."""
+
+    architectures: list[str] | None = None
+    id2label: dict[str, Any] | None = None
+
+
+def loading_code(runtime: str, artifact: Artifact) -> str:
     if runtime == "litert":
         return _LITERT
+    if runtime == "onnxruntime" and {"hf/onnx/model.onnx", "hf/config.json"} <= artifact.extras.keys():
+        return _library_code(artifact.extras["hf/config.json"].read())
+    described = artifact.manifest.inputs
     by_name = isinstance(described, dict) and all(isinstance(each, str) for each in described.values())
     if by_name:
         items = [f"{json.dumps(name)}: {zeros}" for name, each in described.items() for zeros in _zeros(each)]
@@ -49,6 +81,18 @@ def loading_code(runtime: str, described: Any) -> str:
     provider = _PROVIDERS.get(runtime, runtime)
     providers = f", providers=[{json.dumps(provider)}]" if provider.endswith("Provider") else ""
     return _ONNXRUNTIME.format(providers=providers, inputs=inputs, feed=feed)
+
+
+def _library_code(config_json: bytes) -> str:
+    """For the library that serves such a checkpoint. The config only chooses; none of its text reaches the code."""
+    config = from_json(_CheckpointConfig, config_json, "hf/config.json")
+    architecture = config.architectures[0] if config.architectures else ""
+    if architecture.endswith("ForSequenceClassification") and len(config.id2label or ()) == 1:
+        return _CROSS_ENCODER
+    for head, texts in _TEXTS_BY_HEAD.items():
+        if architecture.endswith(head):
+            return _OPTIMUM.format(head=head, texts=texts)
+    return _SENTENCE_TRANSFORMER
 
 
 def _zeros(described: Any) -> Iterator[str]:

@@ -28,8 +28,9 @@ def write_report(folder: RunFolder, summary: Summary) -> Path:
     if summary.best:
         policy = next((trial.policy for trial in trials if trial.number == summary.best.trial), None)
         with suppress(InputError):
-            code = loading_code(runtime, folder.read_model(summary.best.path).manifest.inputs)
+            artifact = folder.read_model(summary.best.path)
             file = folder.shipped_file(summary.best.path)
+            code = loading_code(runtime, artifact)
     folder.write_text(REPORT, render_report(summary, trials, policy, code, file, goal))
     return folder.path / REPORT
 
