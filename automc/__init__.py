@@ -34,9 +34,13 @@ def search(
 
     loaded = load_config(config if isinstance(config, Mapping) else Path(config))
     from automc.core import UserObjects
-    from automc.engine import run_search
+    from automc.engine import keeping_the_callers_state
 
-    return run_search(loaded, started, UserObjects(model, data, reward, task))
+    with keeping_the_callers_state():
+        # Importing Rich draws a random number.
+        from automc.engine import run_search
+
+        return run_search(loaded, started, UserObjects(model, data, reward, task))
 
 
 def load(path: str | PathLike[str], model: "nn.Module | None" = None, *, trust_code: bool = False) -> "nn.Module":

@@ -6,7 +6,6 @@ from hashlib import sha256
 from automc.config import Config, SpaceConfig, dump_config
 from automc.controllers import check_controller
 from automc.core import ApplyRequest, InputError, Policy, Summary, UserObjects, to_json
-from automc.engine._caller import keeping_the_callers_state
 from automc.engine._run import Run
 from automc.engine.cluster._storage import open_storage
 from automc.engine.cluster._target import reaching_the_target
@@ -27,13 +26,7 @@ def run_search(
         config = config.fixed(request.policy.overrides).model_copy(update={"space": config.space or SpaceConfig()})
     folder, clock = RunFolder(config.output), Clock(config.search.time, started)
     progress = Progress(config.search.time, clock.spent, config.output)
-    with (
-        keeping_the_callers_state(),
-        naming_a_full_disk(),
-        folder.hold(create=config.pretrain is not None),
-        stopping_on_request(folder),
-        progress,
-    ):
+    with naming_a_full_disk(), folder.hold(create=config.pretrain is not None), stopping_on_request(folder), progress:
         summary = _run_or_resume(config, given, request, folder, clock, progress)
     progress.close(summary)
     return summary

@@ -191,7 +191,7 @@ class TrialRunner:
 def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None = None) -> Trial:
     """A timed trial with its file's score and divergence. On some `rows` of the validation set, they are estimates."""
     assert trial.metrics
-    task, baseline = workload.task, workload.baseline
+    task, baseline, timed = workload.task, workload.baseline, trial.metrics
     validation = workload.original.resized(trial.policy.overrides).validation
 
     def predict(inputs: object) -> list[Tensor]:
@@ -202,22 +202,29 @@ def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None
 
     if rows is None:
         (score, outputs), original = task.evaluate(predict, validation), baseline.outputs
-        trial = replace(trial, standard_error=task.standard_error(outputs, validation.targets) or None)
-        trial = replace(trial, other_scores=task.other_scores(outputs, original, validation.targets))
-        if isinstance(task, Classification) and validation.targets.ndim == 1 and baseline.pretrained:
-            labels, classes = validation.targets, workload.input_format.classes
-            trial = replace(
-                trial,
-                mistakes=find_mistakes(labels, task.pseudo_labels(original), task.pseudo_labels(outputs), classes),
-            )
+        trial = _with_details(trial, workload, outputs, validation.targets)
     else:
         # The same examples are hard for both models, so the difference is steadier than the score.
         outputs, original = task.statistics(predict, validation, rows), take(baseline.outputs, rows)
         targets = take(validation.targets, rows)
         score = baseline.metrics.score - task.score(original, targets) + task.score(outputs, targets)
     divergence = max(float(task.divergence(outputs, original)), 0.0) if baseline.pretrained else None
-    metrics = replace(trial.metrics, score=score)
+    metrics = replace(timed, score=score)
     return replace(trial, status="completed", metrics=metrics, divergence=divergence, estimate=rows is not None)
+
+
+def _with_details(trial: Trial, workload: Workload, outputs: list[Tensor], targets: Tensor) -> Trial:
+    """With what the report shows beside a score on the whole validation set."""
+    task, original, mistakes = workload.task, workload.baseline.outputs, None
+    if isinstance(task, Classification) and targets.ndim == 1 and workload.baseline.pretrained:
+        before, after = task.pseudo_labels(original), task.pseudo_labels(outputs)
+        mistakes = find_mistakes(targets, before, after, workload.input_format.classes)
+    return replace(
+        trial,
+        standard_error=task.standard_error(outputs, targets) or None,
+        other_scores=task.other_scores(outputs, original, targets),
+        mistakes=mistakes,
+    )
 
 
 def _as_trained(policy: Policy, scheme: Scheme) -> object:
