@@ -184,6 +184,77 @@ class SwappedAtSix(nn.Module):
         return self.head(torch.cat(self.stem(x).split(6, 1)[::-1], 1).mean((2, 3)))
 
 
+class Glu(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.tail, self.head = unit(3, 32), unit(16, 16), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(self.tail(F.glu(self.stem(x), 1)).mean((2, 3)))
+
+
+class SubPixel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.tail, self.head = unit(3, 32), unit(8, 8), nn.Linear(32, 4)
+
+    def forward(self, x):
+        x = self.tail(F.relu(F.pixel_shuffle(self.stem(x), 2)))
+        return self.head(F.pixel_unshuffle(x, 2).mean((2, 3)))
+
+
+class Siamese(nn.Module):
+    """One tower runs twice, on inputs of different sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.tower, self.head = nn.Sequential(unit(3, 16), nn.ReLU(), Residual(16, 16)), nn.Linear(32, 4)
+
+    def forward(self, x):
+        return self.head(torch.cat([self.tower(each).mean((2, 3)) for each in (x, 0.5 * x[..., ::2, ::2])], 1))
+
+
+class _RotaryAttention(nn.Module):
+    """Two query heads share each head of keys and values."""
+
+    def __init__(self, repeat):
+        super().__init__()
+        self.query, self.key, self.value = nn.Linear(16, 32), nn.Linear(16, 16), nn.Linear(16, 16)
+        self.out, self.repeat = nn.Linear(32, 16), repeat
+
+    def forward(self, x):
+        q, k, v = (each(x).unflatten(2, (-1, 4)).transpose(1, 2) for each in (self.query, self.key, self.value))
+        angles = torch.arange(x.shape[1])[:, None] * torch.tensor([1, 0.3, 1, 0.3])
+        q, k = (y * angles.cos() + torch.cat([-y[..., 2:], y[..., :2]], -1) * angles.sin() for y in (q, k))
+        if self.repeat:
+            k, v = k.repeat_interleave(2, 1), v[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+        return self.out(F.scaled_dot_product_attention(q, k, v, enable_gqa=not self.repeat).transpose(1, 2).flatten(2))
+
+
+class GroupedQueries(nn.Module):
+    def __init__(self, repeat=True):
+        super().__init__()
+        self.embed, self.attention, self.head = nn.Conv2d(3, 16, 2, 2), _RotaryAttention(repeat), nn.Linear(16, 4)
+
+    def forward(self, x):
+        x = self.embed(x).flatten(2).transpose(1, 2)
+        return self.head((x + self.attention(x)).mean(1))
+
+
+class ChannelNorm(nn.Module):
+    """A hand-written layer norm, with the channels first. With an `offset` it scales by 1 + weight, as Gemma's does."""
+
+    def __init__(self, width, offset=0):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.rand(width) + 0.5), nn.Parameter(torch.rand(width))
+        self.offset = offset
+
+    def forward(self, x):
+        x = x - x.mean(1, keepdim=True)
+        x = x / (x.pow(2).mean(1, keepdim=True) + 1e-6).sqrt()
+        return x * (self.offset + self.weight[:, None, None]) + self.bias[:, None, None]
+
+
 NETS = [ResNet, InlineBranch, PaddedShortcut, ConcatDepthwise, Gated, Tokens, HardCoded, Chunked, Grouped, Shuffled]
 
 

@@ -157,8 +157,6 @@ class Structure:
         removals = (self.blocks[name].removal.skipped for name in removed_blocks)
         return replace(plan, skipped={name: returns for skipped in removals for name, returns in skipped.items()})
 
-    surgery = plan
-
     def widths(self, group_widths: Mapping[str, int]) -> dict[str, list[int]]:
         """Each layer's input and output channels, once the named groups have these widths."""
         widths = {name: [layer.inputs, layer.outputs] for name, layer in self.layers.items()}

@@ -1,6 +1,8 @@
 """Finds what can be pruned in a model, from one trace of it."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -17,6 +19,19 @@ from automc.graph._left_whole import other_weights
 from automc.graph._trace import Call, stored_shapes, trace
 
 
+@contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """A deep model's trace and copies are so many small objects that full collections would cost more than they do."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_garbage_collector_paused()
 def analyse(model: nn.Module, example: Any, out_of_time: Callable[[], bool] = lambda: False) -> Structure:
     """A model's structure, in which each group and block has been tried. What there is no time to try stays whole.
 

@@ -24,6 +24,7 @@ _ELEMENTWISE = {
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "tanh", "sigmoid"),
     *("hardtanh", "hardswish", "hardsigmoid", "clamp", "clip", "clone", "detach", "to", "float", "square", "log"),
     *("zeros_like", "masked_fill", "where", "addcmul", "reciprocal", "sin", "cos", "clamp_min", "nan_to_num"),
+    "type_as",
 }
 _CONCATENATIONS = {"cat", "concat", "concatenate"}
 _NORM_AXES = {"batch_norm": 1, "instance_norm": 1, "prelu": 1, "layer_norm": -1, "rms_norm": -1, "group_norm": 1}
@@ -218,7 +219,9 @@ class ChannelMap:
 
     def _table(self, call: Call) -> ChannelIds:
         weight = call.argument(1, "weight")
-        self._fix([value for value in call.inputs if value is not weight], f"its channels pass through `{call.name}`")
+        if weight is None or weight.stored is None or len(weight.shape) != 2:
+            raise _NotUnderstood
+        self._fix(call.inputs, f"its channels pass through `{call.name}`")
         ids = self._new(weight.shape[1])
         self._bind(weight, 1, ids, call)
         return ChannelIds(len(call.outputs[0].shape) - 1, ids)
@@ -298,7 +301,7 @@ class ChannelMap:
         tracked = (value for value in call.inputs if value in self._channels)
         widest = max(tracked, key=lambda value: len(self._channels[value].ids))
         ids, from_end = self._channels[widest].ids, self._channels[widest].axis - len(widest.shape)
-        if call.outputs[0].shape[from_end] != len(ids):
+        if len(call.outputs[0].shape) < len(widest.shape) or call.outputs[0].shape[from_end] != len(ids):
             raise _NotUnderstood
         for value in call.inputs:
             if len(value.shape) < -from_end or value.shape[from_end] == 1:
@@ -391,7 +394,7 @@ def _holds_each_once(positions: Ids, count: int) -> bool:
 
 
 def _rearranges_one_tensor(call: Call) -> bool:
-    return len(call.inputs) == 1 or call.name == "expand_as"
+    return (len(call.inputs) == 1 or call.name == "expand_as") and prod(call.outputs[0].shape) > 0
 
 
 def _joined_axis(call: Call) -> int:

@@ -4,6 +4,7 @@ A trace cannot show a size that is written in the model's code. Many changes are
 fail, so that the number of trials does not grow with the model's depth.
 """
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -106,6 +107,7 @@ class Checker:
         if self._out_of_time():
             self.complete = False
             return {change.name: _NO_TIME for change in changes}
+        gc.collect(0)  # The last attempt's model may hold cycles, and `analyse` has paused the collector.
         try:
             attempt(changes)
             return {}

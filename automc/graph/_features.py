@@ -8,7 +8,8 @@ import numpy as np
 from automc.core import Feature
 from automc.graph._blocks import Branch
 from automc.graph._channels import ChannelMap
-from automc.graph._trace import Trace, Value
+from automc.graph._layers import groups_of, layer_of
+from automc.graph._trace import Call, Trace, Value
 
 _LAST_STAGES = 2
 
@@ -26,7 +27,7 @@ def find_features(trace: Trace, branches: list[Branch], channels: ChannelMap) ->
         channels.roots(ids).tobytes(): key for key, ids in reversed(channels.tensors.items()) if key[0] not in removable
     }
     around_sums = {name for branch in branches for name in branch.scope}
-    stages: dict[tuple[int, ...], tuple[str, Feature]] = {}
+    stages: dict[tuple[int, ...], list[tuple[str, Value, Feature]]] = {}
     hidden_states: list[tuple[str, Feature]] = []
     ends_in_hidden_states = False
     for value, name in _outermost_modules(trace).items():
@@ -36,15 +37,46 @@ def find_features(trace: Trace, branches: list[Branch], channels: ChannelMap) ->
         if not (tensor := tensors.get(channels.roots(found.ids).tobytes())):
             continue
         if found.axis == 1 and prod(value.shape[2:]) > 1:
-            stages.pop(value.shape[2:], None)
-            stages[value.shape[2:]] = name, Feature(1, tensor)
+            stages[value.shape[2:]] = [*stages.pop(value.shape[2:], []), (name, value, Feature(1, tensor))]
             ends_in_hidden_states = False
         elif 1 < found.axis == len(value.shape) - 1 and name in around_sums:
             hidden_states.append((name, Feature(-1, tensor)))
             ends_in_hidden_states = True
     if ends_in_hidden_states:
         return dict([hidden_states[(len(hidden_states) - 1) // 2], hidden_states[-1]])
-    return dict(list(stages.values())[-_LAST_STAGES:])
+    return dict(_stage_end(maps, trace.calls) for maps in list(stages.values())[-_LAST_STAGES:])
+
+
+def _stage_end(maps: list[tuple[str, Value, Feature]], calls: list[Call]) -> tuple[str, Feature]:
+    """The last of a stage's maps that is on the model's trunk.
+
+    One of a detector's several heads is not, since layers of its size run beside it. Nor is the expansion that an
+    inverted bottleneck makes before it strides, which says no more than the far smaller map that it came from.
+    """
+    size = maps[0][1].shape[2:]
+    layers = {call for call in calls if layer_of(call) and call.outputs[0].shape[2:] == size}
+    narrowest = min(value.shape[1] for _, value, _ in maps)
+    for name, value, feature in reversed(maps):
+        before, after = _reached(value, forwards=False), _reached(value, forwards=True)
+        reader = next((call for call in calls if call in after and layer_of(call)), None)
+        strides_by_channel = reader is not None and reader not in layers and groups_of(reader) == value.shape[1]
+        is_expansion = strides_by_channel and value.shape[1] > 2 * narrowest
+        if layers <= before | after and not is_expansion:
+            return name, feature
+    return maps[-1][0], maps[-1][2]
+
+
+def _reached(value: Value, forwards: bool) -> set[Call]:
+    """The calls that depend on a value, or those that it depends on."""
+    found: set[Call] = set()
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        for call in value.users if forwards else [value.producer]:
+            if call is not None and call not in found:
+                found.add(call)
+                pending += call.outputs if forwards else call.inputs
+    return found
 
 
 def _outermost_modules(trace: Trace) -> dict[Value, str]:

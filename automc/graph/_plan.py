@@ -1,6 +1,5 @@
 """Applies a PruningPlan: physically narrows a model, and takes blocks out of it."""
 
-import gc
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -39,7 +38,7 @@ def apply_plan(model: nn.Module, plan: PruningPlan, shared: Iterable[nn.Module |
     narrowed = {id(tensors[name]): (tensors[name], axes) for name, axes in plan.kept.items()}
     copies |= {key: _narrowed(tensor, axes, may_view=key in copies) for key, (tensor, axes) in narrowed.items()}
     changed = {id(copies[key]) for key in narrowed}
-    model = _deep_copy(model, copies)
+    model = deepcopy(model, copies)
     for module in model.modules():
         if any(id(tensor) in changed for tensor in (*module.parameters(False), *module.buffers(False))):
             _restate_widths(module)
@@ -51,17 +50,6 @@ def apply_plan(model: nn.Module, plan: PruningPlan, shared: Iterable[nn.Module |
     for name, returns in plan.skipped.items():
         model.set_submodule(name, Skipped(returns).train(model.training), strict=True)
     return model
-
-
-def _deep_copy(model: nn.Module, copies: dict[int, Any]) -> nn.Module:
-    """A deep model's copy makes enough small objects to set off full garbage collections, which cost more than it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return deepcopy(model, copies)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _narrowed(tensor: Tensor, axes: Mapping[int, tuple[int, ...]], may_view: bool) -> Tensor:

@@ -156,6 +156,11 @@ class _Recorder(TorchFunctionMode):
         # An input that comes back unchanged, as from dropout at inference, is no call at all.
         made = [tensor for tensor in made if versions.get(id(tensor)) != tensor._version]
         if made:
+            # A tensor that only lends its type is no input.
+            if function_name(func) in ("to", "type_as"):
+                given = given[:1]
+            elif function_name(func).startswith("new_"):
+                given = given[1:]
             inputs = [self.value(tensor) for tensor in given]
             call = Call(func, *tree_map_only(Tensor, self.value, (args, kwargs)), tuple(self.scope), inputs)  # type: ignore[call-arg]
             call.in_place = any(id(tensor) in versions for tensor in made)

@@ -19,7 +19,7 @@ def prune(model, policy, sample, method="reconstruct"):
 
 def halved(model):
     groups = analyse(model, images(2)).groups
-    return Policy(layers={name: LayerPolicy(group.width // 2) for name, group in groups.items()})
+    return Policy(layers={name: LayerPolicy(group.width // 2 * group.unit) for name, group in groups.items()})
 
 
 @torch.no_grad()

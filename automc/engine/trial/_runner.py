@@ -114,7 +114,7 @@ class TrialRunner:
                 if start.policy.settings != request.policy.settings:
                     model = with_settings(model, request.policy.settings, variant.inputs(self._workload.sample_size))
                 return model, done
-            model, _ = convert(model)
+            model, _ = convert(model, for_export=False)
         if self._config.space is None:
             return apply_plan(model, PruningPlan()), done
         pruner, rankings = self._pruner(replace(variant, model=model), assignment, scheme)

@@ -1,6 +1,6 @@
 """Stops a forward pass at each layer, to look at its input and its result, and perhaps to change it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -84,7 +84,7 @@ class LayerCapture:
     def _argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
 
-    def _setting(self, position: int, keyword: str, default: int) -> Sequence[int]:
+    def _setting(self, position: int, keyword: str, default: int) -> list[int]:
         """A convolution's argument, with a value for each spatial axis."""
         return np.broadcast_to(self._argument(position, keyword, default), len(self.layer.kernel)).tolist()
 

@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from automc.core import PruningPlan, Structure
+from automc.core import Layer, PruningPlan, Structure
 from automc.policies.pruning._affine import Affine, input_scales
 from automc.policies.pruning._capture import (
     LayerCapture,
@@ -36,6 +37,9 @@ _ROWS_FOR_EACH_UNKNOWN = 12
 _FEWEST_ROWS = 2048
 _LARGEST_PRODUCT = 3e10
 """Bounds rows × unknowns², the work of one layer's fit."""
+# The rows of one example are far from independent, so beside a small sample the existing weights also count as about
+# this many examples. Tokens are of several kinds, and a fit to the common ones misleads a rare one, as a class token.
+_PRIOR_EXAMPLES, _PRIOR_SEQUENCES, _LARGE_SAMPLE = 8, 32, 256
 
 
 def sample_positions(capture: LayerCapture) -> Positions:
@@ -60,11 +64,19 @@ class _Target:
     rows: Tensor
 
 
+class _Regression(NamedTuple):
+    """A layer's inputs in the pruned model and what it should make of them, with a weight for each such row."""
+
+    patches: Tensor
+    wanted: Tensor
+    weights: Tensor
+
+
 class Reconstructor:
     """Remembers what each layer of the original computed on a sample, and fits a pruned model to that."""
 
     def __init__(self, model: nn.Module, structure: Structure, inputs: Any) -> None:
-        self._structure, self._inputs = structure, inputs
+        self._structure, self._inputs, self._examples = structure, inputs, len(tree_leaves(inputs)[0])
         self._targets: dict[str, list[_Target]] = defaultdict(list)
         with _hooked(model, structure.layer_norms, self._remember_norm):
             self.outputs = capture_layers(model, structure, refittable(structure), inputs, self._remember)
@@ -111,7 +123,7 @@ class Reconstructor:
         needs_outputs: bool,
     ) -> list[Tensor]:
         unmet = {name: list(self._targets[name]) for name in names}
-        earlier: dict[str, tuple[Tensor, Tensor]] = {}
+        earlier: dict[str, _Regression] = {}
 
         def fit(capture: LayerCapture) -> None:
             name = capture.layer.name
@@ -121,18 +133,21 @@ class Reconstructor:
             if not unmet[name]:
                 del unmet[name]
             if grid_of(capture.input, capture.channel_axis) == target.grid:
-                patches, wanted = _regression(capture, target, plan)
+                regression, rounder = _regression(capture, target, plan), rounders.get(name)
                 if name in earlier:
-                    earlier_patches, earlier_wanted = earlier.pop(name)
-                    patches, wanted = torch.cat([earlier_patches, patches]), torch.cat([earlier_wanted, wanted])
-                if name in unmet:
-                    earlier[name] = patches, wanted
-                if len(patches):
-                    _fit(Affine(model, capture.layer), patches, wanted, None if name in unmet else rounders.get(name))
+                    regression = _Regression(*map(torch.cat, zip(earlier.pop(name), regression, strict=True)))
+                if name in unmet:  # It will be fitted again at its next call, and is rounded at its last.
+                    earlier[name], rounder = regression, None
+                if len(regression.patches):
+                    _fit(Affine(model, capture.layer), regression, self._prior(capture.layer), rounder)
             if not unmet and not needs_outputs:
                 raise StopCapture
 
         return capture_layers(model, self._structure, names, self._inputs, fit, changes_layers=True)
+
+    def _prior(self, layer: Layer) -> float:
+        examples = _PRIOR_SEQUENCES if layer.over_sequence else _PRIOR_EXAMPLES
+        return 0.001 + examples * max(1 / self._examples - 1 / _LARGE_SAMPLE, 0)
 
     def _refit_norm(self, plan: PruningPlan, name: str, norm: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         """With fewer channels a layer norm divides by another deviation, which its scale and shift can mostly undo."""
@@ -166,8 +181,7 @@ def _hooked(model: nn.Module, modules: Collection[str], hook: Callable[..., Any]
         yield
 
 
-def _regression(capture: LayerCapture, target: _Target, plan: PruningPlan) -> tuple[Tensor, Tensor]:
-    """A layer's inputs in the pruned model, and what it should make of them."""
+def _regression(capture: LayerCapture, target: _Target, plan: PruningPlan) -> _Regression:
     layer = capture.layer
     kept = plan.kept.get(f"{layer.name}.weight", {})
     output_axis, input_axis = (1, 0) if layer.transposed else (0, 1)
@@ -176,23 +190,30 @@ def _regression(capture: LayerCapture, target: _Target, plan: PruningPlan) -> tu
     positions, wanted = tuple(indices[:count] for indices in target.positions), target.rows[:count]
     if output_axis in kept:
         wanted = wanted[:, list(kept[output_axis])]
+    weights = torch.ones(len(wanted), 1)
     if capture.shortcut is not None:
+        if layer.over_sequence:
+            # A few of a transformer's tokens are huge, but its layer norms make each token's error relative.
+            lengths = wanted.norm(dim=1, keepdim=True).clamp_min(1e-12)
+            weights = (lengths.nanmedian() / lengths).clamp_max(1)
         wanted = wanted - rows_at(capture.shortcut, capture.channel_axis, positions)
-    patches, wanted = finite_rows(capture.patches(positions), wanted)
-    return patches, wanted
+    return _Regression(*finite_rows(capture.patches(positions), wanted, weights))
 
 
-def _fit(affine: Affine, patches: Tensor, target: Tensor, rounder: Rounder | None) -> None:
+def _fit(affine: Affine, regression: _Regression, prior: float, rounder: Rounder | None) -> None:
+    """Ridge regression of the change in a layer's weights. `prior` is what the old ones count, beside the sample."""
+    patches, wanted, weights = regression
     rows, unknowns = patches.shape
-    centre = patches.mean(0) * affine.has_offset
-    mean = target.mean(0) * affine.has_offset
+    shares = weights[:, 0].square() / weights.square().sum() * affine.has_offset
+    centre, mean = shares @ patches, shares @ wanted
     patches = patches - centre
     matrix = affine.matrix()
-    error = target - mean - patches @ matrix.T
-    scales = input_scales(matrix, patches.square().mean(0), affine.weight.shape[1])
-    scaled = patches * scales
+    error = (wanted - mean - patches @ matrix.T) * weights
+    scaled = patches * weights
+    scales = input_scales(matrix, scaled.square().mean(0), affine.weight.shape[1])
+    scaled *= scales
     # The fewer rows there are for each unknown, the more the existing weights count.
-    ridge = (0.001 + 0.2 * unknowns / rows) * scaled.norm().square() / unknowns + 1e-8
+    ridge = (prior + 0.2 * unknowns / rows) * scaled.square().sum() / unknowns + 1e-8
     if rows >= unknowns:
         change = _solve(scaled.T @ scaled, ridge, scaled.T @ error)
     else:

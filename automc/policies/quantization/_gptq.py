@@ -14,6 +14,8 @@ from automc.policies.quantization._sparsity import keep_most_important
 
 _MOST_UNKNOWNS = 5000
 _COLUMNS_AT_ONCE = 64
+_UNEVEN = 30
+"""Past this ratio of their `input_scales`, no one scale suits all the weights of an output."""
 
 
 @torch.no_grad()
@@ -30,8 +32,13 @@ def round_weights(
         _fit(quantizer, sparsity, weight, rows * gains[:, None])
         return weight.clone()
     gram = (patches.T @ patches).double()
-    order = gram.diagonal().argsort(descending=True)
-    squares = input_scales(rows * gains[:, None], gram.diagonal(), weight.shape[1]).square()
+    scales = input_scales(rows * gains[:, None], gram.diagonal(), weight.shape[1]).float()
+    energies, squares = gram.diagonal().clone(), scales.square()
+    if quantizer.rounds_weights and scales.max() > _UNEVEN * scales.min():
+        sizes = weight.square().movedim(1, 0).flatten(1).mean(1).sqrt()
+        quantizer.equalise(weight, sizes.clamp_min(sizes[sizes > 0].min()) / sizes.max())
+        energies *= squares
+    order = energies.argsort(descending=True)
     damping = (0.01 + 0.2 * rows.shape[1] / len(patches)) * (gram.diagonal() * squares).mean() + 1e-8
     gram.diagonal().add_(damping / squares)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram[order][:, order]))

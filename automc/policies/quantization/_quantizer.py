@@ -43,6 +43,8 @@ class Quantizer(nn.Module):
 
     mask: Tensor | None
     input_zero: Tensor
+    input_scales: Tensor | None
+    """Only where the inputs are very uneven: the layer then takes them times these, and its weights divided by them."""
 
     def __init__(self, weight: Tensor, layer: LayerPolicy, scheme: Scheme) -> None:
         super().__init__()
@@ -52,6 +54,7 @@ class Quantizer(nn.Module):
             min(scheme.granularity, self._columns) if isinstance(scheme.granularity, int) else self._columns
         )
         self.register_buffer("mask", torch.ones_like(weight, dtype=torch.bool) if layer.sparsity else None)
+        self.register_buffer("input_scales", None)
         self.centroids: nn.Parameter | None = None
         if self.rounds_weights:
             groups = self._rows * -(-self._columns // self._group_size)
@@ -83,10 +86,19 @@ class Quantizer(nn.Module):
 
     def scales(self) -> Tensor:
         """Broadcasts over the weights, taken as a row for each output."""
-        scales = self.log_steps.exp()
-        if self._group_size == self._columns:
-            return scales[:, None]
-        return scales.view(self._rows, -1).repeat_interleave(self._group_size, 1)[:, : self._columns]
+        scales = self.log_steps.exp()[:, None]
+        if self._group_size < self._columns:
+            scales = scales.view(self._rows, -1).repeat_interleave(self._group_size, 1)[:, : self._columns]
+        return scales if self.input_scales is None else scales * self._column_scales()
+
+    def equalise(self, weight: Tensor, sizes: Tensor) -> None:
+        """Gives each input channel a scale, as SmoothQuant does (Xiao et al., 2023). `sizes` are its weights'."""
+        self.input_scales = sizes.view(-1, *[1] * (weight.ndim - 2))
+
+    def _column_scales(self) -> Tensor:
+        if self.input_scales is None:
+            return torch.ones(1)
+        return self.input_scales.flatten().repeat_interleave(self._columns // len(self.input_scales))
 
     def forward(self, weight: Tensor) -> Tensor:
         if self.rounds_weights:
@@ -102,21 +114,25 @@ class Quantizer(nn.Module):
     def round_input(self, inputs: Tensor) -> Tensor:
         if not self.rounds_input:
             return inputs
-        return self._on_grid(inputs.float(), self.log_input_step.exp(), self.input_zero)
+        scale = self.log_input_step.exp()
+        if self.input_scales is not None:
+            scale = scale / self.input_scales
+        return self._on_grid(inputs.float(), scale, self.input_zero)
 
     @torch.no_grad()
     def fit(self, weight: Tensor) -> None:
         """Sets the scales, and any centroids, for the least squared error: a coarse search, then Lloyd's algorithm."""
-        rows = weight.flatten(1)
+        columns = self._column_scales()
+        rows = weight.flatten(1) / columns
         kept = torch.ones_like(rows) if self.mask is None else self.mask.flatten(1).float()
         widest = self._by_scale(rows.abs() * kept).amax(1).clamp_min(1e-8) / self.levels()[-1]
 
         def nearest(scales: Tensor) -> Tensor:
             self.log_steps.copy_(scales.log())
-            return self.levels()[self._codes(rows / self.scales())]
+            return self.levels()[self._codes(rows * columns / self.scales())]
 
         errors = [
-            self._by_scale((nearest(share * widest) * self.scales() - rows).square() * kept).sum(1)
+            self._by_scale((nearest(share * widest) * self.scales() / columns - rows).square() * kept).sum(1)
             for share in _CLIPPINGS
         ]
         scales = torch.tensor(_CLIPPINGS)[torch.stack(errors).argmin(0)] * widest
@@ -126,12 +142,14 @@ class Quantizer(nn.Module):
             scales = scales.maximum(widest / 100)
             self.log_steps.copy_(scales.log())
             if self.centroids is not None:
-                scaled = rows / self.scales()
+                scaled = rows * columns / self.scales()
                 codes, values = self._codes(scaled)[kept > 0], scaled[kept > 0] / WEIGHT_LEVELS
                 self.centroids.scatter_reduce_(0, codes, values.clamp(-1, 1), "mean", include_self=False)
 
     @torch.no_grad()
     def fit_input(self, inputs: Tensor) -> None:
+        if self.input_scales is not None:
+            inputs = inputs * self.input_scales
         values = inputs[inputs.isfinite()]
         values = values[torch.randint(len(values), (_MOST_INPUT_VALUES,), generator=torch.Generator().manual_seed(0))]
         low, high = values.min().clamp_max(0), values.max().clamp_min(1e-6)

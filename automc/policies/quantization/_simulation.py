@@ -1,5 +1,6 @@
 """Gives a model's layers their quantizers, and takes them away again. The model stays of the user's own class."""
 
+import json
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
@@ -48,23 +49,38 @@ def quantized_layers(model: nn.Module) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def convert(model: nn.Module) -> tuple[nn.Module, dict[str, QuantizedWeight]]:
-    """A plain model with the rounded weights, and how each such layer is stored."""
+def convert(model: nn.Module, for_export: bool = True) -> tuple[nn.Module, dict[str, QuantizedWeight]]:
+    """A model with rounded weights in place of its quantizers, and how each such layer is stored.
+
+    For export, a layer with input scales multiplies its input by them. Otherwise they are folded into its weight.
+    """
     if not quantized_layers(model):
         return model, {}
     model, stored = deepcopy(model), {}
     for name, layer in quantized_layers(model).items():
         stored[name] = layer.quantizer.stored(layer.weight)
-        layer.weight = nn.Parameter(layer.quantizer(layer.weight))
+        weight, scales = layer.quantizer(layer.weight), layer.quantizer.input_scales
         del layer.quantizer, layer.forward
+        if for_export and scales is not None:
+            weight, layer.forward = weight / scales, partial(_forward_scaled, layer, scales)
+        layer.weight = nn.Parameter(weight)
     return model, stored
+
+
+def _forward_scaled(layer: Any, scales: Tensor, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return type(layer).forward(layer, inputs * scales, *args, **kwargs)
 
 
 def restore(original: nn.Module, artifact: Artifact) -> nn.Module:
     """A new model, as it was when it was saved. `original` gives the architecture."""
     model = apply_plan(original, artifact.manifest.surgery)
     attach(model, new_quantizers(model, artifact.policy, artifact.manifest.scheme))
-    load_weights(model, artifact.safetensors.read())
+    saved = artifact.safetensors.read()
+    header = saved[8 : 8 + int.from_bytes(saved[:8], "little")]
+    for name, layer in quantized_layers(model).items():
+        if json.dumps(f"{name}.quantizer.input_scales").encode() in header:
+            layer.quantizer.equalise(layer.weight, torch.ones(layer.weight.shape[1]))
+    load_weights(model, saved)
     return model
 
 
