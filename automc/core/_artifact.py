@@ -72,10 +72,11 @@ class Manifest:
     int8: Int8Format = field(default_factory=Int8Format)
     channel_scales: dict[str, str] = field(default_factory=dict)
     channel_means: dict[str, str] = field(default_factory=dict)
+    channel_drifts: dict[str, str] = field(default_factory=dict)
 
     @property
     def calibration(self) -> Calibration:
-        return Calibration(self.activation_ranges, self.channel_scales, self.channel_means)
+        return Calibration(self.activation_ranges, self.channel_scales, self.channel_means, self.channel_drifts)
 
     def calibrated(self, calibration: Calibration) -> "Manifest":
         return replace(
@@ -83,6 +84,7 @@ class Manifest:
             activation_ranges=calibration.ranges,
             channel_scales=calibration.channel_scales,
             channel_means=calibration.channel_means,
+            channel_drifts=calibration.channel_drifts,
         )
 
     @property

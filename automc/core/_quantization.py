@@ -27,3 +27,5 @@ class Calibration:
     """For each equalised tensor, what its channels are divided by."""
     channel_means: dict[str, str] = field(default_factory=dict)
     """For each layer's input, the mean of each channel, from which biases are corrected."""
+    channel_drifts: dict[str, str] = field(default_factory=dict)
+    """For each layer's input, the mean error that rounding gives each channel, which biases make up for too."""

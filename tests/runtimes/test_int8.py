@@ -237,3 +237,43 @@ def test_openvino_gets_calibrated_ranges_over_sequences():
     file = in_int8(model, tokens, runtime.int8_format)
     assert "DynamicQuantizeLinear" not in {node.op_type for node in onnx.load_from_string(file.read()).graph.node}
     assert distance(runtime.open(file).predict(tokens(9))[0], model(tokens(9))) < 0.03
+
+
+@pytest.mark.parametrize("token", [0, -1])
+def test_the_last_layers_compute_only_the_token_that_is_read(token):
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.norm = nn.Embedding(400, 32), nn.LayerNorm(32)
+            self.feed = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+
+        def forward(self, ids):
+            x = self.table(ids).cumsum(1)
+            return self.norm(x + self.feed(x))[:, token]
+
+    model = Classifier()
+    file = in_int8(model, tokens)
+    assert error(file, model, tokens(9)) < 0.03
+    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(file.read())).graph
+    products = {node.output[0] for node in graph.node if node.op_type == "MatMulInteger"}
+    assert [each.type.tensor_type.shape.dim[1].dim_value for each in graph.value_info if each.name in products] == [
+        1,
+        1,
+    ]
+
+
+def test_the_shift_that_rounding_gives_silu_is_corrected():
+    model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.SiLU(), nn.Conv2d(32, 8, 1))
+    # Most channels lie in SiLU's dip, which is about one step deep.
+    model[0].weight.data[1:] *= 0.05
+    model[0].bias.data[1:] = torch.linspace(-3, -0.5, 31)
+    model[0].weight.data[0] *= 30
+    model[2].weight.data[:, 0] = 0
+    graph, inputs = export_float(model.eval(), images(1)), images(64, 9)
+    found = calibrate(graph, ["0", "2"], images(256), coded=["2"])
+
+    def shift(calibration):
+        file = serialise(quantize_graph(graph, ["0", "2"], calibration))
+        return (Session(file).predict(inputs)[0] - model(inputs)).mean((0, 2, 3)).norm()
+
+    assert shift(found) < shift(Calibration(found.ranges, found.channel_scales, found.channel_means)) / 3

@@ -1,5 +1,8 @@
 """Exports the untouched model, and makes sure that the file computes what the model does."""
 
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,9 +38,11 @@ from automc.runtimes import (
 _FIRST_ROWS, _ROWS_AT_ONCE = 4, 16
 # Where Python never reads the data, every example takes the path that was traced, so a part of them shows enough.
 _SHARE_OF_TIME, _SHARE_OF_TIME_IF_BRANCHING, _LEAST_SECONDS = 0.005, 0.15, 1.0
+_ENOUGH_EXAMPLES = 128
 # Rounding can tip a model's own choice between near ties, such as that of a box or an expert.
 _TOLERATED_SHARE = 0.05
 _MOST_LINES = 2
+_LARGE_FILE_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ def _attempt(inputs: Inputs, spec: ExportSpec) -> Exported | Fault:
     except ExportError as error:
         return Fault(str(error))
     graph = simplified(traced, original.model)
-    file, seconds = ModelFile(serialise(graph)), monotonic() - started
+    file, seconds = _stored(serialise(graph)), monotonic() - started
     branches = lines_that_read_data(original.model, example, lines)
     if (fault := _find_fault(inputs, file, spec)) is None:
         return Exported(graph, file, spec, seconds, branches)
@@ -99,6 +104,17 @@ def _attempt(inputs: Inputs, spec: ExportSpec) -> Exported | Fault:
         raise InputError(_branching(branches, fault.cause))
     own = [line for line in lines if not line.file.startswith(str(Path(torch.__file__).parent))] or lines
     return replace(fault, cause=f"{fault.cause}. Tracing made a constant at {_listed(own)}") if own else fault
+
+
+def _stored(content: bytes) -> ModelFile:
+    """A large file waits on disk, since a runtime copies one that it opens from memory twice more."""
+    if len(content) < _LARGE_FILE_BYTES:
+        return ModelFile(content)
+    path = Path(tempfile.mkdtemp(prefix="automc-"), "model.onnx")
+    file = ModelFile(path)
+    weakref.finalize(file, shutil.rmtree, path.parent, ignore_errors=True)
+    path.write_bytes(content)
+    return file
 
 
 def _find_fault(inputs: Inputs, file: ModelFile, spec: ExportSpec) -> Fault | None:
@@ -124,7 +140,7 @@ def check_on_validation(
     if known := inputs.data.original_statistics:
         checked, wrong = len(known[0]), _count_unlike(inputs, statistics, known)
     else:
-        checked, wrong = _compare_outputs(inputs, run_file, _SHARE_OF_TIME_IF_BRANCHING if branches else _SHARE_OF_TIME)
+        checked, wrong = _compare_outputs(inputs, run_file, bool(branches))
     differs = f"the file's outputs differ from the model's on {wrong} of {checked} validation examples"
     if wrong and branches:
         raise InputError(_branching(branches, differs))
@@ -140,11 +156,12 @@ def check_on_validation(
     return ()
 
 
-def _compare_outputs(inputs: Inputs, run_file: Callable[[Any], list[Tensor]], share_of_time: float) -> tuple[int, int]:
+def _compare_outputs(inputs: Inputs, run_file: Callable[[Any], list[Tensor]], branches: bool) -> tuple[int, int]:
     """The validation examples that there was time for, and those among them on which file and model differ."""
     model, split = inputs.original.model, inputs.original.validation
+    share_of_time = _SHARE_OF_TIME_IF_BRANCHING if branches else _SHARE_OF_TIME
     end = monotonic() + max(share_of_time * inputs.config.search.time, _LEAST_SECONDS)
-    order, checked, wrong = spread_rows(split, len(split)), 0, 0
+    order, checked, wrong = spread_rows(split, len(split) if branches else _ENOUGH_EXAMPLES), 0, 0
     while checked < len(order) and (not checked or monotonic() < end):
         rows = order[checked : checked + (_ROWS_AT_ONCE if checked else _FIRST_ROWS)]
         batch = split.batch(rows)[0]

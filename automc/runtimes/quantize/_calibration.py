@@ -1,6 +1,7 @@
 """Calibration: chooses each int8 tensor's range by its error, equalises uneven channels, and measures their means."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -9,8 +10,9 @@ from onnx import NodeProto
 
 from automc.core import Calibration, Int8Format
 from automc.runtimes._onnx_graph import OnnxGraph
+from automc.runtimes.quantize._drift import measure_drifts
 from automc.runtimes.quantize._equalisation import channel_axis, choose_scales, find_groups, is_centred
-from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, SIGMOID_REACH, encode_vector
+from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, SIGMOID_REACH, Floats, encode_vector
 from automc.runtimes.quantize._lowering import lowered
 from automc.runtimes.quantize._observer import TensorStatistics, observe
 from automc.runtimes.quantize._plan import GATES, hard_sigmoid_line, plan_int8
@@ -18,8 +20,6 @@ from automc.runtimes.quantize._plan import GATES, hard_sigmoid_line, plan_int8
 _USUAL = Int8Format()
 _BINS = 512
 _SHARES_OF_THE_EXTREME = np.geomspace(1, 0.05, 48)
-# A clipped value errs the same way each time, which adds up through later layers, where rounding errors cancel.
-_CLIPPING_PENALTY = 4.0
 # With one value from each example, a channel has shown too little of its range to be clipped.
 _ENOUGH_EXAMPLES, _HEADROOM = 1000, 1.25
 
@@ -70,7 +70,15 @@ def calibrate(
     for name in sorted(ranged):
         low, high = (0.0, 1.0) if name in gates else _best_range(statistics[name])
         ranges[name] = low, min(high, _upper_clamp(graph, writers.get(name)))
-    return Calibration(ranges, scales, {name: encode_vector(values) for name, values in means.items()})
+    calibration = Calibration(ranges, scales, _encoded(means))
+    if not gates:
+        return calibration
+    # Most values of SiLU and its like lie within a step or two of zero, where rounding errs one way.
+    return replace(calibration, channel_drifts=_encoded(measure_drifts(graph, plan, calibration, inputs, threads)))
+
+
+def _encoded(vectors: Mapping[str, Floats]) -> dict[str, str]:
+    return {name: encode_vector(values) for name, values in vectors.items()}
 
 
 def _reach(name: str, users: Sequence[NodeProto], readers: dict[str, list[NodeProto]]) -> tuple[float, float]:
@@ -114,6 +122,6 @@ def _best_range(seen: TensorStatistics) -> tuple[float, float]:
     below = np.square(np.maximum(lows[:, None] - values, 0)) @ counts
     above = np.square(np.maximum(values - highs[:, None], 0)) @ counts
     rounding = counts.sum() * np.square((highs - lows[:, None]) / ACTIVATION_LEVELS) / 12
-    errors = rounding + _CLIPPING_PENALTY * (below[:, None] + above)
+    errors = rounding + below[:, None] + above
     at_low, at_high = np.unravel_index(errors.argmin(), errors.shape)
     return float(lows[at_low]), float(highs[at_high])

@@ -26,6 +26,8 @@ _LEAST_IMPORTANCE = 0.1
 _LEAST_GAIN = 1.2
 # Scales that no layer can absorb take an operator of their own, which is worth its time only against real harm.
 _LEAST_COSTLY_GAIN, _HARMFUL_NOISE = 2.0, 1e-3
+# SiLU's values are rounded twice, and mostly lie within a few steps of zero. These were chosen on EfficientNet-B0.
+_LEAST_GATED_IMPORTANCE, _LEAST_GATED_GAIN, _HARMFUL_GATED_NOISE = 0.03, 1.3, 2e-4
 
 
 @dataclass
@@ -36,7 +38,9 @@ class ScaleGroup:
     readers: list[NodeProto] = field(default_factory=list)
     """The layers that absorb them."""
     is_costly: bool = False
-    """Whether they need an operator of their own, where the tensors meet floats or a sigmoid."""
+    """Whether they need an operator of their own, where the tensors meet floats."""
+    is_gated: bool = False
+    """Whether a sigmoid reads one of them, as in SiLU, and so needs the scales undone."""
     is_clipped: bool = False
     """Whether a range stands for an upper clamp, such as ReLU6's."""
 
@@ -80,10 +84,10 @@ def find_groups(graph: OnnxGraph, plan: Int8Plan, fixed: Collection[str]) -> lis
         if marked_layer(node) in fixed or (node.output[0] in plan.sequences and node.input[0] in plan.integers):
             blocked.add(node.input[0])
     for name, group in group_of.items():
-        is_gated = any(node.op_type == "Sigmoid" and node.output[0] in in_int8 for node in readers[name])
+        group.is_gated |= any(node.op_type == "Sigmoid" and node.output[0] in in_int8 for node in readers[name])
         group.is_clipped |= name in written and writers[name].op_type == "Clip"
         meets_floats = name in graph.output_names or any(node.output[0] not in in_int8 for node in readers[name])
-        group.is_costly |= name not in written or meets_floats or is_gated
+        group.is_costly |= name not in written or meets_floats
     groups = {group.tensors[0]: group for group in group_of.values()}
     return [each for first, each in groups.items() if len(axes[first]) == 1 and blocked.isdisjoint(each.tensors)]
 
@@ -119,7 +123,8 @@ def choose_scales(
     ranges = (extents / extents.max(1, keepdims=True)).max(0)
     models = [_NoiseModel(graph, node, statistics[node.input[0]], weight_levels) for node in group.readers]
     weights = np.sqrt(sum(model.column_energy for model in models)) + 1e-30
-    ranges = np.maximum(ranges, np.minimum(_LEAST_IMPORTANCE * (ranges * weights).max() / weights, 1))
+    least = _LEAST_GATED_IMPORTANCE if group.is_gated else _LEAST_IMPORTANCE
+    ranges = np.maximum(ranges, np.minimum(least * (ranges * weights).max() / weights, 1))
 
     def usable(scales: Floats) -> Floats:
         scales = scales * (ranges / scales).max()
@@ -133,6 +138,8 @@ def choose_scales(
     balanced = np.sqrt(ranges / np.maximum(weights, 1e-12 * weights.max()))
     best = min(map(usable, (ranges, np.sqrt(ranges), np.minimum(balanced / (balanced * ranges).max(), 1))), key=noise)
     before, after = noise(np.ones_like(best)), noise(best)
+    if group.is_gated:
+        return best if before > _LEAST_GATED_GAIN * after and before - after > _HARMFUL_GATED_NOISE else None
     if group.is_costly:
         return best if before > _LEAST_COSTLY_GAIN * after and before - after > _HARMFUL_NOISE else None
     return best if before > _LEAST_GAIN * after else None

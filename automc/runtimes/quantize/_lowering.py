@@ -7,6 +7,7 @@ from onnx import NodeProto
 
 from automc.runtimes._layers import is_affine, marked_layer
 from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
+from automc.runtimes.quantize._one_token import skip_unread_tokens
 
 _TO_THE_END = 2**31 - 1
 
@@ -23,6 +24,8 @@ def is_subpixel(graph: OnnxGraph, node: NodeProto) -> bool:
 def lowered(graph: OnnxGraph, layers: Collection[str]) -> OnnxGraph:
     """A copy, which is rewritten wherever one of `layers` needs it."""
     graph = graph.copy()
+    if layers:
+        skip_unread_tokens(graph)
     builder, readers, writers = Builder(graph, "lowered"), graph.readers(), graph.writers()
     for node in graph.nodes:
         name = node.output[0]

@@ -21,6 +21,9 @@ _SAMPLE_VALUES, _FEWEST_SAMPLE_ROWS = 2**15, 128
 _BATCH_VALUES = 2**22
 # The examples of a large model stop at this many values in all, which take about a second.
 _MOST_VALUES, _FEWEST_EXAMPLES = 2**29, 16
+_MOST_VALUES_FOR_MEANS = 2**26
+# About how many inner values a network has for each of its input's.
+_GROWTH = 32
 _LARGE_MATRIX = 2**16
 
 
@@ -55,6 +58,24 @@ def observe(graph: OnnxGraph, axes: Mapping[str, int | None], inputs: Any, threa
         for observer, output in zip(observers, outputs, strict=True):
             observer.add(torch.from_numpy(output))
     return {name: observer.statistics() for name, observer in zip(axes, observers, strict=True)}
+
+
+def mean_by_channel(graph: OnnxGraph, names: list[str], inputs: Any, threads: int) -> list[Floats]:
+    """Of tensors with their channels on the second axis, over the finite values of a few examples."""
+    if not names:
+        return []
+    probe = _Probe(graph, names, threads)
+    sums, counts, values = [torch.zeros(()) for _ in names], [0] * len(names), 0
+    size = max(_BATCH_VALUES // sum(tensor[0].numel() * _GROWTH for tensor in tree_leaves(inputs)), 1)
+    for outputs in probe.batches(inputs, size):
+        for at, output in enumerate(outputs):
+            others = [axis for axis in range(output.ndim) if axis != 1]
+            sums[at] = sums[at] + torch.from_numpy(output).sum(others).nan_to_num(0, 0, 0)
+            counts[at] += output.size // output.shape[1]
+            values += output.size
+        if values > _MOST_VALUES_FOR_MEANS:
+            break
+    return [(total / max(count, 1)).numpy() for total, count in zip(sums, counts, strict=True)]
 
 
 class _Probe(Session):

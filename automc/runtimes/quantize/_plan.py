@@ -62,7 +62,7 @@ def plan_int8(graph: OnnxGraph, layers: Collection[str], known: Container[str] |
     # An operation is worth doing in integers only on the way to an int8 layer.
     wanted: set[str] = set()
     for node in reversed(graph.nodes):
-        relays = node.op_type in (*_RESCALING, "Relu", "Clip") or _only_moves(graph, node)
+        relays = node.op_type in ("Relu", "Clip") or _rescales(graph, node) or _only_moves(graph, node)
         if node.output[0] in plan.layers:
             wanted.add(node.input[0])
         elif relays and wanted.intersection(node.output):
@@ -78,7 +78,7 @@ def plan_int8(graph: OnnxGraph, layers: Collection[str], known: Container[str] |
             activated = any(reader.op_type in _ACTIVATIONS for reader in readers[name])
             if node.op_type == "Conv" or (has_range and (name in wanted or activated)):
                 plan.results[name] = result
-        elif node.op_type in _RESCALING and plan.integers.issuperset(node.input) and _has_kernel(graph, node):
+        elif _rescales(graph, node) and plan.integers.issuperset(node.input):
             if has_range and name not in outputs and (name in before_a_layer or node.op_type not in _ARITHMETIC):
                 plan.rescaling.add(name)
                 plan.results[name] = result
@@ -134,7 +134,12 @@ def _before_a_layer(graph: OnnxGraph) -> set[str]:
     return found
 
 
-def _has_kernel(graph: OnnxGraph, node: NodeProto) -> bool:
+def _rescales(graph: OnnxGraph, node: NodeProto) -> bool:
+    if node.op_type not in _RESCALING:
+        return False
+    # Beside a matrix product, a sum of vectors takes no time, and in float a residual stream gathers no rounding.
+    if node.op_type == "Add" and graph.rank(node.output[0]) == 2:
+        return False
     if node.op_type == "HardSigmoid":
         # It is written as a depthwise convolution.
         shape = graph.shape(node.input[0]) or ()

@@ -51,25 +51,14 @@ def quantize_graph(
     graph = lowered(graph, set(layers) - codings.keys())
     plan, unpacking = plan_int8(graph, layers, calibration.ranges), Builder(graph, "packed")
     packer = Packer(unpacking)
-    writer = _Writer(graph, plan, calibration, int8, packer if codings else None)
+    writer = Writer(graph, plan, calibration, int8, packer if codings else None)
     # Their weights would weigh on a file that is meant to be small.
     projections = {} if codings else find_projections(graph, plan.moving)
     for node in graph.nodes:
-        name, coding = node.output[0], codings.get(marked_layer(node) or "")
-        if name in plan.moving:
-            writer.move(node, projections.get(name))
-            continue
-        if name in plan.layers or (name in plan.sequences and node.input[0] in calibration.ranges):
-            writer.convert_layer(node, coding)
-        elif name in plan.sequences:
-            writer.convert_dynamic_layer(node, coding)
-        elif name in plan.rescaling:
-            writer.convert_operands(node)
-        elif coding:
-            node.input[1] = writer.weights.floats(weight_of(graph, node), output_axis(graph, node), coding)
-        else:
+        coding = codings.get(marked_layer(node) or "")
+        if not coding and node.output[0] not in plan.layers and node.output[0] not in plan.sequences:
             store_in_int8(writer, node, layers, int8)
-        writer.emit(node, plan.results.get(name))
+        writer.convert(node, coding, projections.get(node.output[0]))
     packer.finish()
     graph.set_nodes(unpacking.nodes + writer.nodes)
     if codings:
@@ -77,17 +66,18 @@ def quantize_graph(
     return graph
 
 
-class _Writer(Builder):
+class Writer(Builder):
     """Rewrites nodes in order. An equalised tensor's integers stand for its channels, each divided by its scale."""
 
     def __init__(
-        self, graph: OnnxGraph, plan: Int8Plan, calibration: Calibration, int8: Int8Format, packer: Packer | None
+        self, graph: OnnxGraph, plan: Int8Plan, calibration: Calibration, int8: Int8Format, packer: Packer | None = None
     ) -> None:
         super().__init__(graph, "int8")
-        self.weights = WeightWriter(self, packer, int8.weight_levels)
+        self._weights = WeightWriter(self, packer, int8.weight_levels)
         self._plan, self._ranges, self._alignment = plan, calibration.ranges, int8.channel_alignment
         self._scales = {name: decode_vector(text) for name, text in calibration.channel_scales.items()}
         self._means = {name: decode_vector(text) for name, text in calibration.channel_means.items()}
+        self._drifts = {name: decode_vector(text) for name, text in calibration.channel_drifts.items()}
         readers = graph.readers()
         self._centred = {name for name in self._scales if is_centred(plan, name, readers[name])}
         self._channels_last = {node.input[0] for node in graph.nodes if node.output[0] in plan.sequences}
@@ -98,13 +88,28 @@ class _Writer(Builder):
         self._dynamic: dict[str, list[str]] = {}
         self._written: set[str] = set()
 
-    def emit(self, node: NodeProto, result: str | None) -> None:
-        """Adds a node. With `result`, that tensor is its output, rounded, and the clamps in between are left out."""
-        if result:
+    def convert(
+        self, node: NodeProto, coding: QuantizedWeight | None = None, projection: Projection | None = None
+    ) -> None:
+        """Adds a node, in the form that the plan gives it."""
+        name, plan = node.output[0], self._plan
+        if name in plan.moving:
+            self.move(node, projection)
+            return
+        if name in plan.layers or (name in plan.sequences and node.input[0] in self._ranges):
+            self.convert_layer(node, coding)
+        elif name in plan.sequences:
+            self.convert_dynamic_layer(node, coding)
+        elif name in plan.rescaling:
+            self.convert_operands(node)
+        elif coding:
+            node.input[1] = self._weights.floats(weight_of(self.graph, node), output_axis(self.graph, node), coding)
+        if result := plan.results.get(name):
+            # The clamps between the node and its result are left out.
             node.output[0] = self.fresh()
             self.nodes.append(node)
             self._offer(result, self._rounded(node.output[0], *self._ranges[result]))
-        elif node.output[0] not in self._written:
+        elif name not in self._written:
             self.nodes.append(node)
 
     def move(self, node: NodeProto, projection: Projection | None) -> None:
@@ -142,7 +147,7 @@ class _Writer(Builder):
         assert shape and isinstance(shape[1], int)
         slopes = (slope * self._scales.get(name, np.ones(shape[1]))).astype(np.float32)
         offsets = np.full(shape[1], offset, np.float32) if offset else None
-        stored = self.weights.integers(slopes.reshape(-1, 1, 1, 1), 0, None, offsets, integers.scale, None, 0)
+        stored = self._weights.integers(slopes.reshape(-1, 1, 1, 1), 0, None, offsets, integers.scale, None, 0)
         return helper.make_node("Conv", [self._dequantize(integers), *stored], [result], group=shape[1])
 
     def convert_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
@@ -155,10 +160,14 @@ class _Writer(Builder):
             integers = self._narrow(floats if idle else source, coding.input)
         else:
             integers = self._rounded(floats, *self._ranges[source]) if idle else self._integer(source)
+        if source in self._drifts and bias is not None and not (coding and coding.input):
+            bias = bias - mean_outputs(weight, self._drifts[source])
         means = None
         if source in self._means and source not in self._centred:
             means = self._means[source] / self._scales.get(source, np.float32(1))
-        stored = self.weights.integers(weight, output_axis(self.graph, node), coding, bias, integers.scale, means, idle)
+        stored = self._weights.integers(
+            weight, output_axis(self.graph, node), coding, bias, integers.scale, means, idle
+        )
         node.input[:] = [self._dequantize(integers), *stored]
 
     def convert_dynamic_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
@@ -173,7 +182,7 @@ class _Writer(Builder):
             self._dynamic[source] = [self.fresh() for _ in range(3)]
             self.write("DynamicQuantizeLinear", [self._floats(source)], self._dynamic[source])
         integers, scale, zero_point = self._dynamic[source]
-        codes, scales, *_ = self.weights.codes(weight, 1, coding)
+        codes, scales, *_ = self._weights.codes(weight, 1, coding)
         product = self.add("MatMulInteger", integers, codes, zero_point, np.zeros(len(weight), np.int8))
         operands = [self.add("Cast", product, to=TensorProto.FLOAT), self.add("Mul", scale, scales)]
         node.op_type = "Mul"
