@@ -163,6 +163,7 @@ def test_the_checkpoint_chooses_the_task_which_tells_a_right_model_from_noise(ca
     assert 0 < task.standard_error(original, split.targets) < 15
     assert task.divergence(original, original) == pytest.approx(0, abs=1e-5)
     assert 0 < task.divergence(near, original) < task.divergence(far, original)
+    assert (task.are_alike(original, original), task.are_alike(near, original)) == (True, False)
     some = torch.tensor([7, 2, 11])
     torch.testing.assert_close(task.statistics(noisy(model, 0), split, some), take(original, some))
 

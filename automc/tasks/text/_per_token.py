@@ -25,6 +25,11 @@ class PerTokenTask(Task):
         marked = [ignoring(logits, inputs["attention_mask"] == 0) for logits in outputs[: self.logit_outputs]]
         return marked + outputs[self.logit_outputs :], loss
 
+    def are_alike(self, found: list[Tensor], wanted: list[Tensor]) -> bool:
+        """The tolerance is a share of the largest value, which must not be the mark."""
+        found, wanted = ([each.masked_fill(each == IGNORED, 0) for each in side] for side in (found, wanted))
+        return super().are_alike(found, wanted)
+
 
 def ignoring(logits: Tensor, ignored: Tensor) -> Tensor:
     """The logits at the length of the mask `ignored`, and marked where it is set."""
