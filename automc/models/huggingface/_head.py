@@ -32,7 +32,7 @@ class HeadAdapter(ModelAdapter):
 class ClassifierAdapter(HeadAdapter):
     """A head that gives one row of logits for each example."""
 
-    tasks = ("classification", "multilabel", "regression")
+    tasks: ClassVar[tuple[str, ...]] = ("classification", "multilabel", "regression")
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from automc.config import Config
 from automc.core import AGREEMENT, InputError
-from automc.data import Split
+from automc.data import Split, TargetFormat
 from automc.data.text import SentenceTargets
 from automc.models import forward, pipeline_of
 from automc.tasks._embedding import NEIGHBOURS, Embedding, IdentityTargets, neighbours_kept
@@ -17,7 +17,7 @@ _NEAR_CHANCE = 10.0
 class SentenceEmbedding(Embedding):
     """Embeddings of texts. An `hf:` encoder's file gives a vector for each token, which are pooled here."""
 
-    target_format = SentenceTargets()
+    target_format: TargetFormat = SentenceTargets()
 
     def configure(self, config: Config, model: nn.Module) -> None:
         self._pipeline = pipeline_of(model)
