@@ -113,6 +113,10 @@ class ModelAdapter:
         """The names of `file_outputs`, of which there are `count`."""
         return numbered("output", count)
 
+    def served_output_names(self) -> list[str]:
+        """The names that the family's own libraries expect of a file's outputs, if they load such files."""
+        return []
+
     def dynamic_axes(self, batch: Any) -> dict[str, dict[int, str]]:
         """The axes of any length, other than the batch, by input name. Token inputs share that of their mask."""
         if "attention_mask" not in self.input_names(batch):

@@ -23,7 +23,7 @@ from automc.runtimes.export._export import (
     simplified,
     trace,
 )
-from automc.runtimes.export._serialise import serialise
+from automc.runtimes.export._serialise import serialise, with_output_names
 from automc.runtimes.quantize._calibration import calibrate
 from automc.runtimes.quantize._coverage import LayerShape, left_float, quantizable_layers
 from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, WEIGHT_LEVELS, InputGrid, QuantizedWeight
@@ -67,4 +67,5 @@ __all__ = [
     "serialise",
     "simplified",
     "trace",
+    "with_output_names",
 ]

@@ -108,8 +108,8 @@ def test_a_pruned_int8_transformer_is_deployed_from_its_folder_alone(reviews):
         right.append(logits.argmax() == label)
     assert summary["best"]["score"] == pytest.approx(100 * np.mean(right), abs=0.5)
     assert summary["best"]["score"] > 95
-    assert (best / "hf/onnx/model.onnx").samefile(best / "model.onnx")
-    assert [each.name for each in session.get_outputs()] == ["logits"]
+    served = onnxruntime.InferenceSession(best / "hf/onnx/model.onnx")
+    np.testing.assert_array_equal(served.run(["logits"], feed), session.run(["output"], feed))
     automc.export(rebuilt, reviews / "again.onnx")
     assert (reviews / "again.onnx").read_bytes() == (best / "model.onnx").read_bytes()
 

@@ -24,9 +24,9 @@ from automc.core import (
 )
 from automc.data import DiskCache, Split
 from automc.engine._signature import describe_inputs
-from automc.models import forward
+from automc.models import adapter_of, forward
 from automc.policies import RANKINGS, Ranking
-from automc.runtimes import runtime_of
+from automc.runtimes import runtime_of, with_output_names
 from automc.tasks import Task
 
 SERVING_FOLDER = "hf"
@@ -185,7 +185,8 @@ class Workload:
     def artifact(self, file: ModelFile, weights: ModelFile, policy: Policy, manifest: Manifest) -> Artifact:
         extras = self.input_format.files | runtime_of(self.config.target).extra_files(file)
         if f"{SERVING_FOLDER}/config.json" in extras:
-            extras[f"{SERVING_FOLDER}/onnx/model.onnx"] = file
+            names = adapter_of(self.original.model).served_output_names()
+            extras[f"{SERVING_FOLDER}/onnx/model.onnx"] = with_output_names(file, names)
         return Artifact(file, weights, policy, manifest, extras)
 
     def variant(self, overrides: Mapping[str, Any]) -> ModelAndData:

@@ -29,6 +29,9 @@ class TextAdapter(HeadAdapter):
     def output_names(self, count: int) -> list[str]:
         return list(self.outputs)
 
+    def served_output_names(self) -> list[str]:
+        return list(self.outputs)
+
     def dynamic_axes(self, batch: Any) -> dict[str, dict[int, str]]:
         axes = super().dynamic_axes(batch)
         if axes and self.for_each_token:
@@ -49,6 +52,10 @@ class TextClassifierAdapter(TextAdapter, ClassifierAdapter):
         super().__init__(model)
         if self.task is None and model.config.num_labels == 1:
             self.task = "reranking"
+
+    def output_names(self, count: int) -> list[str]:
+        """As for any classifier, which programs rely on. Only the file in `hf/` has transformers' name."""
+        return ["output"]
 
 
 class TokenClassifierAdapter(TextAdapter):

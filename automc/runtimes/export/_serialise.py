@@ -7,9 +7,11 @@ from string import ascii_letters
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, defs, helper
 
+from automc.core import ModelFile
 from automc.runtimes._onnx_graph import OnnxGraph, attributes, nested_nodes, rename_operands
 
 _FINGERPRINT_VALUES = 64
@@ -30,6 +32,20 @@ def serialise(graph: OnnxGraph) -> bytes:
             node.ClearField("domain")
             _drop_defaults(node, graph.opset)
     return graph.to_bytes()
+
+
+def with_output_names(file: ModelFile, names: list[str]) -> ModelFile:
+    """The same file, or a copy of it, whose outputs have these names."""
+    model = onnx.load_from_string(file.read())
+    renamed = {output.name: name for output, name in zip(model.graph.output, names, strict=True) if output.name != name}
+    if not renamed:
+        return file
+    for output in model.graph.output:
+        output.name = renamed.get(output.name, output.name)
+    for node in model.graph.node:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    return ModelFile(model.SerializeToString())
 
 
 def _share_constants(graph: OnnxGraph) -> None:
