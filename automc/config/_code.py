@@ -97,7 +97,7 @@ def _import_file(path: Path) -> ModuleType:
 
 def _forget_namesakes(folder: Path) -> None:
     """Let this folder's `utils` be imported even though another folder's already was."""
-    for name in list(sys.modules):
+    for name in sys.modules.copy():
         top = name.partition(".")[0]
         if _siblings.get(top, folder) != folder and ((folder / f"{top}.py").is_file() or (folder / top).is_dir()):
             del sys.modules[name]
@@ -105,7 +105,7 @@ def _forget_namesakes(folder: Path) -> None:
 
 def _register_siblings(folder: Path) -> None:
     # By name, not by what lies below the folder: that may include a whole virtual environment.
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # Another thread may be importing.
         if "." in name or name == "automc" or not isinstance(module, ModuleType):
             continue
         places = (vars(module).get("__file__"), *(vars(module).get("__path__") or ()))

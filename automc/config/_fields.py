@@ -21,6 +21,8 @@ from automc.config._units import parse_bytes, parse_seconds
 
 
 class Section(BaseModel):
+    """A frozen part of the config, which refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 

@@ -11,15 +11,6 @@ from automc.models._build import (
     load_source,
     load_tokenizer,
 )
-from automc.models._old_names import (
-    as_built,
-    count_classes,
-    dense_outputs_and_loss,
-    input_names,
-    input_side,
-    is_detector,
-    output_names,
-)
 from automc.models._registry import adapter_of, forward, predict, watching
 from automc.models._torchvision_detectors import TorchvisionDetectorAdapter
 from automc.models._traits import is_transformer
@@ -33,6 +24,7 @@ from automc.models.normalising import (
     replay_normalisation,
     unwrapped,
 )
+from automc.models.ultralytics import UltralyticsAdapter
 
 __all__ = [
     "BuildOptions",
@@ -43,22 +35,17 @@ __all__ = [
     "TextAdapter",
     "Tokenizer",
     "TorchvisionDetectorAdapter",
+    "UltralyticsAdapter",
     "adapter_of",
     "adopt",
-    "as_built",
     "build",
     "build_model",
     "call",
     "check_against_source",
     "copy_of",
-    "count_classes",
-    "dense_outputs_and_loss",
     "forward",
     "has_weights",
     "image_settings",
-    "input_names",
-    "input_side",
-    "is_detector",
     "is_transformer",
     "load_source",
     "load_tokenizer",
@@ -67,7 +54,6 @@ __all__ = [
     "make_callable",
     "normalise",
     "numbered",
-    "output_names",
     "pipeline_of",
     "predict",
     "replay_normalisation",

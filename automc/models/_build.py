@@ -17,10 +17,13 @@ from automc.models._weights import load_weights_file
 from automc.models.huggingface import Tokenizer
 from automc.models.normalising import unwrapped
 
+# A model's arguments, once it has been built, name its head unless that is a classifier.
+_REBUILDING = BuildOptions(download=False, task="classification", trains_new_weights=True)
+
 
 def build_model(config: ModelConfig, download: bool = True) -> nn.Module:
-    """A new model on the CPU, in eval mode, with its weights loaded."""
-    return build(config, BuildOptions(download)).model
+    """A new model on the CPU, in eval mode, with its weights loaded. Without `download`, it is being rebuilt."""
+    return build(config, BuildOptions() if download else _REBUILDING).model
 
 
 def build(config: ModelConfig, options: BuildOptions) -> BuiltModel:
@@ -75,7 +78,7 @@ def _call_source(source: str, args: dict[str, Any], options: BuildOptions) -> Bu
 def load_source(source: str, download: bool = False) -> Callable[..., nn.Module]:
     """A function of `model.args` that builds the model, and that can be sent to a node without the user's files."""
     if hub := split_hub(source):
-        return partial(_build_from_library, *hub, BuildOptions(download, trains_new_weights=True))
+        return partial(_build_from_library, *hub, replace(_REBUILDING, download=download))
     return load_code(source, "model.source")
 
 

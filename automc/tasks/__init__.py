@@ -6,6 +6,7 @@ from automc.tasks._custom import Custom
 from automc.tasks._decoded_detection import DecodedDetection
 from automc.tasks._task import Task, relative_error
 from automc.tasks._torchvision_detection import TorchvisionDetection
+from automc.tasks._yolo_detection import YoloDetection
 from automc.tasks.text._sentence_embedding import SentenceEmbedding
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "SentenceEmbedding",
     "Task",
     "TorchvisionDetection",
+    "YoloDetection",
     "relative_error",
 ]

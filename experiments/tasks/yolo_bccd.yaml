@@ -2,8 +2,6 @@
 model: {source: "ultralytics:OUT/yolo/best.pt"}
 data:
   train: OUT/yolo/data.yaml
-  validation: OUT/yolo/data.yaml
-  test: OUT/yolo/data.yaml
   augment: [crop, flip]
 goal: {minimize: latency, max_drop: 2}
 train: {batch_size: 8}

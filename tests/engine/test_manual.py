@@ -42,7 +42,7 @@ def test_configs_load_commands_parse_and_links_lead_somewhere(page, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("python", "tasks", "controllers", "config"))]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("python", "tasks", "controllers", "models"))]
 )
 def test_python_examples_run(page, project, net):
     """With a second in place of minutes, so that each search ends with the untouched model."""

@@ -1,6 +1,7 @@
 """Models that are rewritten or converted on loading, from their source to their file and back."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -11,10 +12,10 @@ from torch import nn
 
 import automc
 from automc.config import load_config
-from automc.core import Normalisation
+from automc.core import Normalisation, UserObjects
 from automc.engine.prepare._inputs import load_inputs
 from automc.models import build_model, weights_digest
-from tests.engine.runs import call, summary_of
+from tests.engine.runs import call, summary_of, tried_here
 from tests.models.test_onnx_files import exported
 
 SOURCE = """
@@ -70,7 +71,7 @@ def config_for(folder, source, data="sequences", **model):
 
 def test_a_rewritten_model_is_pruned_and_is_loaded_from_the_users_own_class(tmp_path):
     path = config_for(tmp_path, "nets.py:compiled_half")
-    call("apply", str(path), "--prune", "0.25")
+    call("apply", str(path), "--prune", "0.25", f"output={tmp_path}/run")
     best, own = tmp_path / "run/best", build_model(load_config(path).model)
     rebuilt, session = automc.load(best, own), onnxruntime.InferenceSession(best / "model.onnx")
     assert rebuilt.encoder.self_attn.q_proj.out_features == 12
@@ -103,10 +104,10 @@ def test_a_model_built_from_searched_arguments_is_rewritten_too(tmp_path):
 
 def test_an_onnx_file_is_compressed_and_keeps_its_names(tmp_path):
     exported(tmp_path / "net.onnx", opset=20)
-    call("apply", str(config_for(tmp_path, "net.onnx", "images")), "--prune", "0.25", "--bits", "8")
-    summary, images = summary_of(tmp_path / "run"), torch.randn(3, 3, 8, 8)
-    assert summary["best"]["macs"] < summary["baseline"]["macs"]
+    path, images = config_for(tmp_path, "net.onnx", "images"), torch.randn(3, 3, 8, 8)
+    baseline, pruned = tried_here(load_config(path), UserObjects(), prune=0.25, epochs=0)
+    assert pruned.metrics.macs < baseline.macs
+    call("apply", str(path), "--bits", "8", f"output={tmp_path}/run")
     (found,) = onnxruntime.InferenceSession(tmp_path / "run/best/model.onnx").run(["kind"], {"picture": images.numpy()})
-    np.testing.assert_allclose(
-        found, automc.load(tmp_path / "run/best", trust_code=True)(images)[0].detach(), atol=0.05
-    )
+    rebuilt = pickle.loads(pickle.dumps(automc.load(tmp_path / "run/best", trust_code=True)))
+    np.testing.assert_allclose(found, rebuilt(images)[0].detach(), atol=0.05)

@@ -61,6 +61,11 @@ def test_a_new_head_needs_training(tmp_path):
     assert torch.equal(built.model.vit.embeddings.cls_token, original.vit.embeddings.cls_token)
 
 
+def test_a_manifest_that_names_no_head_is_that_of_a_classifier(tmp_path):
+    _, config = saved(tmp_path, "BertForTokenClassification", **SIZES, vocab_size=9)
+    assert type(build_model(config, download=False)).__name__ == "BertForSequenceClassification"
+
+
 @pytest.mark.parametrize("architecture", ["Dinov2Model", "ViTForImageClassification"])
 def test_a_backbone_gives_its_class_token_and_is_rebuilt_from_its_arguments(tmp_path, architecture):
     (original, config), images = saved(tmp_path, architecture, **VIT), torch.randn(2, 3, 16, 16)
@@ -95,6 +100,11 @@ def test_a_picture_becomes_what_the_processor_makes(tmp_path, family):
     picture = Image.fromarray(colours).resize((300, 430), Image.Resampling.BICUBIC)
     wanted = processor(picture, return_tensors="pt")["pixel_values"][0]
     assert (preprocess(picture, settings_with(processor, tmp_path)) - wanted).abs().mean() < 0.04 * wanted.std()
+
+
+def test_stated_settings_are_kept_exactly_though_a_small_crop_is_rounded(tmp_path):
+    found = settings_with(transformers.ConvNextImageProcessor(size={"shortest_edge": 56}, crop_pct=0.875), tmp_path)
+    assert (found["size"], found["resize"], found["crop"]) == (56, "crop", 0.875)
 
 
 def test_a_processor_that_cannot_be_matched_is_refused_unless_the_config_stands_in(tmp_path):

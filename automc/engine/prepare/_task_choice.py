@@ -6,8 +6,8 @@ from torch import nn
 
 from automc.config import Config, load_code
 from automc.core import CustomTask, InputError
-from automc.models import TorchvisionDetectorAdapter, adapter_of, pipeline_of
-from automc.tasks import AGREEMENT, TASKS, Custom, SentenceEmbedding, Task, TorchvisionDetection
+from automc.models import TorchvisionDetectorAdapter, UltralyticsAdapter, adapter_of, pipeline_of
+from automc.tasks import AGREEMENT, TASKS, Custom, SentenceEmbedding, Task, TorchvisionDetection, YoloDetection
 
 
 def load_custom_task(config: Config, given: Any) -> CustomTask | None:
@@ -32,6 +32,10 @@ def choose_task(config: Config, model: nn.Module, custom: CustomTask | None) -> 
         if custom or config.task != "detection":
             raise InputError("torchvision's detectors take `task: detection`, and no other task, not even your own")
         task = TorchvisionDetection(TASKS[config.task].choose_metric(metric))
+    elif isinstance(adapter_of(model), UltralyticsAdapter):
+        if custom or config.task != "detection":
+            raise InputError("ultralytics' detectors take `task: detection`, and no other task, not even your own")
+        task = YoloDetection(TASKS[config.task].choose_metric(metric))
     elif custom:
         task = Custom(custom, config.train.batch_size)
     elif config.task == "embedding" and (config.data.text or pipeline_of(model) or metric == "spearman"):

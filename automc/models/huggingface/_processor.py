@@ -15,8 +15,9 @@ from automc.models.huggingface._head import hub_args, transformers
 # From this size ConvNeXt's processor stretches, and ignores its own `crop_pct`.
 _STRETCHED_FROM = 384
 _WIDE, _SQUARE = (640, 480), (480, 480)
-_TOLERANCE = 0.01
-"""The mean difference, as a share of the range of pixels. A crop that is 3% off gives about as much."""
+# The mean difference may be this share of the pixels' range, or what a shift by this many pixels makes: processors
+# round their crops to whole pixels.
+_TOLERANCE, _SHIFT = 0.01, 0.75
 
 
 def processor_settings(name: str, args: dict[str, Any], preprocess: Preprocess, whole_image: bool) -> dict[str, Any]:
@@ -29,9 +30,10 @@ def processor_settings(name: str, args: dict[str, Any], preprocess: Preprocess, 
     colours = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
     picture = Image.fromarray(colours).resize(_SQUARE if keeps_shape else _WIDE, Image.Resampling.BICUBIC)
     wanted = _pixels(processor, picture)
+    allowed = max(_TOLERANCE * (wanted.max() - wanted.min()), _SHIFT * wanted.diff().abs().mean())
     for settings in _candidates(processor, picture.size, measured_only=whole_image):
         found = preprocess(picture, settings)
-        if found.shape == wanted.shape and (found - wanted).abs().mean() <= _TOLERANCE * (wanted.max() - wanted.min()):
+        if found.shape == wanted.shape and (found - wanted).abs().mean() <= allowed:
             return settings
     raise UnknownPreprocessing(
         f"model.source: automc cannot make the pixels that the {type(processor).__name__} of {name} makes. "

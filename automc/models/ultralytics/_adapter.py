@@ -59,16 +59,34 @@ class UltralyticsAdapter(ModelAdapter):
     def adopt(model: Any, args: dict[str, Any]) -> nn.Module:
         from automc.models.ultralytics import _library
 
-        if not _library.is_detector(model):
+        if not _library.is_supported(model):
             raise InputError(
                 f"model.source: of ultralytics' models, YOLO detectors are supported, not a {type(model).__name__}"
             )
         return _library.prepare(model)
 
     def image_settings(self) -> dict[str, Any]:
-        size = dict(getattr(self.model, "args", None) or {}).get("imgsz") or _DEFAULT_SIZE
+        size = self.model.args.get("imgsz") or _DEFAULT_SIZE
         channels = self.model.yaml.get("channels", 3)
         return {"size": size if isinstance(size, int) else max(size), "channels": channels, "resize": "letterbox"}
+
+    def training_outputs(self, inputs: Tensor) -> list[Tensor]:
+        """The head's logits for the boxes' sides and for the classes, each [batch, values, cells]."""
+        predictions = self._head_predictions(inputs)
+        return [predictions["boxes"], predictions["scores"]]
+
+    def training_outputs_and_loss(self, images: Tensor, labels: dict[str, Tensor]) -> tuple[list[Tensor], Tensor]:
+        """`training_outputs`, and the library's loss for `labels` in its own layout."""
+        predictions = self._head_predictions(images)
+        with torch.autocast(images.device.type, enabled=False):
+            return [predictions["boxes"], predictions["scores"]], self.model.label_loss(predictions, labels)
+
+    def file_outputs(self, inputs: Tensor) -> list[Tensor]:
+        return [self.model(inputs)[0]]
+
+    def _head_predictions(self, images: Tensor) -> dict[str, Any]:
+        found = self.model(images)
+        return found if isinstance(found, dict) else found[1]  # In eval mode the decoded boxes come first.
 
     def decoder(self, batch: Tensor) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
         height, width = batch.shape[2:]

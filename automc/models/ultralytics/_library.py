@@ -5,10 +5,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from automc.models._adapter import import_extra
 
@@ -33,13 +35,15 @@ with _contained_import():
     import_extra("ultralytics", "an ultralytics: model")
     from ultralytics.nn.modules import Detect, RepConv, RepVGGDW, v10Detect
     from ultralytics.nn.tasks import DetectionModel, torch_safe_load
+    from ultralytics.utils import DEFAULT_CFG
     from ultralytics.utils.downloads import GITHUB_ASSETS_NAMES, attempt_download_asset
+    from ultralytics.utils.loss import v8DetectionLoss
 
 __all__ = [
     "GITHUB_ASSETS_NAMES",
     "DetectionModel",
     "attempt_download_asset",
-    "is_detector",
+    "is_supported",
     "prepare",
     "torch_safe_load",
 ]
@@ -47,6 +51,12 @@ __all__ = [
 
 class YoloDetector(DetectionModel):
     """A `DetectionModel` that `prepare` has set up. A worker that unpickles one imports this module first."""
+
+    def label_loss(self, predictions: dict[str, Any], labels: dict[str, Tensor]) -> Tensor:
+        """The library's own loss with its default weights, as a mean over images."""
+        criterion = v8DetectionLoss(self)
+        criterion.hyp = DEFAULT_CFG
+        return criterion(tree_map(Tensor.float, predictions), labels)[0].sum() / len(predictions["scores"])
 
 
 class _ExpectedDistance(nn.Module):
@@ -57,22 +67,22 @@ class _ExpectedDistance(nn.Module):
         self.bins = bins
 
     def forward(self, logits: Tensor) -> Tensor:
-        probabilities = logits.reshape(logits.shape[0], 4, self.bins, -1).softmax(2)
-        return (probabilities * torch.arange(self.bins).to(probabilities)[:, None]).sum(2)
+        probabilities = logits.float().reshape(logits.shape[0], 4, self.bins, -1).softmax(2)
+        return (probabilities * torch.arange(self.bins, device=logits.device)[:, None]).sum(2)
 
 
-def is_detector(model: object) -> bool:
+def is_supported(model: object) -> bool:
     """Its subclasses are for segments, poses, oriented boxes and open vocabularies."""
     return type(model) in (DetectionModel, YoloDetector) and type(model.model[-1]) in (Detect, v10Detect)  # type: ignore[attr-defined]
 
 
 def prepare(model: DetectionModel) -> YoloDetector:
-    """Leaves, in place, only what the model runs at inference, and has it give one tensor for NMS."""
+    """Leaves, in place, only what the model runs at inference, and has it give raw predictions for NMS."""
     head = model.model[-1]
     if head.end2end:
         head.cv2, head.cv3 = head.one2one_cv2, head.one2one_cv3
     head.one2one_cv2 = head.one2one_cv3 = None
-    head.export, head.xyxy, head.shape = True, False, None
+    head.export, head.xyxy, head.shape = False, False, None
     if head.reg_max > 1:
         head.dfl = _ExpectedDistance(head.reg_max)
     for module in list(model.modules()):
@@ -81,5 +91,6 @@ def prepare(model: DetectionModel) -> YoloDetector:
             fuse()
             module.forward = module.forward_fuse
     vars(model).pop("criterion", None)
+    model.args = dict(getattr(model, "args", None) or {})
     model.__class__ = YoloDetector
     return model.float()
