@@ -25,8 +25,6 @@ _FIXED_TIME = 0.1
 _CROP = 80
 _CROPPED_TASKS = ("classification", "embedding")
 _EXAMPLES_TO_JUDGE_A_CROP = 32
-# Training repairs a change of scale sooner than it learns to do without the borders.
-_TOLERATED_CROP_ERROR = 1.5
 
 
 @dataclass(frozen=True)
@@ -181,7 +179,7 @@ def _shapes_and_work(model: nn.Module, example: Any) -> tuple[list[torch.Size], 
 
 @torch.no_grad()
 def _can_be_cropped(context: MethodContext, side: int) -> bool:
-    """Whether the model answers for the image as a whole, and about as well from its centre as from all of it."""
+    """Whether the model answers for the image as a whole, and at this side better from its centre than from all."""
     if context.config.task not in _CROPPED_TASKS or context.sample is None:
         return False
     inputs = context.sample(_EXAMPLES_TO_JUDGE_A_CROP)
@@ -189,7 +187,7 @@ def _can_be_cropped(context: MethodContext, side: int) -> bool:
     if any(output.ndim > 2 for output in original):
         return False
     cropped, whole = (forward(_shrunk(context.model, side, crop), inputs) for crop in (_CROP, 100))
-    return _decorrelation(cropped, original) < _TOLERATED_CROP_ERROR * _decorrelation(whole, original)
+    return _decorrelation(cropped, original) < _decorrelation(whole, original)
 
 
 def _decorrelation(outputs: list[Tensor], original: list[Tensor]) -> float:
