@@ -21,6 +21,8 @@ def dump_config(config: Config) -> str:
         del document["task"]
     if config.model and "nms_iou" not in config.model.model_fields_set:
         del document["model"]["nms_iou"]
+    if "batch_size" not in config.train.model_fields_set:
+        del document["train"]["batch_size"]
     for name in OBJECTIVES:
         if document["goal"][name] is None:
             del document["goal"][name]

@@ -16,7 +16,8 @@ _LABEL_WEIGHT = 0.1
 # Feature maps hold thousands of numbers where logits hold a few, and repair a cut in far fewer examples.
 _MAP_WEIGHT = 300.0
 _HIDDEN_STATE_WEIGHT = 30.0
-# A student on a smaller image cannot match its teacher's features closely, and should not spend itself on trying.
+# A student on a smaller image cannot match its teacher's features closely, and should not spend itself on trying:
+# at 10, EfficientNet-Lite0 ended further from its teacher than with no such loss.
 _POOLED_WEIGHT = 1.0
 
 

@@ -82,13 +82,16 @@ def _steps(
     model: nn.Module, split: Split, task: Task, teacher: Teacher | None, recipe: Recipe, start: int, state: TrainState
 ) -> Iterator[Report]:
     rank, workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    example = tree_map(lambda tensor: tensor.to(recipe.device), split.sample(2)[0])
-    set_training_mode(model, example, recipe.frozen_norms, recipe.dropout)
+    # Every worker probes the same examples, so that all take the same steps.
+    count = min(max(recipe.batch_size // workers // recipe.accumulate, 2), _PROBE_SIZE)
+    pair, sample = tree_map(lambda tensor: tensor.to(recipe.device), (split.sample(2)[0], split.sample(count)[0]))
+    set_training_mode(model, pair, recipe.frozen_norms, recipe.dropout)
     stream = batches(split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress)
     first = next(stream)
-    probe = next(first.parts(max(recipe.accumulate, first.size // _PROBE_SIZE), recipe.device))
-    scales = step_scales(model, probe.inputs) if recipe.pretrained else {}
-    lr = _stable_rate(model, probe, task, recipe, scales) if recipe.probes_rate else recipe.lr
+    scales, lr = step_scales(model, sample) if recipe.pretrained else {}, recipe.lr
+    if recipe.probes_rate:
+        part = next(first.parts(max(recipe.accumulate, first.size // _PROBE_SIZE), recipe.device))
+        lr = _stable_rate(model, part, task, recipe, scales)
     torch.manual_seed(recipe.seed + start + rank)
     optimizers = make_optimizers(recipe.optimizer, model, lr, recipe.weight_decay)
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]

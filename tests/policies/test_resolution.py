@@ -144,6 +144,9 @@ def test_a_vision_transformer_gets_whole_patches_and_resampled_positions(build):
     torch.testing.assert_close(resampled[extra:, :2], centres, atol=0.1, rtol=0)
     replayed.load_state_dict(in_two_steps.state_dict())
     torch.testing.assert_close(forward(replayed, pictures(2)), forward(in_two_steps, pictures(2)))
+    grown, replayed = (with_settings(each, {"resolution": 48}) for each in (in_two_steps, model))
+    replayed.load_state_dict(grown.state_dict())
+    torch.testing.assert_close(forward(replayed, pictures(2)), forward(grown, pictures(2)))
     with pytest.raises(InputError, match="patches of 16"):
         with_settings(model, {"resolution": 40})
 

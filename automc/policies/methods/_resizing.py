@@ -142,7 +142,7 @@ def _set_input_size(model: nn.Module, size: Size) -> None:
             module.num_embeddings = len(module.weight)
         places = getattr(module, "position_ids", None)
         if isinstance(places, Tensor):
-            module.position_ids = places[..., : places.shape[-1] - lost]
+            module.position_ids = torch.arange(places.shape[-1] - lost).expand(*places.shape[:-1], -1)
 
 
 def _resampled(table: Tensor, old: Size, new: Size) -> Tensor:

@@ -76,7 +76,9 @@ class Resolution(CompressionMethod[_ResolutionChoice]):
         factors: dict[Cost, Mapping[int, float]] = {"macs": shares, "latency_ms": times}
         options = tuple(shares)
         crops = asked == "auto" and _can_be_cropped(context, options[len(options) // 3])
-        return [_ResolutionChoice("resolution", options, _CROP if crops else 100, cost_factors=factors)]
+        return [
+            _ResolutionChoice("resolution", options, _CROP if crops else 100, cost_factors=factors, reversible=True)
+        ]
 
     def apply(self, model: nn.Module, settings: Mapping[str, int], sample: Any) -> None:
         side, crop = settings.get("resolution", 0), settings.get("crop", 100)
