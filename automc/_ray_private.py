@@ -29,7 +29,7 @@ def machine_limits() -> tuple[int, int]:
 
 def forget_token() -> None:
     """Ray caches the first authentication token that it reads."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     AuthenticationTokenLoader.instance().reset_cache()
 
