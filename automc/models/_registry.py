@@ -24,7 +24,13 @@ SOURCES: dict[str, type[ModelAdapter]] = {
 }
 """The adapter that builds the models of each prefix of `model.source`."""
 
-_FAMILIES = (TorchvisionDetectorAdapter, UltralyticsAdapter, OnnxAdapter, *HEADS.values(), ModelAdapter)
+_FAMILIES: tuple[type[ModelAdapter], ...] = (
+    TorchvisionDetectorAdapter,
+    UltralyticsAdapter,
+    OnnxAdapter,
+    *HEADS.values(),
+    ModelAdapter,
+)
 """The adapters of built models. The first that accepts a model serves it."""
 
 

@@ -64,7 +64,8 @@ _STEPS: dict[NormalisationStep, tuple[Callable[[nn.Module], bool], Callable[[nn.
 
 def make_callable(model: nn.Module) -> NormalisedModel:
     """The steps that change no value, and that come before the first call: one would compile, or refuse float32."""
-    steps = tuple(step for step in ("float32", "wrappers") if _STEPS[step][0](model))
+    first: tuple[NormalisationStep, ...] = ("float32", "wrappers")
+    steps = tuple(step for step in first if _STEPS[step][0](model))
     return NormalisedModel(replay_normalisation(model, Normalisation(steps)), Normalisation(steps))
 
 

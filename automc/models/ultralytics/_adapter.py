@@ -52,7 +52,7 @@ class UltralyticsAdapter(ModelAdapter):
         model = checkpoint.get("ema") or checkpoint.get("model")
         if not isinstance(model, nn.Module):
             raise InputError(f"model.source: {file} holds no model. Give a state dict as model.weights, beside a .yaml")
-        model.args = checkpoint.get("train_args") or {}
+        vars(model)["args"] = checkpoint.get("train_args") or {}
         return BuiltModel(model.float())
 
     @staticmethod

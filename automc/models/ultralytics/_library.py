@@ -54,7 +54,7 @@ class YoloDetector(DetectionModel):
 
     def label_loss(self, predictions: dict[str, Any], labels: dict[str, Tensor]) -> Tensor:
         """The library's own loss with its default weights, as a mean over images."""
-        criterion = v8DetectionLoss(self)
+        criterion: Any = v8DetectionLoss(self)
         criterion.hyp = DEFAULT_CFG
         return criterion(tree_map(Tensor.float, predictions), labels)[0].sum() / len(predictions["scores"])
 
@@ -76,7 +76,7 @@ def is_supported(model: object) -> bool:
     return type(model) in (DetectionModel, YoloDetector) and type(model.model[-1]) in (Detect, v10Detect)  # type: ignore[attr-defined]
 
 
-def prepare(model: DetectionModel) -> YoloDetector:
+def prepare(model: Any) -> YoloDetector:
     """Leaves, in place, only what the model runs at inference, and has it give raw predictions for NMS."""
     head = model.model[-1]
     if head.end2end:
@@ -89,7 +89,7 @@ def prepare(model: DetectionModel) -> YoloDetector:
         if isinstance(module, RepConv | RepVGGDW) and hasattr(module, "conv1"):
             fuse = module.fuse_convs if isinstance(module, RepConv) else module.fuse
             fuse()
-            module.forward = module.forward_fuse
+            module.forward = module.forward_fuse  # type: ignore[method-assign]
     vars(model).pop("criterion", None)
     model.args = dict(getattr(model, "args", None) or {})
     model.__class__ = YoloDetector
