@@ -43,7 +43,10 @@ def loopback_node(folder: Path, sockets: Path, cpus: int, object_store_bytes: in
     from ray._private.parameter import RayParams
 
     class NodeWithoutDashboard(Node):
-        """With `include_dashboard=False` its server still starts, to query cloud metadata and send a usage report."""
+        """A head node that starts no API server.
+
+        With `include_dashboard=False` its server still starts, to query cloud metadata and send a usage report.
+        """
 
         def start_api_server(self, **_: Any) -> None:
             pass
@@ -117,7 +120,7 @@ def job_client(url: str, timeout: float) -> Any:
     from ray.job_submission import JobSubmissionClient
 
     class Client(JobSubmissionClient):
-        """Ray's own would wait for ever."""
+        """A job client whose requests time out. Ray's own would wait for ever."""
 
         def _do_request(self, *arguments: Any, **options: Any) -> Any:
             return super()._do_request(*arguments, **{"timeout": timeout} | options)
@@ -158,12 +161,12 @@ def lean_trainer(train: Callable[[], Any], scaling_config: Any, run_config: Any)
     from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
     class OwnProcessGroup(BackendConfig):
-        """Sets nothing up. `TorchTrainer` only reads the name."""
+        """A backend config that sets nothing up. `TorchTrainer` only reads the name."""
 
         backend = "gloo"
 
     class ScalingPolicy(FixedScalingPolicy):
-        """Does without the actor that shares a cluster between Train and Ray Data."""
+        """A scaling policy without the actor that shares a cluster between Train and Ray Data."""
 
         def after_controller_start(self, train_run_context: Any) -> None:
             pass
@@ -172,7 +175,7 @@ def lean_trainer(train: Callable[[], Any], scaling_config: Any, run_config: Any)
             pass
 
     class Trainer(TorchTrainer):
-        """Leaves out the callbacks that serve datasets, checkpoints and the dashboard."""
+        """A trainer without the callbacks that serve datasets, checkpoints and the dashboard."""
 
         def _create_default_callbacks(self) -> list[Any]:
             return [AcceleratorSetupCallback(self.backend_config, self.scaling_config)]

@@ -6,7 +6,7 @@ Document = dict[str, Any]
 
 
 def lookup(document: Document, key: str) -> Any:
-    """None where the key is absent."""
+    """The value at a dotted key, or None where it is absent."""
     value: Any = document
     for part in key.split("."):
         value = value.get(part) if isinstance(value, dict) else None

@@ -41,7 +41,7 @@ def _path_or_hub(text: str, folder: Path) -> str:
 
 
 def _command(text: str, folder: Path) -> str:
-    """Those of its words that name a file there."""
+    """The command, with each word that names a file in `folder` made absolute."""
     try:
         words = shlex.split(text)
     except ValueError:  # The schema reports it.

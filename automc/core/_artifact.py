@@ -22,7 +22,7 @@ class PruningPlan:
     """The new values of modules' attributes that state a size, such as `attention.num_heads`."""
 
     def then(self, later: "PruningPlan") -> "PruningPlan":
-        """This surgery, followed by one on its result."""
+        """The plan that applies this one, and then `later` to its result."""
         kept = {name: dict(axes) for name, axes in self.kept.items()}
         for name, axes in later.kept.items():
             for axis, indices in axes.items():
@@ -48,7 +48,7 @@ class ExportSpec:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The outcome of a policy: all that is needed to rebuild the model and to feed it."""
+    """`manifest.json`: all that is needed to rebuild a compressed model and to feed it."""
 
     format: Literal[1] = 1
     source: str | None = None

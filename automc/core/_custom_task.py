@@ -25,11 +25,14 @@ class CustomTask:
         raise NotImplementedError
 
     def train(self, model: Any, loader: Any) -> None:
-        """In place of automc's loop. It is called again and again, and is cut short when the time is up."""
+        """Trains the model, in place of automc's loop.
+
+        It is called again and again, and is cut short when the time is up.
+        """
         raise NotImplementedError
 
     def evaluate(self, model: Any, loader: Any) -> float:
-        """In place of `score`. `model` is called like the original, and runs the exported file."""
+        """Scores the model, in place of `score`. `model` is called like the original, and runs the exported file."""
         raise NotImplementedError
 
     def unpack(self, batch: Any) -> Any:

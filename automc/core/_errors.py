@@ -7,5 +7,5 @@ class InputError(AutomcError, ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, or of the user's own code's, with its kind."""
+    """The type and the first line of an error from another library, or from the user's own code."""
     return f"{type(error).__name__}: {error}".partition("\n")[0]

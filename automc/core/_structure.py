@@ -102,7 +102,10 @@ class Group:
 
     @property
     def narrowest(self) -> int:
-        """With one channel in each part, a grouped convolution would turn into a depthwise one."""
+        """The least width that the group may have.
+
+        With one channel in each part, a grouped convolution would turn into a depthwise one.
+        """
         return min(self.unit, 2)
 
 

@@ -36,7 +36,7 @@ def validation_share(examples: int) -> float:
 
 
 def stratifiable(labels: Any, count: int) -> np.ndarray:
-    """Of boxes or a user's own targets, what `hold_out` can balance: classes, or values."""
+    """The classes or values that `hold_out` can balance, from boxes or a user's own targets."""
     if not isinstance(labels, np.ndarray) or labels.dtype == object or labels.ndim > 2:
         return np.zeros((count, 0))
     return labels if 2 * len(np.unique(labels)) <= count else labels.reshape(count, -1)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 
 def take(nest: Any, rows: Tensor | slice) -> Any:
-    """Those rows of every tensor and array."""
+    """The given rows of every tensor and array in a nest."""
 
     def part(leaf: Any) -> Any:
         # numpy reads a tensor of one element as a number, and would drop the axis.

@@ -83,7 +83,7 @@ class Split:
         return images, targets
 
     def sample(self, count: int) -> tuple[Any, Any]:
-        """Always the same batch, with repeats if there are too few examples."""
+        """A fixed batch of `count` examples, with repeats if there are too few."""
         rows = spread_rows(self, count)
         return self.batch(rows[torch.arange(count) % len(rows)])
 
@@ -102,7 +102,7 @@ class Split:
         return self.batching.shuffled(self.labels, rows, generator) if self.labelled else rows
 
     def loader(self, batch_size: int, shuffle: bool) -> DataLoader:
-        """For a user's own loop. Where automc makes the batches, shuffled ones are also augmented."""
+        """A DataLoader for a user's own loop. Where automc makes the batches, shuffled ones are also augmented."""
         if isinstance(self.source, DataLoader):
             return self.source
         if self.source is not None:
@@ -175,5 +175,5 @@ class Split:
 
 
 def spread_rows(split: Split, count: int) -> Tensor:
-    """Always the same rows, from all over the split: data is often sorted by label."""
+    """A fixed random sample of rows from all over the split, since data is often sorted by label."""
     return torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:count]

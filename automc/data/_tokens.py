@@ -87,7 +87,7 @@ class TokenSplit(Split):
 
 
 def token_splits(arrays: Mapping[str, dict[str, np.ndarray]], labels: Mapping[str, Any]) -> dict[str, Split]:
-    """Each is sampled at the median length of the texts that are scored."""
+    """The splits of tokenized texts. Each is sampled at the median length of the texts that are scored."""
     median = int(np.median(arrays.get("validation", arrays["train"])["attention_mask"].sum(1)))
     length = min(median, arrays["train"]["attention_mask"].shape[1])
     return {name: TokenSplit(arrays[name], labels[name], length=length) for name in arrays}

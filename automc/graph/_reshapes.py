@@ -37,7 +37,10 @@ def layout(marks: Tensor) -> tuple[list[int], NDArray[np.int64]]:
 
 
 def keeps_order(positions: NDArray[np.int64], count: int) -> bool:
-    """True after flattening an image, channels first or last. A slice picks by position, and pruning moves those."""
+    """Whether the positions are those of a flattened image, channels first or last.
+
+    A slice picks by position, and pruning moves those.
+    """
     channels, times = np.arange(count), len(positions) // count
     return np.array_equal(positions, channels.repeat(times)) or np.array_equal(positions, np.tile(channels, times))
 

@@ -13,12 +13,12 @@ class Exporter:
     """Exports a model once, and then calibrates and quantizes that graph."""
 
     def __init__(self, model: nn.Module, policy: Policy, example: Any, spec: ExportSpec) -> None:
-        self.model, self._codings = convert(model)
+        self.model, self._packed = convert(model)
         """Without its quantizers."""
         self._graph, self._layers, self._int8 = export_float(self.model, example, spec), policy.int8, spec.int8
 
     def calibrate(self, sample: Any, threads: int = 1) -> Calibration:
-        return calibrate(self._graph, self._layers, sample, threads, self._int8, self._codings)
+        return calibrate(self._graph, self._layers, sample, threads, self._int8, self._packed)
 
     def file(self, calibration: Calibration) -> bytes:
-        return serialise(quantize_graph(self._graph, self._layers, calibration, self._int8, self._codings))
+        return serialise(quantize_graph(self._graph, self._layers, calibration, self._int8, self._packed))

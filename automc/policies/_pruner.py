@@ -129,7 +129,7 @@ class Pruner:
 
 
 def _unchanged_modules(model: nn.Module, changed: Collection[nn.Module]) -> list[nn.Module]:
-    """Those that hold no changed module."""
+    """The modules that hold no changed module."""
     return [module for module in model.modules() if not any(each in changed for each in module.modules())]
 
 

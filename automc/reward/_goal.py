@@ -46,7 +46,7 @@ class Goal:
         return self.direction * (self.baseline.score - score)
 
     def score_after(self, drop: float) -> float:
-        """Within what is possible, since a user's reward may take a score's root or logarithm."""
+        """The score after a drop, kept within what is possible: a user's reward may take its root or logarithm."""
         score = self.baseline.score - self.direction * drop
         if self.out_of_100:
             return min(max(score, 0.1), 100.0)
@@ -58,7 +58,7 @@ class Goal:
 
     @property
     def limits(self) -> dict[str, float]:
-        """By the config's names, in the units of their `Metrics` fields."""
+        """The limits on costs, by the config's names, in the units of their `Metrics` fields."""
         return {
             name: limit.amount * getattr(self.baseline, COSTS[name])
             if limit.relative
@@ -68,7 +68,7 @@ class Goal:
 
     @property
     def costs(self) -> tuple[Cost, ...]:
-        """Those that the goal can depend on. The first is the one that the front is drawn against."""
+        """The costs that the goal can depend on. The first is the one that the front is drawn against."""
         named = [COSTS[name] for name in (self.config.minimize, *self.config.limits) if name]
         return tuple(dict.fromkeys([*named, *self._rewarded])) or ("latency_ms",)
 

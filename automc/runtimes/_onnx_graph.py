@@ -49,7 +49,7 @@ class OnnxGraph:
         return cls(list(graph.node), constants, inputs, list(graph.output), opset)
 
     def copy(self) -> Self:
-        """One that can be edited, and shares only the arrays."""
+        """A copy that can be edited, and shares only the arrays."""
         nodes = [copy(node) for node in self.nodes]
         return replace(self, nodes=nodes, constants=dict(self.constants), types=dict(self.types))
 
@@ -58,7 +58,7 @@ class OnnxGraph:
         return [output.name for output in self.outputs]
 
     def shape(self, name: str) -> Shape | None:
-        """None where even the rank is unknown."""
+        """A tensor's shape, or None where even the rank is unknown."""
         if name in self.constants:
             return self.constants[name].shape
         if name not in self.types or not self.types[name].tensor_type.HasField("shape"):

@@ -52,7 +52,7 @@ class CompressionSpace:
         return [choice for choice in self.choices if not isinstance(choice, WidthChoice | FormatChoice)]
 
     def unpruned(self, int8: bool = False) -> Point:
-        """Nothing pruned, and either as much or as little as may be in int8."""
+        """The point that prunes nothing, with either as much or as little as may be in int8."""
         return {choice.name: choice.in_int8 if int8 else choice.uncompressed for choice in self.choices}
 
     def plain_int8(self) -> Point | None:

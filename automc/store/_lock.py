@@ -29,7 +29,10 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def is_locked(path: Path) -> bool:
-    """Unlike FileLock, this needs no right to write, and two who ask at once do not see each other."""
+    """Whether any process holds the lock.
+
+    Unlike FileLock, this needs no right to write, and two who ask at once do not see each other.
+    """
     import fcntl  # Here, since loading a model must work on systems that lack it.
 
     try:

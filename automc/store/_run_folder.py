@@ -136,11 +136,11 @@ class RunFolder:
         self._inside(_STOP).touch()
 
     def stop_requested(self) -> bool:
-        """Only a request made since this command took the folder counts."""
+        """Whether a stop has been requested since this command took the folder."""
         return self._holding and (self.path / _STOP).exists()
 
     def identity(self) -> dict[str, str] | None:
-        """That of the search in this folder, if it has begun."""
+        """The identity of the search in this folder, if it has begun."""
         return read_identity(self._inside(_IDENTITY)) if self.is_a_run() and self.trials() else None
 
     def search_id(self) -> str:
@@ -151,7 +151,10 @@ class RunFolder:
         append_trial(self._inside(_TRIALS), trial)
 
     def trials(self) -> list[Trial]:
-        """In the order that they finished. A trial that was recorded again keeps its place, with the later record."""
+        """The logged trials, in the order that they finished.
+
+        A trial that was recorded again keeps its place, with the later record.
+        """
         return read_trials(self._inside(_TRIALS))
 
     def write_summary(self, summary: Summary) -> None:

@@ -10,7 +10,7 @@ _CELLS_AT_A_TIME = 2_000_000
 
 
 def macro_f1(hits: Tensor, true: Tensor, predicted: Tensor, examples: int) -> float:
-    """From each label's counts of true positives, of true examples, and of predicted ones."""
+    """Macro F1, from each label's counts of true positives, of true examples, and of predicted ones."""
     varied = (true > 0) & (true < examples)
     return _mean(2 * hits[varied].double() / (true + predicted)[varied])
 

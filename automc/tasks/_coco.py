@@ -15,7 +15,9 @@ MOST_DETECTIONS = 100
 
 
 def mean_average_precision(boxes: Tensor, scores: Tensor, labels: Tensor, targets: Tensor, only_at_50: bool) -> float:
-    """Each has a row for each image, filled up with scores of 0 or, in `targets`, labels of -1.
+    """COCO's mean average precision.
+
+    Each tensor has a row for each image, filled up with scores of 0 or, in `targets`, labels of -1.
 
     Overlaps are the same in fractions of the input as in an image's own pixels.
     """

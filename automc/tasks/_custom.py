@@ -42,7 +42,7 @@ class Custom(Task):
         self._is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
 
     def check(self, outputs: list[Tensor], targets: Any, classes: int) -> None:
-        """Only the user's own code can tell."""
+        """Checks nothing: only the user's own code can tell whether the targets fit."""
 
     def pseudo_labels(self, outputs: list[Tensor]) -> Any:
         """Without labels, the user's `score` gets the original's outputs as its targets."""

@@ -120,7 +120,10 @@ class Embedding(Task):
         return (self.pseudo_labels(outputs) - self.pseudo_labels(original)).square().sum(1).mean()
 
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:
-        """As on LFW: pairs of both kinds count equally, and each tenth is judged at the threshold best for the rest."""
+        """The metric. Verification is scored as on LFW.
+
+        Pairs of both kinds count equally, and each tenth is judged at the threshold that is best for the rest.
+        """
         vectors = self.pseudo_labels(outputs)
         if self.metric == NEIGHBOURS:
             return 100 * float(neighbours_kept(vectors, targets).mean())
@@ -170,7 +173,7 @@ def neighbours_kept(vectors: Tensor, original: Tensor) -> Tensor:
 
 
 def _pairs(identities: Tensor) -> list[Tensor]:
-    """Those of one identity, and those of two: all where they are few, and otherwise always the same sample."""
+    """The pairs of one identity, and those of two: all where they are few, and otherwise a fixed sample."""
     generator, count = torch.Generator().manual_seed(0), len(identities)
     if count**2 <= 100 * _MOST_PAIRS:
         pairs = torch.triu_indices(count, count, 1)

@@ -40,7 +40,7 @@ class Regression(Task):
         return self.score(outputs, targets) < _NEAR_CHANCE
 
     def standard_error(self, outputs: list[Tensor], targets: Tensor) -> float:
-        """For large samples (Olkin and Finn, 1995)."""
+        """The large-sample standard error of R² (Olkin and Finn, 1995)."""
         share = min(max(self.score(outputs, targets) / 100, 0.01), 0.99)
         return 100 * 2 * sqrt(share / len(targets)) * (1 - share)
 

@@ -166,7 +166,10 @@ def as_logits(values: Tensor) -> Tensor:
 
 
 def ends_in_sigmoid(output: Tensor) -> bool:
-    """By the autograd graph. Values would not tell: an untrained model's logits may all lie between 0 and 1."""
+    """Whether an output comes from a sigmoid, by the autograd graph.
+
+    Values would not tell: an untrained model's logits may all lie between 0 and 1.
+    """
     step = output.grad_fn
     while step and step.name().startswith(_RESHAPING):
         step = step.next_functions[0][0]

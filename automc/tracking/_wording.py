@@ -82,7 +82,7 @@ def _change(value: float, baseline: float, summary: Summary) -> str:
 
 
 def standard_error(entry: Entry, summary: Summary) -> float | None:
-    """Earlier releases measured only the baseline's."""
+    """A model's standard error. Earlier releases measured only the baseline's."""
     if summary.baseline and entry.trial == summary.baseline.trial:
         return entry.standard_error or summary.standard_error
     return entry.standard_error

@@ -122,7 +122,10 @@ def _steps(
 
 
 def _stable_rate(model: nn.Module, batch: Batch, task: Task, recipe: Recipe, scales: dict[Tensor, Tensor]) -> float:
-    """The highest at which one step lowers its own batch's loss. Frozen norms no longer absorb one that is too long."""
+    """The highest learning rate at which one step lowers its own batch's loss.
+
+    Frozen norms do not absorb a step that is too long.
+    """
     recipe = replace(recipe, half=None)
 
     def loss() -> Tensor:

@@ -22,7 +22,7 @@ def _batch_norms(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def keeping_modes(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module is in training mode if it was before."""
+    """A context that restores each module's training or evaluation mode."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield
@@ -33,7 +33,7 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
-    """Afterwards the model has its modes and its buffers back, and no gradients, so a probe needs no copy of it."""
+    """A context that restores the model's modes and buffers, and clears its gradients, so a probe needs no copy."""
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
@@ -51,7 +51,10 @@ def probing(model: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def should_freeze_bn(model: nn.Module, inputs: Any) -> bool:
-    """Small batches, or data unlike what the model was trained on, make it another function in training mode."""
+    """Whether the model's own batch statistics change its outputs too much to train with them.
+
+    Small batches, or data unlike what the model was trained on, make it another function in training mode.
+    """
     if not _batch_norms(model):
         return False
     with probing(model):

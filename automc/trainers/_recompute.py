@@ -13,7 +13,7 @@ _LISTS = nn.Sequential | nn.ModuleList
 
 @contextmanager
 def recomputing(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's blocks keep only their inputs for the backward pass."""
+    """Gradient checkpointing: inside, the model's blocks keep only their inputs for the backward pass."""
     with ExitStack() as patches:
         for block in dict.fromkeys(_blocks(model)):
             block.forward = partial(_checkpointed, block, block.forward)

@@ -66,7 +66,7 @@ def _power_of_two(values: Tensor) -> Tensor:
 
 @contextmanager
 def rescaled(scales: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Inside, the parameters and their gradients are in the optimizer's units."""
+    """A context in which the parameters and their gradients are in the optimizer's units."""
     for parameter, scale in scales.items():
         parameter.data.mul_(scale)
         if parameter.grad is not None:

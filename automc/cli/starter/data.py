@@ -7,6 +7,8 @@ from torch.utils.data import Dataset
 
 
 class Digits(Dataset[tuple[torch.Tensor, int]]):
+    """Images of digits, each with its label."""
+
     def __init__(self, images: torch.Tensor, labels: torch.Tensor) -> None:
         self.images = images
         self.labels = labels

@@ -5,6 +5,8 @@ from torch import nn
 
 
 class Block(nn.Module):
+    """A residual block of two convolutions."""
+
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
@@ -21,6 +23,8 @@ class Block(nn.Module):
 
 
 class DigitsNet(nn.Module):
+    """A classifier of digits, with three residual blocks."""
+
     def __init__(self, width: int = 32) -> None:
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(1, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU())

@@ -14,7 +14,7 @@ PADDING = np.array([0, 0, 0, 0, -1, PLAIN], np.float32)
 
 
 def checked_corners(values: Any, where: str, as_sides: bool = False) -> tuple[float, ...]:
-    """From x1, y1, x2, y2, or from x, y, width, height."""
+    """A box's validated corners, from x1, y1, x2, y2, or from x, y, width, height."""
     try:
         x1, y1, x2, y2 = map(float, () if isinstance(values, str) else values)
     except (TypeError, ValueError, OverflowError):

@@ -39,7 +39,7 @@ def read_annotated(config: DataConfig) -> dict[str, Examples]:
 
 
 def _other_splits(path: Path, config: DataConfig) -> dict[str, Examples]:
-    """Those that a data.yaml lists and the config leaves out, unless they repeat another split or have no labels."""
+    """The splits that a data.yaml lists and the config leaves out, unless they repeat another or have no labels."""
     dataset, splits, seen = read_data_yaml(path), {}, []
     for name, entries in dataset.entries.items():
         if name not in config.files() and entries not in seen:

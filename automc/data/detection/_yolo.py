@@ -44,7 +44,7 @@ class YoloDataset:
 
 
 def read_data_yaml(path: Path) -> YoloDataset:
-    """Its `download` script is never run."""
+    """Reads YOLO's data.yaml. Its `download` script is never run."""
     with opened_as_text(path) as file:
         document = parse_yaml(file.read(), path)
     if not isinstance(document, dict) or not document.get("train"):
@@ -67,7 +67,7 @@ def _names(names: Any, path: Path) -> tuple[str, ...]:
 
 
 def listed_images(path: Path) -> list[Path]:
-    """Those in a folder, or those that a text file lists."""
+    """The images in a folder, or those that a text file lists."""
     if path.is_dir():
         return list(images_in(path))
     with opened_as_text(path) as file:
@@ -75,7 +75,7 @@ def listed_images(path: Path) -> list[Path]:
 
 
 def label_file(image: Path) -> Path:
-    """In the same place below `labels` as the image is below `images`, or else beside it."""
+    """An image's label file: in the same place below `labels` as the image is below `images`, or else beside it."""
     beside, parts = image.with_suffix(".txt"), image.parts
     if "images" not in parts:
         return beside
@@ -85,7 +85,7 @@ def label_file(image: Path) -> Path:
 
 
 def class_names(*folders: Path) -> tuple[str, ...]:
-    """From the first classes.txt in these folders, which labelling tools write."""
+    """The class names in the first classes.txt of these folders, which labelling tools write."""
     for folder in folders:
         if (path := folder / "classes.txt").is_file():
             with opened_as_text(path) as file:

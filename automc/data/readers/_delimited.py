@@ -40,7 +40,7 @@ def read_delimited(path: Path, wanted_names: Collection[str] = ()) -> Table:
     if max(map(len, top)) == 1:
         above = next((at for at, (cell,) in enumerate(top) if plain_name(cell) in plain_names), 0)
     header = top[above]
-    count, places = _survey(header, rows(above + 1), path)
+    count, places = _scan_rows(header, rows(above + 1), path)
     names = [header[at] for at in places]
     place_of = dict(zip(names, places, strict=True))
 
@@ -52,7 +52,7 @@ def read_delimited(path: Path, wanted_names: Collection[str] = ()) -> Table:
     return Table(path, names, count, chunks, lambda row: f"{path}, line {next(rows(above + 1 + row))[0]}")
 
 
-def _survey(header: list[str], rows: Iterable[tuple[int, list[str]]], path: Path) -> tuple[int, list[int]]:
+def _scan_rows(header: list[str], rows: Iterable[tuple[int, list[str]]], path: Path) -> tuple[int, list[int]]:
     """The number of rows, and the places of the columns that have a name or a value."""
     count, fewest = 0, len(header) - _blanks_at_the_end(header)
     empty = [at for at, name in enumerate(header) if not name]

@@ -48,7 +48,10 @@ def at_once(loader: DataLoader, split: Callable[[Any], Any]) -> tuple[Any, Any]:
 
 
 def as_first_drawn(loader: DataLoader) -> DataLoader:
-    """With one epoch's examples, where a sampler draws others each time. That will do if the loader itself trains."""
+    """A loader that repeats one epoch's examples, where the sampler would draw others each time.
+
+    That will do if the user's own loader is the one that trains.
+    """
     sampler = loader.batch_sampler
     if sampler is None or not is_indexed(loader.dataset) or isinstance(getattr(sampler, "sampler", None), _WHOLE):
         return loader

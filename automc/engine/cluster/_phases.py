@@ -53,11 +53,11 @@ class Phases:
             return
         while budget.has_time_for_a_phase(ray_is_running=True):
             placement = self._finishing()
-            finisher = FineTunePlanner(profile, budget, placement, planner.best_hyperparameters())
-            if finisher.finished():
+            fine_tuning = FineTunePlanner(profile, budget, placement, planner.best_hyperparameters())
+            if fine_tuning.finished():
                 return
             progress.phase("Fine-tuning the most promising policy")
-            if self._run(finisher, placement, budget.seconds_to_finish(placement)):
+            if self._run(fine_tuning, placement, budget.seconds_to_finish(placement)):
                 return
 
     def apply(self, policy: Policy) -> None:

@@ -29,7 +29,7 @@ class RemoteLatencyTimer(LatencyTimer):
 
     @classmethod
     def of(cls, target: TargetConfig) -> Self:
-        """On a node with `target.resource`, or else on this one."""
+        """A timer on a node with `target.resource`, or else on this one."""
         nodes = [ray.get_runtime_context().get_node_id()]
         if target.resource:
             nodes = sorted(

@@ -30,7 +30,7 @@ class BaselineResult:
 
 
 def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResult, OnnxGraph]:
-    """Also returns the float graph, from which plain int8 is made."""
+    """Exports, checks, scores and times the untouched model. Also returns the float graph, for plain int8."""
     config, original, task, target = inputs.config, inputs.original, inputs.task, inputs.config.target
     exported, runtime, cores = export_faithfully(inputs), runtime_of(target), torch.get_num_threads()
     file = exported.file
@@ -38,7 +38,7 @@ def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResul
     started = perf_counter()
     score, outputs = task.evaluate(runner.predict, original.validation)
     seconds_per_example = (perf_counter() - started) * cores / len(original.validation)
-    doubts = check_on_validation(inputs, exported.branches, runner.predict, outputs)
+    export_warnings = check_on_validation(inputs, exported.branches, runner.predict, outputs)
     del runner  # It holds a copy of the weights, and the timer opens its own.
 
     pretrained = _is_trained(inputs, outputs, score)
@@ -58,7 +58,7 @@ def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResul
         file, exported.spec, metrics, outputs, pretrained, timer.hardware(), seconds_per_example, exported.seconds
     )
     error_of_score = task.standard_error(outputs, original.validation.targets)
-    warnings = exported.warnings + doubts + _warnings(inputs, pretrained, goal, error_of_score)
+    warnings = exported.warnings + export_warnings + _warnings(inputs, pretrained, goal, error_of_score)
     return BaselineResult(baseline, goal, error_of_score, warnings), exported.graph
 
 
@@ -71,7 +71,7 @@ def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
         return False
     near_chance = inputs.task.near_chance(outputs, inputs.original.validation.targets)
     if config.space is None and not inputs.trained_here and not inputs.has_weights:
-        # Random weights can beat chance by luck, so only a model that was passed in is taken at its score.
+        # Random weights can happen to beat chance, so only a model that was passed in is taken at its score.
         return not near_chance and not inputs.source
     inputs.task.check_labels(outputs, inputs.original.validation.targets)
     if near_chance:

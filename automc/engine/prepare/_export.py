@@ -60,7 +60,10 @@ class Exported:
 
 
 def export_faithfully(inputs: Inputs) -> Exported:
-    """By the older exporter if it will do, and with each axis that does not hold fixed at its size."""
+    """Exports the untouched model, and checks the file against it.
+
+    The TorchScript exporter is used if it will do. A free axis at which the file fails is fixed at its size.
+    """
     target, adapter = inputs.config.target, adapter_of(inputs.original.model)
     spec = ExportSpec(
         free_batch=adapter.free_batch,

@@ -51,7 +51,10 @@ def identity_of(
 
 
 def normalisation_identity(normalisation: Normalisation) -> dict[str, str]:
-    """Nothing for a model that was not rewritten, as in the folders of releases that rewrote none."""
+    """The rewrites' part of a run's identity.
+
+    It is empty for a model that was not rewritten, as in the folders of releases that rewrote none.
+    """
     return {} if normalisation == Normalisation() else {_NORMALISATION: sha256(to_json(normalisation)).hexdigest()}
 
 

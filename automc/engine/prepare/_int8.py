@@ -48,7 +48,7 @@ class PlainInt8:
 
 
 def int8_request(workload: Workload, space: CompressionSpace, number: int) -> TrialRequest:
-    """That for the space's plain int8, with the default of every hyperparameter that it could depend on."""
+    """The request for plain int8, with the default of every hyperparameter that it could depend on."""
     overrides = defaults(filter(acts_before_training, workload.config.hyperparameters()))
     point = overrides | space.unpruned(int8=True)
     if workload.config.methods.granularity != "channel":

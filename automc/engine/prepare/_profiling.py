@@ -42,7 +42,7 @@ class Profiler:
         """Whether time ran out for a step, so that some of its results were inferred."""
 
     def rankings(self, workload: Workload) -> dict[str, dict[str, Ranking]]:
-        """Those of each pruning method that the search may use."""
+        """The channel rankings of each pruning method that the search may use."""
         self._progress.phase("Ranking the channels")
         out_of_time = self._clock.deadline(_RANKING_SHARE)
         return {each: self._ranking(workload, each, out_of_time) for each in method_options(workload.config, "prune")}

@@ -24,7 +24,7 @@ def plain_int8(
 
 
 def teacher_file(inputs: Inputs, baseline: Baseline, features: Iterable[str], int8: Collection[str]) -> ModelFile:
-    """With the layers in `int8` quantized, if it then still answers as the original does."""
+    """The teacher's file, with the layers in `int8` quantized if it then still answers as the original does."""
     original, features = inputs.original, tuple(features)
     graph = export_float(original.model, original.inputs(inputs.config.target.batch_size), baseline.spec, features)
     in_float = ModelFile(serialise(graph))

@@ -30,7 +30,7 @@ from automc.store import Cache
 def find_structure(
     inputs: Inputs, key: Sequence[str], request: ApplyRequest | None, out_of_time: Callable[[], bool]
 ) -> Structure:
-    """Without its groups and blocks, where only plain int8 is asked for."""
+    """The model's structure, without its groups and blocks where only plain int8 is asked for."""
     model, example = inputs.original.model, inputs.original.inputs(2)
     if request and _asks_only_for_int8(request, inputs.config):
         return find_layers_only(model, example)
@@ -45,7 +45,7 @@ def other_weights(graph: OnnxGraph, structure: Structure) -> dict[str, int]:
 def find_space(
     inputs: Inputs, structure: Structure, others: dict[str, int], costs: Collection[Cost]
 ) -> CompressionSpace:
-    """`costs` are those that the goal depends on."""
+    """The compression space for this model and runtime. `costs` are those that the goal depends on."""
     config, allowed = inputs.config, inputs.config.space
     if allowed is None:
         return CompressionSpace(structure, ())

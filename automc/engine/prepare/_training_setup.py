@@ -35,7 +35,7 @@ def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -
     config, original, baseline = workload.config, workload.original, workload.baseline
     if config.train.epochs == 0:
         return None
-    # Without compression the aim is to do better than the original, not to stay close to it.
+    # Without compression training should beat the original, not stay close to it.
     features = workload.structure.features if config.space else {}
     teacher, frozen_norms = None, False
     if baseline.pretrained and not workload.task.own_training:

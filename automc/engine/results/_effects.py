@@ -6,7 +6,7 @@ from automc.search_spaces import DENSE, REMOVED, CompressionChoice, CompressionS
 
 
 def choice_effects(profile: ModelProfile, policy: Policy, cost: Cost) -> tuple[ChoiceEffect, ...]:
-    """Those of the choices that the policy takes, and of the next ones that it leaves."""
+    """The predicted effects of the choices that the policy takes, and of the next ones that it leaves."""
     space, effects = profile.space, []
     point = space.nearest(policy)
     own_cost = profile.costs(point, cost)

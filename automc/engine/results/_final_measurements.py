@@ -52,7 +52,7 @@ def time_again(workload: Workload, recorder: RunRecorder, budget: TimeBudget, ti
 
 
 def scores_on_test(workload: Workload, recorder: RunRecorder, budget: TimeBudget, test: Split) -> dict[int, float]:
-    """Those of the baseline, the best and plain int8 always; and of the rest of the front while there is time."""
+    """Test scores of the baseline, the best and plain int8, and of the rest of the front while there is time."""
     history, clock, cores = budget.history, budget.clock, budget.cores_here
     needed = [BASELINE, *(trial.number for trial in (history.best, history.int8) if trial)]
     runtime, count, scores = runtime_of(workload.config.target), min(cores, _MOST_RUNNERS), {}

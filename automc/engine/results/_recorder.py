@@ -39,7 +39,7 @@ class RunRecorder:
         folder.write_table(self.attempts())
 
     def attempts(self) -> list[Trial]:
-        """As they are shown."""
+        """Every trial but the baseline, with a latency that compares with the baseline's."""
         return [self._shown(trial) for trial in self._history.attempts]
 
     def artifact(self, number: int) -> Artifact:

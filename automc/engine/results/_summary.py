@@ -10,7 +10,7 @@ from automc.tracking import MlflowLog, Progress
 
 
 def folder_name(number: int) -> str:
-    """That of a trial's model, under `front/`."""
+    """The name of a trial's folder under `front/`."""
     return f"trial-{number}"
 
 

@@ -74,7 +74,7 @@ class FineTuner:
         scoring = _VALIDATION_TO_SCORING * baseline.seconds_per_example / self._placement.threads
         error = None
         if baseline.pretrained:
-            # Without compression, or without a teacher, the aim is the score and not the original's answers.
+            # Without compression, or without a teacher, the score counts, and not the divergence.
             wanted = baseline.outputs if teacher and config.space else None
             affordable = min(_HELD_OUT_SHARE * seconds / scoring, len(original.validation))
             error = held_out_error(task, original.validation, wanted, int(affordable), device)

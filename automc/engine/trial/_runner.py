@@ -161,7 +161,7 @@ class TrialRunner:
     def _export(
         self, variant: ModelAndData, model: nn.Module, plan: PruningPlan, trial: Trial
     ) -> tuple[Artifact, nn.Module]:
-        """Also returns the model without its quantizers."""
+        """Exports and quantizes a trial's model. Also returns the model without its quantizers."""
         workload = self._workload
         exporter = Exporter(model, trial.policy, variant.timed(self._config.target.batch_size), workload.baseline.spec)
         sample = variant.inputs(min(CALIBRATION_EXAMPLES[trial.fidelity], 2 * workload.sample_size))
@@ -214,7 +214,7 @@ def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None
 
 
 def _with_details(trial: Trial, workload: Workload, outputs: list[Tensor], targets: Tensor) -> Trial:
-    """With what the report shows beside a score on the whole validation set."""
+    """The trial, with what the report shows beside a score on the whole validation set."""
     task, original, mistakes = workload.task, workload.baseline.outputs, None
     if isinstance(task, Classification) and targets.ndim == 1 and workload.baseline.pretrained:
         before, after = task.pseudo_labels(original), task.pseudo_labels(outputs)

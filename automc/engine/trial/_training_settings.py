@@ -44,7 +44,7 @@ def recipe_of(config: Config, auto_optimizer: str, lr_scale: float = 1.0) -> Rec
 def limits_of(
     config: Config, task: Task, seconds: float, examples: float, validation_seconds: float, progress: float
 ) -> TrainLimits:
-    """With what is left of `train.stop`, for a fine-tune that has made such `progress`."""
+    """A fine-tune's limits, with what is left of `train.stop` after such `progress`."""
     stop, left = config.train.stop, 1 - progress
     every_epoch = stop.score is not None or stop.patience or config.train.epochs != "auto"
     return TrainLimits(
@@ -59,7 +59,7 @@ def limits_of(
 
 
 def device_of(config: Config) -> str:
-    """That of this process. Ray shows a worker only the GPUs that it was given."""
+    """The device that this process trains on. Ray shows a worker only the GPUs that it was given."""
     return "cuda" if config.train.device != "cpu" and torch.cuda.is_available() else "cpu"
 
 

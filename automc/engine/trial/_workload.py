@@ -167,7 +167,7 @@ class Workload:
         return max(_FEWEST_FOR_AN_ESTIMATE, int(_ESTIMATE_MACS / max(self.baseline.metrics.macs, 1)))
 
     def manifest(self, overrides: Mapping[str, Any], **compressed: Any) -> Manifest:
-        """That of the original, or of a variant of it. `compressed` are the fields that compression has set."""
+        """The manifest of the original, or of a variant. `compressed` are the fields that compression has set."""
         config = self.config.fixed(overrides)
         size, preprocessing = config.data.image.size, self.input_format.preprocessing
         manifest = Manifest(

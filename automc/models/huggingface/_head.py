@@ -54,5 +54,5 @@ def transformers() -> Any:
 
 
 def hub_args(args: dict[str, Any]) -> dict[str, Any]:
-    """Those of `model.args` that say which files to load."""
+    """The entries of `model.args` that say which files to load."""
     return {key: args[key] for key in _HUB_KEYS if key in args}

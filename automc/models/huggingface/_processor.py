@@ -21,7 +21,10 @@ _TOLERANCE, _SHIFT = 0.01, 0.75
 
 
 def processor_settings(name: str, args: dict[str, Any], preprocess: Preprocess, whole_image: bool) -> dict[str, Any]:
-    """With `whole_image`, as for a detector, a processor that keeps each picture's shape is matched by stretching."""
+    """The values for `data.image` that match a checkpoint's image processor.
+
+    With `whole_image`, as for a detector, a processor that keeps each picture's shape is matched by stretching.
+    """
     try:
         processor = transformers().AutoImageProcessor.from_pretrained(name, **hub_args(args))
     except OSError:  # A model that was saved alone leaves its preprocessing to `data.image`.

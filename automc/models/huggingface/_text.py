@@ -114,7 +114,7 @@ class SentenceEncoderAdapter(TextAdapter):
 
 
 def pipeline_of(model: nn.Module) -> SentencePipeline | None:
-    """None for any model but a sentence encoder."""
+    """A sentence encoder's pooling pipeline, or None for any other model."""
     return vars(model).get(_PIPELINE_ATTRIBUTE)
 
 

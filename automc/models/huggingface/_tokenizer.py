@@ -71,7 +71,7 @@ class Tokenizer:
         return backend.to_str().encode()
 
     def original_files(self) -> dict[str, bytes]:
-        """Those that it came as, which older libraries read too, and the two that transformers.js needs."""
+        """The tokenizer's original files, which older libraries read too, and the two that transformers.js needs."""
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": self._loaded.pad_token}
         files = {
             "tokenizer.json": self._plain_backend().to_str().encode(),

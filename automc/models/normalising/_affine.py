@@ -45,7 +45,7 @@ class _Product:
 
 
 class _NotLinear(Exception):
-    pass
+    """A module does something to its input that is not linear."""
 
 
 class _LinearTrace(TorchFunctionMode):

@@ -72,7 +72,7 @@ class _ExpectedDistance(nn.Module):
 
 
 def is_supported(model: object) -> bool:
-    """Its subclasses are for segments, poses, oriented boxes and open vocabularies."""
+    """Whether it is a plain detector. The subclasses are for segments, poses, oriented boxes and open vocabularies."""
     return type(model) in (DetectionModel, YoloDetector) and type(model.model[-1]) in (Detect, v10Detect)  # type: ignore[attr-defined]
 
 

@@ -27,7 +27,9 @@ _FEWEST_ROUNDS = 8
 def by_discrimination(
     model: nn.Module, structure: Structure, inputs: Any, loss: Loss, out_of_time: Callable[[], bool] = lambda: False
 ) -> dict[str, Ranking]:
-    """Zhuang et al. (Discrimination-aware Channel Pruning for Deep Neural Networks, 2018).
+    """Ranks channels by greedy selection on a joint loss of reconstruction and discrimination.
+
+    Zhuang et al. (Discrimination-aware Channel Pruning for Deep Neural Networks, 2018).
 
     The next layer starts with none of the group's channels. It repeatedly takes the one whose weights have the largest
     gradient of its squared error plus an auxiliary head's loss, and is refitted to both. The last taken goes first.
@@ -76,7 +78,7 @@ class _Fit:
         self._rate = 0.5
 
     def squared_gradients(self, taken: Tensor) -> Tensor:
-        """For each channel of the group, after a refit on those that are taken."""
+        """The squared gradient of each of the group's channels, after a refit on those that are taken."""
         free = torch.cat([self._others, self._columns[taken].flatten()])
         factor = torch.linalg.cholesky(self._covariance[free[:, None], free])
 
@@ -97,7 +99,7 @@ class _Fit:
 
     @torch.enable_grad()
     def _joint_loss(self, weights: Tensor) -> tuple[float, Tensor]:
-        """Its value and its gradient."""
+        """The joint loss's value and its gradient."""
         change = weights - self._reader.matrix
         gradient = self._covariance @ change
         value = float((change * gradient).sum()) / 2

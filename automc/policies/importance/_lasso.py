@@ -19,7 +19,9 @@ _PENALTIES = np.geomspace(1, 1e-4, 200)
 def by_lasso(
     model: nn.Module, structure: Structure, inputs: Any, loss: Loss, out_of_time: Callable[[], bool] = lambda: False
 ) -> dict[str, Ranking]:
-    """He, Zhang and Sun (Channel Pruning for Accelerating Very Deep Neural Networks, 2017).
+    """Ranks channels by the order in which they leave the LASSO path.
+
+    He, Zhang and Sun (Channel Pruning for Accelerating Very Deep Neural Networks, 2017).
 
     Each channel's weights in the next layer are scaled to length 1, and a LASSO regresses that layer's output on what
     each channel then contributes. They raise the penalty until one width is reached; here the whole path gives the

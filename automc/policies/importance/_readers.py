@@ -25,11 +25,11 @@ MOST_ROUNDS = 32
 _MOST_UNKNOWNS = 5000
 _RIDGE = 0.01
 _WORK = 3e10
-"""The multiply-accumulates that an iterative method aims to spend on one group."""
+"""The multiply-accumulates that an iterative method should spend on one group."""
 
 
 class Reader:
-    """A layer on the sample, in units that let readers be summed.
+    """A layer that reads a group's channels, as a regression on the sample, scaled so that readers can be summed.
 
     Its inputs are centred and have a mean variance of 1. The variances of its outputs add up to 1.
     """

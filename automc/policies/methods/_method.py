@@ -94,7 +94,7 @@ class CompressionMethod(ABC, Generic[AnyChoice]):
         return meter.of_outputs(forward(model, meter.inputs))
 
     def sensitivities(self, choices: Sequence[AnyChoice], measured: Measured, meter: SensitivityMeter) -> Prices:
-        """Those of all options, from the probes that there was time for. By default they are interpolated."""
+        """Every option's sensitivity, from the probes that there was time for. By default they are interpolated."""
         found = {}
         for choice in choices:
             known = {

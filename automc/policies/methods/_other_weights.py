@@ -30,7 +30,7 @@ class OtherWeights(CompressionMethod[_OtherBitsChoice]):
         return [_OtherBitsChoice("other_weights.bits", (INT8, FLOAT_BITS))]
 
     def probes(self, choices: Sequence[_OtherBitsChoice]) -> list[Probe]:
-        """None, since the trial of plain int8 has measured it."""
+        """No probes, since the trial of plain int8 has measured the only option."""
         return []
 
     def sensitivities(self, choices: Sequence[_OtherBitsChoice], measured: Measured, meter: SensitivityMeter) -> Prices:

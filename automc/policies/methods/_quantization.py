@@ -79,7 +79,7 @@ def in_proportion(
 
 
 def weight_bits(context: MethodContext) -> tuple[int, ...]:
-    """Those that were asked for, or else those that can help the goal."""
+    """The bit-widths that were asked for, or else those that can help the goal."""
     space = context.space
     if space.bits != "auto":
         bits: tuple[int, ...] = space.bits

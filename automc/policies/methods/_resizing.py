@@ -108,7 +108,7 @@ def _sides(images: Tensor) -> Size:
 
 
 def _stated_size(model: nn.Module) -> Size | None:
-    """That which a transformer was built for: `img_size` in timm, and `image_size` in torchvision and Hugging Face."""
+    """The size that a transformer was built for: `img_size` in timm, `image_size` in torchvision and Hugging Face."""
     for module in model.modules():
         size = vars(module).get("img_size") or vars(module).get("image_size")
         if isinstance(size, int):
@@ -146,7 +146,7 @@ def _set_input_size(model: nn.Module, size: Size) -> None:
 
 
 def _resampled(table: Tensor, old: Size, new: Size) -> Tensor:
-    """Its rows are those of the class token and its like, and then the grid's."""
+    """A position table for another grid. The rows of the class token and its like come first, and stay."""
     rows = table.reshape(table.shape[-2:])
     extra, grid = rows.tensor_split([len(rows) - old[0] * old[1]])
     grid = F.interpolate(grid.T.reshape(1, -1, *old), new, mode="bicubic", antialias=True)

@@ -97,7 +97,10 @@ class Resolution(CompressionMethod[_ResolutionChoice]):
 
     @torch.no_grad()
     def measure(self, choice: _ResolutionChoice, option: int, meter: SensitivityMeter) -> float:
-        """Not softened as a cut's is: a smaller image can inflate every logit, and change few answers."""
+        """The divergence that one size causes.
+
+        It is not softened as a cut's is: a smaller image can inflate every logit, and change few answers.
+        """
         outputs = forward(_shrunk(meter.model, option, choice.crop), meter.inputs)
         divergence = meter.task.divergence(outputs, forward(meter.model, meter.inputs))
         return max(float(divergence.nan_to_num(100.0)), LEAST_DIVERGENCE)

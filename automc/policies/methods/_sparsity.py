@@ -45,7 +45,7 @@ class Sparsity(CompressionMethod[FormatChoice]):
 
 
 def _sparsities(context: MethodContext) -> tuple[float, ...]:
-    """Those that were asked for, or else those that can help the goal."""
+    """The sparsities that were asked for, or else those that can help the goal."""
     asked, two_of_four = context.space.sparsity, context.scheme.sparsity == "2:4"
     if isinstance(asked, tuple):
         return asked

@@ -43,7 +43,7 @@ class Affine:
         return self.weight.flatten(1) * self.gains()[:, None]
 
     def gains_for(self, matrix: Tensor) -> Tensor:
-        """Those with which each filter keeps its length, and so its effective learning rate."""
+        """The gains with which each filter keeps its length, and so its effective learning rate."""
         if self._norm is None:
             return self.gains()
         return matrix.norm(dim=1).clamp_min(1e-8) / self.weight.flatten(1).norm(dim=1).clamp_min(1e-8)

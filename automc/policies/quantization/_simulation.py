@@ -17,7 +17,7 @@ from automc.runtimes import ACTIVATION_LEVELS, WEIGHT_LEVELS, QuantizedWeight
 
 
 def new_quantizers(model: nn.Module, policy: Policy, scheme: Scheme) -> dict[str, Quantizer]:
-    """One for each layer that is not plain float or int8. A transposed convolution is always one of those."""
+    """A quantizer for each layer that is not plain float or int8. A transposed convolution is always plain."""
     return {
         name: Quantizer(model.get_parameter(f"{name}.weight"), layer, scheme)
         for name, layer in scheme.coded(policy).items()

@@ -33,7 +33,7 @@ class Fault:
 
 
 def find_fault(runner: Runner, model: nn.Module, batch: Any, alike: Alike) -> Fault | None:
-    """On one batch that the model takes."""
+    """Compares a file with its model, on one batch that the model takes."""
     with torch.no_grad():
         return _compare(runner, batch, predict(model, batch), alike)
 
@@ -54,7 +54,10 @@ def find_failing_axis(runner: Runner, model: nn.Module, batch: Any, spec: Export
 
 
 def check_free_axes(runner: Runner, model: nn.Module, batch: Any, spec: ExportSpec) -> None:
-    """For a compressed file, whose values are not its model's. Scoring it will try other sizes of the batch."""
+    """Checks a compressed file's output shapes at other sizes of its free axes.
+
+    Its values are not its model's, so they are not compared. Scoring it will try other sizes of the batch.
+    """
 
     def have_one_shape(found: list[Tensor], wanted: list[Tensor]) -> bool:
         return [each.shape for each in found] == [each.shape for each in wanted]
@@ -74,7 +77,7 @@ def _compare(runner: Runner, batch: Any, wanted: list[Tensor], alike: Alike) -> 
 
 
 def finite(outputs: list[Tensor]) -> list[Tensor]:
-    """With zeros for NaN and infinity, which a model may give for padding."""
+    """The outputs, with zeros for NaN and infinity, which a model may give for padding."""
     return [output.nan_to_num(0, 0, 0) if output.is_floating_point() else output for output in outputs]
 
 
@@ -97,7 +100,7 @@ def _other_sizes(model: nn.Module, batch: Any, spec: ExportSpec) -> Iterator[tup
 
 
 def lines_that_read_data(model: nn.Module, batch: Any, traced: Collection[CodeLine]) -> list[CodeLine]:
-    """Those among the lines where tracing made a constant of a tensor, at which it held values and not just sizes."""
+    """The lines where tracing made a constant of a tensor that held values, and not just sizes."""
     if not traced:
         return []
     with torch.no_grad(), _ValueReads() as reads:

@@ -41,7 +41,7 @@ class Shapes:
         return None if shape is None else [self._expressions.get(size, size) for size in shape]  # type: ignore[arg-type]
 
     def value(self, name: str) -> Sizes | None:
-        """That of a short tensor of integers. Each entry that cannot be known is a symbol of its own."""
+        """The value of a short tensor of integers. Each entry that cannot be known is a symbol of its own."""
         if name in self._graph.constants:
             array = self._graph.constants[name]
             return array.astype(object) if array.size <= _LONGEST_SHAPE and array.dtype.kind in "ib" else None

@@ -55,7 +55,7 @@ class _DriftWriter(Writer):
         if name not in self._written:
             self.write("Identity", [self._exact[name]], [name])
 
-    def convert_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
+    def convert_layer(self, node: NodeProto, quantized: QuantizedWeight | None) -> None:
         source, name = node.input[0], node.output[0]
         if source in self._written and source not in self.errors:
             wanted = self.add("Mul", self._exact[source], self._factors(source))

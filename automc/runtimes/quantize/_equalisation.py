@@ -46,7 +46,7 @@ class ScaleGroup:
 
 
 def channel_axis(layer: NodeProto) -> int:
-    """That of its input."""
+    """The channel axis of a layer's input."""
     return 1 if layer.op_type == "Conv" else -1
 
 

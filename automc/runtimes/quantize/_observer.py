@@ -41,7 +41,7 @@ class TensorStatistics:
     is_finite: bool
 
     def mapped(self, function: Any) -> "TensorStatistics":
-        """Those of the tensor after a function that keeps the order of each channel's values."""
+        """The statistics after a function that keeps the order of each channel's values."""
         return replace(self, lows=function(self.lows), highs=function(self.highs), sample=function(self.sample))
 
 
@@ -61,7 +61,7 @@ def observe(graph: OnnxGraph, axes: Mapping[str, int | None], inputs: Any, threa
 
 
 def mean_by_channel(graph: OnnxGraph, names: list[str], inputs: Any, threads: int) -> list[Floats]:
-    """Of tensors with their channels on the second axis, over the finite values of a few examples."""
+    """Each tensor's mean for each place on its second axis, over the finite values of a few examples."""
     if not names:
         return []
     probe = _Probe(graph, names, threads)

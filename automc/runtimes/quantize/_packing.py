@@ -27,7 +27,7 @@ class Packer:
         self._names: dict[tuple[int | str, bytes], str] = {}
 
     def codes(self, array: NDArray[Any], bits: int) -> str:
-        """As int32."""
+        """Pools codes of so many bits, which are unpacked as int32."""
         return self._pooled(bits, array.astype(np.uint8))
 
     def integers(self, array: NDArray[np.int32]) -> str:
@@ -35,7 +35,7 @@ class Packer:
         return self._pooled("int16", array.astype(np.int16)) if fits else self._builder.constant(array.ravel())
 
     def scales(self, array: NDArray[np.float32]) -> tuple[str, NDArray[np.float32]]:
-        """Also returns the values as they will be read back."""
+        """Pools scales. Also returns the values as they will be read back."""
         halves = np.clip(array * _HALF_FACTOR, -6e4, 6e4).astype(np.float16)
         restored = halves.astype(np.float32) / np.float32(_HALF_FACTOR)
         if np.allclose(restored, array, rtol=2e-3, atol=0):

@@ -42,12 +42,15 @@ def has_int8_kernel(graph: OnnxGraph, node: NodeProto) -> bool:
 
 
 def hard_sigmoid_line(node: NodeProto) -> tuple[float, float]:
-    """Its slope, and its value at zero."""
+    """A HardSigmoid's slope, and its value at zero."""
     return attributes(node).get("alpha", 0.2), attributes(node).get("beta", 0.5)
 
 
 def plan_int8(graph: OnnxGraph, layers: Collection[str], known: Container[str] | None = None) -> Int8Plan:
-    """With `known`, the tensors whose ranges were calibrated, a node that may stay float does if it lacks one."""
+    """Decides which nodes run in int8.
+
+    With `known`, the tensors whose ranges were calibrated, a node that may stay float does if it lacks one.
+    """
     plan, outputs, readers, writers = Int8Plan(), set(graph.output_names), graph.readers(), graph.writers()
     for node in graph.nodes:
         if marked_layer(node) in layers and has_int8_kernel(graph, node):

@@ -28,7 +28,10 @@ class Projection:
 
 
 def find_projections(graph: OnnxGraph, moving: Collection[str]) -> dict[str, Projection]:
-    """By the name of the padded tensor. `moving` names the results of the nodes that only move integers."""
+    """The paddings that can be written as projections, by the name of the padded tensor.
+
+    `moving` names the results of the nodes that only move integers.
+    """
     nodes = {node.output[0]: node for node in graph.nodes if node.output[0] in moving}
     pads = [node for node in nodes.values() if node.op_type == "Pad"]
 

@@ -17,7 +17,7 @@ _FINEST_SCALE = 1e-4
 
 
 def row_scales(rows: Floats, levels: int, finest: Any = 0) -> Floats:
-    """For symmetric quantization along the last axis."""
+    """Each row's scale, for symmetric quantization along the last axis."""
     peaks = np.maximum(rows.max(-1), -rows.min(-1))
     return np.maximum(peaks / np.float32(levels), np.maximum(finest, 1e-12)).astype(np.float32)
 
@@ -34,14 +34,14 @@ class WeightWriter:
         """With a `packer`, scales and biases are stored in 16 bits. `levels` is the largest code of plain int8."""
         self._builder, self._add, self._packer, self._levels = builder, builder.add, packer, levels
 
-    def floats(self, weight: Floats, axis: int, coding: QuantizedWeight) -> str:
-        """For a layer that computes in float."""
+    def floats(self, weight: Floats, axis: int, quantized: QuantizedWeight) -> str:
+        """The dequantized weight of a layer that computes in float."""
         rows = weight.reshape(len(weight), -1)
-        if coding.codes is None:
-            assert coding.mask is not None
-            flat = self._scattered(self._builder.constant(rows[coding.mask]), coding.mask)
+        if quantized.codes is None:
+            assert quantized.mask is not None
+            flat = self._scattered(self._builder.constant(rows[quantized.mask]), quantized.mask)
             return self._shaped(flat, weight.shape, axis)
-        flat, scales = self._decoded(rows, coding)
+        flat, scales = self._decoded(rows, quantized)
         levels = self._add("Cast", self._shaped(flat, rows.shape, 0), to=TensorProto.FLOAT)
         column = self._shaped(self._stored(scales)[0], (-1, 1), 0)
         return self._shaped(self._add("Mul", levels, column), weight.shape, axis)
@@ -50,7 +50,7 @@ class WeightWriter:
         self,
         weight: Floats,
         axis: int,
-        coding: QuantizedWeight | None,
+        quantized: QuantizedWeight | None,
         bias: Floats | None,
         input_scale: float,
         input_means: Floats | None,
@@ -59,7 +59,7 @@ class WeightWriter:
         """The dequantized weight, and the bias if there is one, for a layer that computes in int8."""
         # In steps as fine as a dead channel's weights, its bias would overflow.
         finest = 0 if bias is None else np.abs(bias) / input_scale / _BIAS_LEVELS
-        name, stored_scales, scales, codes = self.codes(weight, axis, coding, finest, idle_channels)
+        name, stored_scales, scales, codes = self.codes(weight, axis, quantized, finest, idle_channels)
         names = [self._add("DequantizeLinear", name, stored_scales, np.zeros(len(scales), np.int8), axis=axis)]
         if bias is None:
             return names
@@ -74,48 +74,48 @@ class WeightWriter:
         return [*names, self._add("DequantizeLinear", *operands, axis=0)]
 
     def codes(
-        self, weight: Floats, axis: int, coding: QuantizedWeight | None, finest: Any = 0, idle_channels: int = 0
+        self, weight: Floats, axis: int, quantized: QuantizedWeight | None, finest: Any = 0, idle_channels: int = 0
     ) -> tuple[str, str, Floats, NDArray[np.int8] | None]:
         """The names of the int8 weight and of its outputs' scales; then those scales, and the codes of plain int8."""
         rows, padding = weight.reshape(len(weight), -1), np.zeros((2, weight.ndim), np.int64)
         padding[1, 1] = idle_channels
-        if coding is None:
+        if quantized is None:
             stored_scales, scales = self._stored(row_scales(rows, self._levels, finest))
             codes = row_codes(rows, scales).reshape(weight.shape)
             padded = np.pad(codes, padding.T) if idle_channels else codes
             return self._builder.constant(np.moveaxis(padded, 0, axis)), stored_scales, scales, codes
-        flat, scales = self._decoded(rows, coding)
+        flat, scales = self._decoded(rows, quantized)
         stored_scales, scales = self._stored(np.maximum(scales, np.maximum(finest, 1e-12)).astype(np.float32))
         name = self._shaped(flat, weight.shape, axis)
         return self._add("Pad", name, padding.ravel()) if idle_channels else name, stored_scales, scales, None
 
     def _stored(self, scales: Floats) -> tuple[str, Floats]:
-        """Their name, and their values as they will be read back."""
+        """The stored scales' name, and their values as they will be read back."""
         return self._packer.scales(scales) if self._packer else (self._builder.constant(scales), scales)
 
-    def _decoded(self, rows: Floats, coding: QuantizedWeight) -> tuple[str, Floats]:
+    def _decoded(self, rows: Floats, quantized: QuantizedWeight) -> tuple[str, Floats]:
         """The name of the int8 levels, in the order of `rows`, and each row's scale."""
-        assert coding.codes is not None and coding.levels is not None and self._packer
-        mask = np.ones(rows.shape, bool) if coding.mask is None else coding.mask
-        levels = (coding.levels[coding.codes] * mask).astype(np.float32)
-        if coding.bits == INT8:
-            name = self._builder.constant(coding.levels[coding.codes[mask]])
+        assert quantized.codes is not None and quantized.levels is not None and self._packer
+        mask = np.ones(rows.shape, bool) if quantized.mask is None else quantized.mask
+        levels = (quantized.levels[quantized.codes] * mask).astype(np.float32)
+        if quantized.bits == INT8:
+            name = self._builder.constant(quantized.levels[quantized.codes[mask]])
         else:
-            name = self._add("Gather", coding.levels, self._packer.codes(coding.codes[mask], coding.bits))
-        if coding.mask is not None:
+            name = self._add("Gather", quantized.levels, self._packer.codes(quantized.codes[mask], quantized.bits))
+        if quantized.mask is not None:
             name = self._scattered(name, mask)
 
         factors, size = np.ones((len(rows), 1), np.float32), rows.shape[1]
-        if coding.group_scales is not None:
-            factors, size = coding.group_scales / coding.group_scales.max(1, keepdims=True), coding.group_size
-            factors = np.maximum(factors * WEIGHT_LEVELS / np.abs(coding.levels).max(), 1e-3)
+        if quantized.group_scales is not None:
+            factors, size = quantized.group_scales / quantized.group_scales.max(1, keepdims=True), quantized.group_size
+            factors = np.maximum(factors * WEIGHT_LEVELS / np.abs(quantized.levels).max(), 1e-3)
         levels *= factors.repeat(size, 1)[:, : rows.shape[1]]
         scales = (rows * levels).sum(1) / np.maximum(np.square(levels).sum(1), 1e-12)
         if np.abs(levels * scales[:, None] - rows).max() > 0.01 * np.abs(rows).max():
             raise AutomcError("The export changed a quantized layer's weights by more than a scale for each output")
         # A normalisation's gain may be negative, but a scale may not.
         finest = _FINEST_SCALE * np.abs(scales).max()
-        if coding.group_scales is not None or (scales < -finest).any():
+        if quantized.group_scales is not None or (scales < -finest).any():
             name = self._rescaled(name, np.copysign(factors, scales[:, None]), size, rows.shape[1])
         return name, np.maximum(np.abs(scales), finest).astype(np.float32)
 
@@ -141,7 +141,7 @@ class WeightWriter:
 
 
 def mean_outputs(weight: NDArray[Any], input_means: Floats) -> Floats:
-    """Those of a layer without its bias, away from the borders. It may be a grouped convolution."""
+    """A layer's mean outputs without its bias, away from the borders. It may be a grouped convolution."""
     means = input_means.reshape(-1, weight.shape[1])
     grouped = weight.reshape(len(means), -1, weight.shape[1], weight[0, 0].size)
     return np.einsum("goik,gi->go", grouped, means).ravel()

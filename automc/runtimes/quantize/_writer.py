@@ -44,24 +44,27 @@ def quantize_graph(
     layers: Collection[str],
     calibration: Calibration,
     int8: Int8Format = _USUAL,
-    codings: Mapping[str, QuantizedWeight] | None = None,
+    packed: Mapping[str, QuantizedWeight] | None = None,
 ) -> OnnxGraph:
-    """A new graph in which `layers`, and what lies between them, run in int8, and `codings` store weights."""
-    codings = codings or {}
-    graph = lowered(graph, set(layers) - codings.keys())
+    """A new graph in which `layers`, and what lies between them, run in int8.
+
+    `packed` holds the weights of the low-bit and sparse layers.
+    """
+    packed = packed or {}
+    graph = lowered(graph, set(layers) - packed.keys())
     plan, unpacking = plan_int8(graph, layers, calibration.ranges), Builder(graph, "packed")
     packer = Packer(unpacking)
-    writer = Writer(graph, plan, calibration, int8, packer if codings else None)
-    # Their weights would weigh on a file that is meant to be small.
-    projections = {} if codings else find_projections(graph, plan.moving)
+    writer = Writer(graph, plan, calibration, int8, packer if packed else None)
+    # A projection's weights would enlarge a file that is meant to be small.
+    projections = {} if packed else find_projections(graph, plan.moving)
     for node in graph.nodes:
-        coding = codings.get(marked_layer(node) or "")
-        if not coding and node.output[0] not in plan.layers and node.output[0] not in plan.sequences:
+        quantized = packed.get(marked_layer(node) or "")
+        if not quantized and node.output[0] not in plan.layers and node.output[0] not in plan.sequences:
             store_in_int8(writer, node, layers, int8)
-        writer.convert(node, coding, projections.get(node.output[0]))
+        writer.convert(node, quantized, projections.get(node.output[0]))
     packer.finish()
     graph.set_nodes(unpacking.nodes + writer.nodes)
-    if codings:
+    if packed:
         fuse_convolutions(graph)
     return graph
 
@@ -89,7 +92,7 @@ class Writer(Builder):
         self._written: set[str] = set()
 
     def convert(
-        self, node: NodeProto, coding: QuantizedWeight | None = None, projection: Projection | None = None
+        self, node: NodeProto, quantized: QuantizedWeight | None = None, projection: Projection | None = None
     ) -> None:
         """Adds a node, in the form that the plan gives it."""
         name, plan = node.output[0], self._plan
@@ -97,13 +100,13 @@ class Writer(Builder):
             self.move(node, projection)
             return
         if name in plan.layers or (name in plan.sequences and node.input[0] in self._ranges):
-            self.convert_layer(node, coding)
+            self.convert_layer(node, quantized)
         elif name in plan.sequences:
-            self.convert_dynamic_layer(node, coding)
+            self.convert_dynamic_layer(node, quantized)
         elif name in plan.rescaling:
             self.convert_operands(node)
-        elif coding:
-            node.input[1] = self._weights.floats(weight_of(self.graph, node), output_axis(self.graph, node), coding)
+        elif quantized:
+            node.input[1] = self._weights.floats(weight_of(self.graph, node), output_axis(self.graph, node), quantized)
         if result := plan.results.get(name):
             # The clamps between the node and its result are left out.
             node.output[0] = self.fresh()
@@ -150,39 +153,39 @@ class Writer(Builder):
         stored = self._weights.integers(slopes.reshape(-1, 1, 1, 1), 0, None, offsets, integers.scale, None, 0)
         return helper.make_node("Conv", [self._dequantize(integers), *stored], [result], group=shape[1])
 
-    def convert_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
+    def convert_layer(self, node: NodeProto, quantized: QuantizedWeight | None) -> None:
         source, (weight, bias) = node.input[0], self._equalised(node)
         idle = self._idle_channels(node, weight.shape[1])
         if idle:
             # Their weights are zeros, so a copy of any channel will do, and Gather is faster than Pad.
             floats = self.add("Gather", self._floats(source), np.pad(np.arange(weight.shape[1]), (0, idle)), axis=1)
-        if coding and coding.input:
-            integers = self._narrow(floats if idle else source, coding.input)
+        if quantized and quantized.input:
+            integers = self._narrow(floats if idle else source, quantized.input)
         else:
             integers = self._rounded(floats, *self._ranges[source]) if idle else self._integer(source)
-        if source in self._drifts and bias is not None and not (coding and coding.input):
+        if source in self._drifts and bias is not None and not (quantized and quantized.input):
             bias = bias - mean_outputs(weight, self._drifts[source])
         means = None
         if source in self._means and source not in self._centred:
             means = self._means[source] / self._scales.get(source, np.float32(1))
         stored = self._weights.integers(
-            weight, output_axis(self.graph, node), coding, bias, integers.scale, means, idle
+            weight, output_axis(self.graph, node), quantized, bias, integers.scale, means, idle
         )
         node.input[:] = [self._dequantize(integers), *stored]
 
-    def convert_dynamic_layer(self, node: NodeProto, coding: QuantizedWeight | None) -> None:
+    def convert_dynamic_layer(self, node: NodeProto, quantized: QuantizedWeight | None) -> None:
         """Makes a node the last of those that the runtime fuses into one kernel, which scales its input on each run.
 
         A transformer's activations have outliers that no calibrated range suits.
         """
         source, (weight, bias) = node.input[0], self._equalised(node)
-        if coding and coding.input:
-            source = self._dequantize(self._narrow(source, coding.input))
+        if quantized and quantized.input:
+            source = self._dequantize(self._narrow(source, quantized.input))
         if source not in self._dynamic:
             self._dynamic[source] = [self.fresh() for _ in range(3)]
             self.write("DynamicQuantizeLinear", [self._floats(source)], self._dynamic[source])
         integers, scale, zero_point = self._dynamic[source]
-        codes, scales, *_ = self._weights.codes(weight, 1, coding)
+        codes, scales, *_ = self._weights.codes(weight, 1, quantized)
         product = self.add("MatMulInteger", integers, codes, zero_point, np.zeros(len(weight), np.int8))
         operands = [self.add("Cast", product, to=TensorProto.FLOAT), self.add("Mul", scale, scales)]
         node.op_type = "Mul"
@@ -192,7 +195,7 @@ class Writer(Builder):
         del node.attribute[:]
 
     def _idle_channels(self, node: NodeProto, channels: int) -> int:
-        """Those that a convolution's input gains, if it is the model's own input or an image."""
+        """The number of padding channels that a convolution's input gains, if it is the model's input or an image."""
         source = node.input[0]
         if node.op_type != "Conv" or attributes(node).get("group", 1) != 1 or source in self._written:
             return 0

@@ -43,7 +43,7 @@ class LatencyTimer:
         return self._clock.beside(file, references)
 
     def kernels(self, kernels: Sequence[Kernel]) -> list[KernelTime]:
-        """Always on ONNX Runtime's CPU provider."""
+        """Times single layers, always on ONNX Runtime's CPU provider."""
         return time_kernels(kernels, self._target.batch_size, self._target.threads)
 
 

@@ -48,7 +48,7 @@ class Reranking(Task):
         return F.binary_cross_entropy_with_logits(_scores(outputs), (targets[:, 1] / self._most_relevant).clamp(0, 1))
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
-        """On the logits, since a sigmoid would hide the order among the passages that are unlikely."""
+        """The logits' squared error, since a sigmoid would hide the order among the passages that are unlikely."""
         ours, theirs = _scores(outputs), _scores(original)
         return _DIVERGENCE_SCALE * relative_error([ours], [theirs]) if len(ours) > 1 else F.mse_loss(ours, theirs)
 

@@ -85,7 +85,10 @@ class ParentRun:
         self._described = True
 
     def record(self, trial: Trial, layers: Sequence[str], summary: Summary | None) -> None:
-        """With the search's closing `summary`, the trial also gets its place in the result and its test score."""
+        """Writes one trial's child run.
+
+        With the search's closing `summary`, the trial also gets its place in the result and its test score.
+        """
         duration = round(1000 * trial.seconds)
         if trial.number not in self._children:
             tags = {MLFLOW_PARENT_RUN_ID: self._id, "trial": str(trial.number)}

@@ -13,7 +13,7 @@ _REAL_GAIN = 0.03
 
 
 def outlook(summary: Summary, trials: Sequence[Trial], goal: GoalConfig | None) -> str:
-    """Empty for a search that has not ended, and for `automc apply`."""
+    """Says whether more time would help. Empty for a search that has not ended, and for `automc apply`."""
     best = next((trial for trial in trials if summary.best and trial.number == summary.best.trial), None)
     if not best or summary.status not in ("met", "unmet") or any(trial.origin == Origin.APPLIED for trial in trials):
         return ""

@@ -18,7 +18,7 @@ from automc.tracking.report._plots import front_plots, progress_plot
 
 
 def write_report(folder: RunFolder, summary: Summary) -> Path:
-    """From the run folder alone, for a search in any state."""
+    """Writes `report.html` from the run folder alone, for a search in any state."""
     trials = folder.trials()
     goal, runtime, policy, code, file = None, "onnxruntime", None, "", ""
     # Without its config or its best model, the rest of a run can still be shown.

@@ -50,7 +50,7 @@ def print_result(console: Console, summary: Summary, folder: Path) -> None:
 
 
 def open_console(stream: TextIO) -> Console:
-    """One that takes users' text as it is, and not as markup."""
+    """A console that takes users' text as it is, and not as markup."""
     return Console(file=stream, markup=False, emoji=False, highlight=False)
 
 

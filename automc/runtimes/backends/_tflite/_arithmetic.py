@@ -18,7 +18,7 @@ _PROBABILITIES = Grid(1 / 256, -128)
 
 
 def combined(graph: Graph, operator: str, *operands: Any, grid: Grid | None = None) -> Value:
-    """Of two tensors or constants, broadcast. It is float unless it is given a grid."""
+    """An elementwise operator on two tensors or constants, broadcast. It is float unless it is given a grid."""
     values = _alike(graph, [each if isinstance(each, Value) else np.asarray(each) for each in operands])
     values = values if grid else [graph.floats(each) for each in values]
     shape = np.broadcast_shapes(*(each.shape for each in values))

@@ -22,7 +22,7 @@ class Flatbuffer:
         self._buffers = [schema.BufferT()]  # The first stands for "no data".
 
     def tensor(self, shape: Sequence[int], dtype: DTypeLike, scales: Any = None, zero: int = 0, axis: int = 0) -> int:
-        """With `scales`, one or one for each place along `axis`, it is quantized."""
+        """Adds a tensor. It is quantized if it has `scales`: one, or one for each place along `axis`."""
         tensor = schema.TensorT(list(shape), getattr(schema.TensorType, np.dtype(dtype).name.upper()), hasRank=True)
         if scales is not None:
             scales = np.atleast_1d(scales).astype(np.float32)

@@ -49,7 +49,7 @@ class _Rewriter(Builder):
         return False
 
     def idle_channels(self, node: NodeProto) -> bool:
-        """Those that an int8 input is widened by, with weights of zero."""
+        """Matches a convolution whose int8 input was widened by channels with weights of zero."""
         match self._chain(node, "Conv", "DequantizeLinear", "QuantizeLinear", "Gather"):
             case [_, restoring, rounding, gather] if stored := self._writers.get(node.input[1]):
                 count, settings = self._channels.get(gather.input[0]), attributes(node)
