@@ -117,6 +117,10 @@ def test_timed_inputs_are_cut_or_tiled():
     assert timed.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_a_sample_of_texts_may_be_longer_than_any():
-    split = TokenSplit({"attention_mask": np.array([[1, 1], [1, 0]])}, np.arange(2), length=3)
-    assert split.sample(2)[0]["attention_mask"].tolist() == [[1, 1, 0], [1, 0, 0]]
+def test_a_sample_of_texts_may_be_longer_than_any_and_has_no_padding():
+    arrays = {"input_ids": np.array([[7, 8, 9], [5, 0, 0]]), "attention_mask": np.array([[1, 1, 1], [1, 0, 0]])}
+    sample, _ = TokenSplit(arrays, np.arange(2), length=5).sample(1)
+    assert {name: each.tolist() for name, each in sample.items()} == {
+        "input_ids": [[7, 8, 7, 8, 9]],
+        "attention_mask": [[1] * 5],
+    }

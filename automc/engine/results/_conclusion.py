@@ -8,6 +8,7 @@ from automc.config import Config, dump_config
 from automc.controllers import importances
 from automc.core import AutomcError, Choice, Origin, Range, Summary, Trial
 from automc.engine.planning import BASELINE, TimeBudget, defaults, shaping
+from automc.policies.methods import caveats
 from automc.reward import explain_miss
 from automc.store import RunFolder
 from automc.tracking import write_report
@@ -57,7 +58,7 @@ def closing_warnings(budget: TimeBudget) -> list[str]:
     searched = [trial for trial in history.attempts if trial.origin != Origin.INT8]
     tuned = [trial for trial in searched if trial.fidelity != "repaired"]
     failed = [trial for trial in tuned if trial.error and (trial.fidelity == "long" or not _any_scored(tuned))]
-    warnings = []
+    warnings = caveats(best.policy.settings) if best else []
     if history.int8 and searched and searched[-1].error and not _any_scored(searched):
         warnings.append(f"Every trial but plain int8 failed. The last said: {searched[-1].error}")
     elif failed:

@@ -4,6 +4,7 @@ from automc.policies.methods._method import CompressionMethod, MethodContext
 from automc.policies.methods._registry import (
     METHODS,
     build_space,
+    caveats,
     check_settings,
     hooks_for_training,
     measure_sensitivities,
@@ -19,6 +20,7 @@ __all__ = [
     "Sensitivities",
     "SensitivityMeter",
     "build_space",
+    "caveats",
     "check_settings",
     "hooks_for_training",
     "measure_sensitivities",

@@ -80,6 +80,10 @@ class CompressionMethod(ABC, Generic[AnyChoice]):
         """
         raise NotImplementedError
 
+    def caveat(self, settings: Mapping[str, int]) -> str | None:
+        """What a user must know before shipping a model with these settings, beyond its score."""
+        return None
+
     def probes(self, choices: Sequence[AnyChoice]) -> list[Probe]:
         """The options whose sensitivity is measured. By default, all."""
         return [Probe(0, each, option) for each in choices for option in each.options if option != each.uncompressed]

@@ -83,6 +83,10 @@ def with_settings(model: nn.Module, settings: Mapping[str, int], sample: Any = N
     return model
 
 
+def caveats(settings: Mapping[str, int]) -> list[str]:
+    return [caveat for method in METHODS.values() if (caveat := method.caveat(settings))]
+
+
 def replay(original: nn.Module, artifact: Artifact) -> nn.Module:
     """A new model, as it was when it was saved. `original` gives the architecture."""
     return restore(with_settings(original, artifact.policy.settings), artifact)

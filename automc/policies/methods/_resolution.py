@@ -90,6 +90,14 @@ class Resolution(CompressionMethod[_ResolutionChoice]):
                 raise InputError(f"The policy's resolution of {side} needs images that are at least as large")
         _shrink(model, side, crop)
 
+    def caveat(self, settings: Mapping[str, int]) -> str | None:
+        if settings.get("crop", 100) == 100:
+            return None
+        return (
+            f"The best model ignores the image's borders, and may see only the central {settings['crop']}%. "
+            "To keep the whole image, list the sizes in space.resolution."
+        )
+
     def probes(self, choices: Sequence[_ResolutionChoice]) -> list[Probe]:
         """A few small sizes, where enough answers change to be counted."""
         places = [(each, int(place * (len(each.options) - 1))) for each in choices for place in _PROBED_PLACES]
