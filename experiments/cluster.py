@@ -65,7 +65,7 @@ def device(folder: Path, out: Path) -> dict[str, Any]:
         timers = set()
         while not search.done():
             for name, node in (("head", head), ("device", head.peer)):
-                if node.run(["pgrep", "-f", "^ray::Stopwatch"], capture_output=True).stdout:
+                if node.run(["pgrep", "-f", "^ray::LatencyTimer"], capture_output=True).stdout:
                     timers.add(name)
             time.sleep(1)
         search.result()

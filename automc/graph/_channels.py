@@ -260,7 +260,8 @@ class ChannelMap:
             gone = call.argument(1, "dim", 0) % len(source.shape)
             if gone == channels.axis:
                 raise _NotUnderstood
-            channels = ChannelIds(channels.axis - (gone < channels.axis), channels.ids)
+            if gone < channels.axis:
+                channels = ChannelIds(channels.axis - 1, channels.ids)
         widths = {value.shape[channels.axis] for value in call.outputs}
         if len(widths) > 1:
             raise _NotUnderstood
@@ -322,7 +323,9 @@ class ChannelMap:
         for value in call.inputs:
             if prod(value.shape):
                 self._bind(value, axis, channels.ids, call)
-        return ChannelIds(axis + (call.name == "stack" and along <= axis), channels.ids)
+        if call.name == "stack" and along <= axis:
+            axis += 1
+        return ChannelIds(axis, channels.ids)
 
     def _norm(self, call: Call, channels: ChannelIds) -> ChannelIds:
         source, *parameters = call.inputs

@@ -6,7 +6,8 @@ Each number gives its meaning and then its source, which is one of these:
 - Judgement: a round figure that no measurement has been made for.
 - A paper, a file format, or a named measurement.
 
-A "deviation" is a standard deviation.
+A "deviation" is a standard deviation. Regression and reranking scale their divergences to suit `DROP_SCALE`, in their
+own files.
 """
 
 from typing import NamedTuple
@@ -88,6 +89,9 @@ TIMING_NOISE = 0.03
 FOREIGN_TABLE_SHARE = 0.85
 """The share of a file's time that its layers take, on a runtime that the table was not measured on. Judgement."""
 
+TIME_AT_ANY_SIZE = 0.1
+"""The share of a file's time that does not shrink with the resolution, the resize included. Judgement."""
+
 # The file's size
 
 FLOAT_LAYER_BYTES, INT8_LAYER_BYTES, PACKED_LAYER_BYTES = (4, 90), (12, 290), (4, 310)
@@ -103,6 +107,16 @@ TRAINING_TIME_POWER = 0.7
 """A step's time is proportional to this power of the MACs. CIFAR."""
 THREAD_SCALING_POWER = 0.85
 """Training's speed is proportional to this power of the cores. Judgement."""
+
+TRAINING_SHARE_OF_THE_FINISH = 0.7
+"""The share of the long fine-tune's time that reaches the winner as training. CIFAR."""
+SCORING_A_COMPRESSED_FILE = 0.7
+"""The time that a trial's file takes over the validation set, as a share of the baseline's. Judgement."""
+
+# The controller's reward
+
+ELASTICITY, LEAST_ELASTICITY, MOST_ELASTICITY = 3.0, 1.0, 12.0
+"""The percent of divergence that one percent of cost is worth, where the front cannot tell, and its bounds. CIFAR."""
 
 # The uncertainty of a forecast, in the expected improvement
 

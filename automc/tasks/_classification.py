@@ -24,6 +24,7 @@ class Classification(Task):
     """Single-label classification. The model's first output holds a logit, or a probability, for each class."""
 
     target_format = ClassTargets()
+    predicts_one_class = judges_whole_images = True
     _must_name_every_output = False
 
     def configure(self, config: Config, model: nn.Module) -> None:

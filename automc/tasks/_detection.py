@@ -20,6 +20,7 @@ class Detection(Task):
 
     target_format = BoxTargets()
     has_loss = False
+    predicts_boxes = True
 
     @abstractmethod
     def detections(self, outputs: list[Tensor]) -> Detections:

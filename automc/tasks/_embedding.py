@@ -4,9 +4,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from automc.config import DataConfig
+from automc.config import Config, DataConfig
 from automc.core import AGREEMENT, InputError
 from automc.data import (
     EncodedData,
@@ -19,6 +19,7 @@ from automc.data import (
     some,
     validation_share,
 )
+from automc.data.text import SentenceTargets
 from automc.tasks._task import Task, as_columns
 
 NEIGHBOURS = "neighbours"
@@ -90,6 +91,10 @@ class Embedding(Task):
 
     target_format: TargetFormat = IdentityTargets()
     can_estimate = False
+    judges_whole_images = True
+
+    def text_format(self, config: Config, model: nn.Module) -> TargetFormat:
+        return SentenceTargets()
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
         if as_columns(outputs).shape[1] < 2:

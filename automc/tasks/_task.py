@@ -41,6 +41,12 @@ class Task(ABC):
     """Whether `loss` can be had from the outputs and the targets."""
     can_estimate = True
     """Whether a few examples, taken at random, give an idea of the score."""
+    predicts_one_class = False
+    """Whether each example's pseudo-label is a class, so that new mistakes can be listed by class."""
+    judges_whole_images = False
+    """Whether one answer is given for an image as a whole, so that its borders may not be needed."""
+    predicts_boxes = False
+    """Whether the outputs hold positions, which depend on the image's size."""
     own_training: Callable[[nn.Module, Any], object] | None = None
     """A user's function of a model and a loader, in place of the loop."""
     latency_note = ""
@@ -52,6 +58,10 @@ class Task(ABC):
     @property
     def learns_from_labels(self) -> bool:
         return self.has_loss
+
+    def text_format(self, config: Config, model: nn.Module) -> TargetFormat:
+        """The format that says which columns hold the text, before the task is configured."""
+        return getattr(self, "target_format", TargetFormat())
 
     def configure(self, config: Config, model: nn.Module) -> None:  # noqa: B027 (most tasks need nothing)
         """Takes what the task needs from the config and the model, before any data is read."""

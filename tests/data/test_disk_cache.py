@@ -53,7 +53,7 @@ def test_streamed_images_give_the_same_batches(tmp_path):
         assert torch.equal(*(whole(getattr(data, name), torch.Generator().manual_seed(0)) for data in (held, streamed)))
 
 
-def test_others_read_the_spool_by_its_path_which_goes_with_its_owner(tmp_path):
+def test_others_read_the_disk_cache_by_its_path_which_goes_with_its_owner(tmp_path):
     path = parquet(tmp_path / "a.parquet", [0, 1] * 20)
     data = load(train=path, validation=path, memory="1kB")
     program = "import sys; sys.stdout.buffer.write(open(sys.argv[1], 'rb').read())"

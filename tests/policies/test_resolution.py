@@ -64,6 +64,7 @@ def offered(model, size=(64, 64), costs=("latency_ms",), free_axes=False, **sett
         pictures(2, size),
         sample=lambda count: pictures(count, size),
         free_axes=free_axes,
+        task=TASKS[config.task](),
     )
     return next(iter(method.choices(context)), None), context.left_out
 

@@ -8,6 +8,7 @@ from automc.engine.planning._history import TrialHistory
 from automc.engine.planning._profile import ModelProfile, ProblemSize
 from automc.engine.planning._surrogate import Candidate, Surrogate
 from automc.search_spaces import CompressionChoice, FormatChoice, WidthChoice
+from automc.surrogates import priors
 
 # The layers' precisions that are always left to the controller, and the regret below which others are too.
 _FEWEST_OPEN_PRECISIONS, _OPEN_REGRET = 3, 0.01
@@ -91,7 +92,7 @@ class CostTarget:
         return Verdict(reward, excess)
 
     def _in_hand(self) -> Trial | None:
-        """The best model that needs no training, such as plain int8. Only what beats it is worth aiming at."""
+        """The best model that needs no training, such as plain int8. Only what beats it can be the target."""
         history = self._history
         untrained = [
             trial
@@ -159,5 +160,7 @@ class CostTarget:
         divergences = np.log([self._surrogate.lasting_divergence(point) for point in self._points])
         near = np.abs(costs) < 0.2
         if np.ptp(costs[near]) < 0.02:
-            return 3.0
-        return float(np.clip(-np.polyfit(costs[near], divergences[near], 1)[0], 1.0, 12.0))
+            return priors.ELASTICITY
+        return float(
+            np.clip(-np.polyfit(costs[near], divergences[near], 1)[0], priors.LEAST_ELASTICITY, priors.MOST_ELASTICITY)
+        )

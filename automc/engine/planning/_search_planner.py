@@ -23,6 +23,7 @@ from automc.engine.planning._profile import ModelProfile
 from automc.engine.planning._requests import Placement, TrialRequest
 from automc.engine.planning._study import Study
 from automc.engine.planning._time_budget import ACTOR_START_SECONDS, TimeBudget
+from automc.surrogates import priors
 
 # Where the solver's proposals lie, as multiples of the target's divergence.
 _FIRST_PROPOSALS = (1.0, 0.0, 0.5, 0.25, 1.5)
@@ -160,7 +161,7 @@ class SearchPlanner:
         if (cap := self._config.search.trials) and (tried := self._trials(self._fidelity)):
             # The number of trials may end the search first, and then the finish is shorter too.
             seconds = min(seconds, 2 * (ACTOR_START_SECONDS + cap * median(trial.seconds for trial in tried)))
-        core_seconds = 0.7 * max(seconds, 0.0) * self._finishing_cores
+        core_seconds = priors.TRAINING_SHARE_OF_THE_FINISH * max(seconds, 0.0) * self._finishing_cores
         return CostTarget(self._profile, budget.size, self._history, core_seconds, self._slack)
 
     def _correct_the_target(self) -> None:

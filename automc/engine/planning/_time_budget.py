@@ -138,7 +138,7 @@ class TimeBudget:
         untrained = self.untrained_trial_seconds()
         starting = _RAY_TRAIN_START_SECONDS if placement.train_workers else 0.0
         scoring = self.size.validation_examples * self.size.seconds_per_example / placement.threads
-        return untrained + starting, 1.0 + untrained / 2 + 0.7 * scoring
+        return untrained + starting, 1.0 + untrained / 2 + priors.SCORING_A_COMPRESSED_FILE * scoring
 
     def resumed_request(self, placement: Placement, all_the_time: bool, epochs: float | None = None) -> TrialRequest:
         """Goes on with the history's checkpoint, for the time that it had left or for all that there is."""

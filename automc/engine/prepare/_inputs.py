@@ -78,7 +78,7 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
     identity = identity_of(config, loaded.section, model, data, reward, custom)
     normalised = loaded.normalised(original.inputs(2))
     original = replace(original, model=normalised.model, normalisation=normalised.normalisation)
-    original, data = with_targets(config, task, *with_timed_shapes(config, original, data))
+    original, data = with_targets(config, task, *with_timed_shapes(config, task, original, data))
     return Inputs(
         config=config,
         task=task,

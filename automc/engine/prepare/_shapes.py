@@ -14,7 +14,7 @@ from automc.models import adapter_of, predict
 from automc.tasks import Task
 
 
-def with_timed_shapes(config: Config, original: ModelAndData, data: Data) -> tuple[ModelAndData, Data]:
+def with_timed_shapes(config: Config, task: Task, original: ModelAndData, data: Data) -> tuple[ModelAndData, Data]:
     """An image's height and width may differ from the data's. They are then free axes, as the data scores the file."""
     written, batch = config.target.shapes, original.inputs(1)
     if not written:
@@ -28,7 +28,7 @@ def with_timed_shapes(config: Config, original: ModelAndData, data: Data) -> tup
         place = names.index(name)
         own = list(tensors[place].shape)
         if len(shape) == len(own) == 4 and list(shape[2:]) != own[2:] and not _varies(data, place, own, shape):
-            _check_image_size_can_change(config)
+            _check_image_size_can_change(config, task)
             free_axes |= {(place, 2), (place, 3)}
         free = {0, 1} if config.data.text else {0, *(axis for at, axis in free_axes if at == place)}
         if len(shape) != len(own) or any(shape[axis] != own[axis] for axis in set(range(len(own))) - free):
@@ -52,8 +52,8 @@ def _varies(data: Data, place: int, own: list[int], shape: tuple[int, ...]) -> b
     return all(shape[axis] == own[axis] or (place, axis) in data.free_axes for axis in (2, 3))
 
 
-def _check_image_size_can_change(config: Config) -> None:
-    if config.task == "detection":
+def _check_image_size_can_change(config: Config, task: Task) -> None:
+    if task.predicts_boxes:
         raise InputError("target.shapes: a detector is scored at the size that it ships at. Set data.image.size")
     if any(each.name == "data.image.size" for each in config.hyperparameters()):
         raise InputError("target.shapes: sets the image size that ships, so data.image.size cannot be searched")
@@ -72,4 +72,5 @@ def describe_timing(config: Config, original: ModelAndData, task: Task) -> str:
     names = adapter_of(original.model).input_names(batch)
     shapes = [f"{name} {list(tensor.shape)}" for name, tensor in zip(names, tree_leaves(batch), strict=True)]
     threads = config.target.threads
-    return ", ".join(filter(None, [*shapes, f"on {threads} thread{'s' * (threads > 1)}", task.latency_note]))
+    on_threads = "on 1 thread" if threads == 1 else f"on {threads} threads"
+    return ", ".join(filter(None, [*shapes, on_threads, task.latency_note]))

@@ -60,7 +60,9 @@ def find_space(
             allowed = allowed.model_copy(update={"bits": (INT8, FLOAT_BITS)})
     excluded = excluded_layers([*structure.layers, *others], allowed.exclude)
     model, example = inputs.original.model, inputs.original.inputs(2)
-    context = MethodContext(config, allowed, scheme, costs, structure, excluded, model, example, other_weights=others)
+    context = MethodContext(
+        config, allowed, scheme, costs, structure, excluded, model, example, task=inputs.task, other_weights=others
+    )
     space = build_space(replace(context, sample=inputs.original.inputs, free_axes=bool(inputs.data.free_axes)))
     return replace(space, other_weights={name: count for name, count in others.items() if name not in excluded})
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from automc.config import Config, load_code
 from automc.core import CustomTask, InputError
-from automc.models import TorchvisionDetectorAdapter, UltralyticsAdapter, adapter_of, pipeline_of
-from automc.tasks import AGREEMENT, TASKS, Custom, SentenceEmbedding, Task, TorchvisionDetection, YoloDetection
+from automc.models import adapter_of, pipeline_of
+from automc.tasks import AGREEMENT, FAMILY_TASKS, TASKS, Custom, SentenceEmbedding, Task
 
 
 def load_custom_task(config: Config, given: Any) -> CustomTask | None:
@@ -28,14 +28,13 @@ def choose_task(config: Config, model: nn.Module, custom: CustomTask | None) -> 
     """The task, configured for this model."""
     metric = config.metric or (AGREEMENT if config.data.unlabelled else None)
     task: Task
-    if isinstance(adapter_of(model), TorchvisionDetectorAdapter):
-        if custom or config.task != "detection":
-            raise InputError("torchvision's detectors take `task: detection`, and no other task, not even your own")
-        task = TorchvisionDetection(TASKS[config.task].choose_metric(metric))
-    elif isinstance(adapter_of(model), UltralyticsAdapter):
-        if custom or config.task != "detection":
-            raise InputError("ultralytics' detectors take `task: detection`, and no other task, not even your own")
-        task = YoloDetection(TASKS[config.task].choose_metric(metric))
+    adapter = adapter_of(model)
+    if family_task := FAMILY_TASKS.get(type(adapter)):
+        if custom or config.task != adapter.task:
+            raise InputError(
+                f"This family of models takes `task: {adapter.task}`, and no other task, not even your own"
+            )
+        task = family_task(TASKS[config.task].choose_metric(metric))
     elif custom:
         task = Custom(custom, config.train.batch_size)
     elif config.task == "embedding" and (config.data.text or pipeline_of(model) or metric == "spearman"):

@@ -5,7 +5,7 @@ from torch import nn
 from automc.config import Config, ModelConfig, split_hub
 from automc.core import TASKS, InputError, ModelFile
 from automc.data import TargetFormat
-from automc.data.text import SentenceTargets, TagTargets, with_text_columns
+from automc.data.text import with_text_columns
 from automc.engine.trial._workload import SERVING_FOLDER
 from automc.models import SentenceEncoderAdapter, TextAdapter, Tokenizer, adapter_of, serving_files
 
@@ -19,22 +19,13 @@ def with_text_defaults(config: Config, model: nn.Module, own_task: bool) -> tupl
         data = data.model_copy(update={"label": ("none",)})
     warnings: tuple[str, ...] = ()
     if data.text or data.tokenizer or isinstance(adapter, TextAdapter):
-        data, warnings = with_text_columns(data, _target_format(config, model, own_task))
+        text_format = TargetFormat() if own_task else TASKS[config.task]().text_format(config, model)
+        data, warnings = with_text_columns(data, text_format)
     if (data.max_length or data.tokenizer) and not data.text:
         raise InputError(f"data.{'tokenizer' if data.tokenizer else 'max_length'}: is for data.text, which is not set")
     if data.unlabelled and config.metric not in (None, "neighbours"):
         raise InputError(f"metric: {config.metric} needs labels, and the data has none. Set data.label")
     return config.model_copy(update={"data": data}), warnings
-
-
-def _target_format(config: Config, model: nn.Module, own_task: bool) -> TargetFormat:
-    if own_task:
-        return TargetFormat()
-    if config.task == "embedding":
-        return SentenceTargets()
-    if config.task == "token_classification":
-        return TagTargets(tuple(map(str, config.data.classes or adapter_of(model).class_names or ())))
-    return getattr(TASKS[config.task](), "target_format", TargetFormat())
 
 
 def text_files(section: ModelConfig | None, model: nn.Module, tokenizer: Tokenizer | None) -> dict[str, ModelFile]:

@@ -19,7 +19,6 @@ from automc.models import save_weights
 from automc.policies import Exporter, Pruner, Ranking, convert
 from automc.policies.methods import replay, with_settings
 from automc.runtimes import LatencyTimer, Runner, check_free_axes, runtime_of
-from automc.tasks import Classification
 
 CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
@@ -216,7 +215,7 @@ def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None
 def _with_details(trial: Trial, workload: Workload, outputs: list[Tensor], targets: Tensor) -> Trial:
     """The trial, with what the report shows beside a score on the whole validation set."""
     task, original, mistakes = workload.task, workload.baseline.outputs, None
-    if isinstance(task, Classification) and targets.ndim == 1 and workload.baseline.pretrained:
+    if task.predicts_one_class and targets.ndim == 1 and workload.baseline.pretrained:
         before, after = task.pseudo_labels(original), task.pseudo_labels(outputs)
         mistakes = find_mistakes(targets, before, after, workload.input_format.classes)
     return replace(

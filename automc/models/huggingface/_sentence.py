@@ -173,4 +173,4 @@ def _prompt_length(name: str, args: dict[str, Any], prompt: str) -> int:
     """With the special token before it, and without the one after."""
     tokenizer = transformers().AutoTokenizer.from_pretrained(name, **hub_args(args))
     ids = tokenizer(prompt.strip())["input_ids"]
-    return len(ids) - (ids[-1] in tokenizer.all_special_ids)
+    return len(ids) - 1 if ids[-1] in tokenizer.all_special_ids else len(ids)

@@ -14,6 +14,7 @@ from automc.core import Cost, Scheme, Structure
 from automc.models import forward
 from automc.policies.methods._sensitivity import SensitivityMeter
 from automc.search_spaces import CompressionChoice, Prices
+from automc.tasks import Task
 from automc.trainers import Hook
 
 AnyChoice = TypeVar("AnyChoice", bound=CompressionChoice)
@@ -47,6 +48,7 @@ class MethodContext:
     """Gives a batch of so many training examples."""
     free_axes: bool = False
     """Whether the file takes inputs of more than one size."""
+    task: Task | None = None
     other_weights: Collection[str] = ()
     """The modules that can be int8 and are no layers."""
 

@@ -15,15 +15,13 @@ from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measu
 from automc.policies.methods._resizing import is_image, patch_size, shrink_inside
 from automc.policies.methods._sensitivity import SensitivityMeter
 from automc.search_spaces import CompressionChoice, Edits, Prices
+from automc.surrogates import priors
 
 _SMALLEST_IMAGE = 64
 _SMALLEST_SHARE = 0.35
 _MOST_SIZES = 20
 _PROBED_PLACES = (0.0, 0.25, 0.55)
-# The share of a file's time that does not shrink with its MACs, the resize included.
-_FIXED_TIME = 0.1
 _CROP = 80
-_CROPPED_TASKS = ("classification", "embedding")
 _EXAMPLES_TO_JUDGE_A_CROP = 32
 
 
@@ -72,7 +70,9 @@ class Resolution(CompressionMethod[_ResolutionChoice]):
         if not shares:
             return []
         shares[full] = 1.0
-        times = {side: _FIXED_TIME + (1 - _FIXED_TIME) * share for side, share in shares.items()}
+        times = {
+            side: priors.TIME_AT_ANY_SIZE + (1 - priors.TIME_AT_ANY_SIZE) * share for side, share in shares.items()
+        }
         factors: dict[Cost, Mapping[int, float]] = {"macs": shares, "latency_ms": times}
         options = tuple(shares)
         crops = asked == "auto" and _can_be_cropped(context, options[len(options) // 3])
@@ -163,7 +163,7 @@ def _try_sides(context: MethodContext, sides: Sequence[int], full: int) -> tuple
     """The share of the MACs that stays at each side that the model can take, and why it cannot take the others."""
     example = tree_map(lambda tensor: tensor[:1], context.example)
     wanted, whole = _shapes_and_work(context.model, example)
-    if context.config.task == "detection" and any(len(shape) == 4 for shape in wanted):
+    if context.task and context.task.predicts_boxes and any(len(shape) == 4 for shape in wanted):
         return {}, dict.fromkeys(sides, "the detector's boxes would be relative to other cells")
     shares, failures = {}, {}
     for side in sides:
@@ -193,7 +193,7 @@ def _shapes_and_work(model: nn.Module, example: Any) -> tuple[list[torch.Size], 
 @torch.no_grad()
 def _can_be_cropped(context: MethodContext, side: int) -> bool:
     """Whether the model answers for the image as a whole, and at this side better from its centre than from all."""
-    if context.config.task not in _CROPPED_TASKS or context.sample is None:
+    if not (context.task and context.task.judges_whole_images) or context.sample is None:
         return False
     inputs = context.sample(_EXAMPLES_TO_JUDGE_A_CROP)
     original = forward(context.model, inputs)

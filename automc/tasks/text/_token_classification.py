@@ -17,14 +17,21 @@ _PREFIXED = re.compile(r"([BIESLU])[-_](.+)|([BIES])()")
 _NEAR_CHANCE = 10.0
 
 
+def _tags(config: Config, model: nn.Module) -> tuple[str, ...]:
+    return tuple(map(str, config.data.classes or adapter_of(model).class_names or ()))
+
+
 class TokenClassification(PerTokenTask):
     """Tagging. The model's first output has logits for each token, and a word takes the tag of its first token."""
 
     target_format = TagTargets()
     logit_outputs = 1
 
+    def text_format(self, config: Config, model: nn.Module) -> TagTargets:
+        return TagTargets(_tags(config, model))
+
     def configure(self, config: Config, model: nn.Module) -> None:
-        self._tags = tuple(map(str, config.data.classes or adapter_of(model).class_names or ()))
+        self._tags = _tags(config, model)
         if not self._tags:
             raise InputError("data.classes: list the tags, in the order of the model's outputs")
         self.target_format = TagTargets(self._tags)

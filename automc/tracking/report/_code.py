@@ -79,6 +79,8 @@ def loading_code(runtime: str, artifact: Artifact) -> str:
     if runtime == "openvino":
         return _OPENVINO.format(inputs=inputs)
     provider = _PROVIDERS.get(runtime, runtime)
+    if provider != "onnxruntime" and not provider.endswith("Provider"):
+        return ""
     providers = f", providers=[{json.dumps(provider)}]" if provider.endswith("Provider") else ""
     return _ONNXRUNTIME.format(providers=providers, inputs=inputs, feed=feed)
 
