@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from traceback import format_exc
 
 import torch
 
-from automc.core import ApplyRequest, ModelFile, Origin, Policy, Summary, Trial
+from automc.core import ApplyRequest, InputError, ModelFile, Origin, Policy, Summary, Trial, first_line
 from automc.engine._caller import logged_to
 from automc.engine.planning import (
     BASELINE,
@@ -26,6 +27,7 @@ from automc.engine.prepare._shapes import describe_timing
 from automc.engine.prepare._space import (
     applied_policy,
     find_structure,
+    method_options,
     other_weights,
     prunes,
     searched_space,
@@ -45,7 +47,7 @@ from automc.search_spaces import CompressionSpace
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, Progress
 
-_STRUCTURE_SHARE = 0.1
+_STRUCTURE_SHARE, _STRUCTURE_SHARE_IN_APPLY = 0.1, 0.5
 """The most that finding the structure may take of the time that is left."""
 _PASSES_IN_A_REFIT = 10
 _LEAST_WAIT_FOR_MLFLOW = 30.0
@@ -72,7 +74,10 @@ class Run:
         self._profiler = Profiler(key, clock, timer, progress)
 
         progress.phase("Finding what can be compressed")
-        structure = find_structure(inputs, key, request, clock.deadline(_STRUCTURE_SHARE))
+        share = _STRUCTURE_SHARE_IN_APPLY if request else _STRUCTURE_SHARE
+        structure = find_structure(inputs, key, request, clock.deadline(share))
+        if request and not structure.complete:
+            raise InputError("search.time is too short to find all that can be pruned in this model. Raise it")
         others = other_weights(self._graph, structure)
         self._applied = applied_policy(self._config, request, structure, others) if request else None
         self._unchanged = why_unchanged(request, self._applied, structure) if request and self._applied else None
@@ -102,7 +107,6 @@ class Run:
         """Runs in a folder that has been claimed. However that ends, the summary, the report and MLflow say so."""
         config, folder, history, clock = self._config, self._folder, self._history, self._clock
         self._mlflow = mlflow
-        self._mlflow_started = False
         self._profile: ModelProfile | None = None
         self._summary = summary = SummaryWriter(
             self._first_summary(), folder, history, clock, self._mlflow, self._progress
@@ -127,6 +131,7 @@ class Run:
             raise
         finally:
             try:
+                self._start_mlflow()
                 write_documents(config, summary.current, history.best, folder)
             finally:
                 warning = self._mlflow.finish(summary.current, max(clock.left(), _LEAST_WAIT_FOR_MLFLOW))
@@ -199,10 +204,25 @@ class Run:
         if self._applied and self._config.train.epochs == 0 and is_plain_int8(self._applied, self._workload):
             planner = FixedPolicyPlanner(self._budget, Placement(1, 1), self._applied)
             request = None if planner.finished() else planner.ask()
-        elif self._space.plain_int8() and not history.int8 and self._budget.trials_left() > 0:
+        elif self._needs_an_int8_trial():
             request = int8_request(self._workload, self._space, history.new_number())
-        if request and self._workload.baseline.pretrained:
-            self._recorder.record(*int8.as_trial(request, started, self._recorder.artifact(BASELINE).safetensors))
+        if not (request and self._workload.baseline.pretrained):
+            return
+        weights = self._recorder.artifact(BASELINE).safetensors
+        try:
+            trial, artifact = int8.as_trial(request, started, weights)
+        except Exception as error:  # Like any trial's failure. A float model may still meet the goal.
+            trial, artifact = request.unfinished(started), None
+            trial = replace(trial, status="failed", error=first_line(error), traceback=format_exc())
+            self._summary.warn(f"Plain int8 failed: {trial.error}")
+        self._recorder.record(trial, artifact)
+
+    def _needs_an_int8_trial(self) -> bool:
+        """Plain int8 has a scale for each channel, so it is no candidate where the user rules that out."""
+        if not self._space.plain_int8() or "channel" not in method_options(self._config, "granularity"):
+            return False
+        has_failed = any(trial.origin == Origin.INT8 and trial.error for trial in self._history.attempts)
+        return not self._history.int8 and not has_failed and self._budget.trials_left() > 0
 
     def _int8_layers(self) -> set[str]:
         return (self._applied or self._space.policy(self._space.unpruned(int8=True))).int8
@@ -267,15 +287,21 @@ class Run:
         rankings = self._profiler.rankings(self._workload) if ranks else {}
         if self._config.train.epochs != 0:
             self._progress.phase("Preparing to train")
-        training = set_up_training(self._inputs, self._workload, self._int8_layers())
+        training = set_up_training(self._inputs, self._workload, self._int8_layers(), self._earlier_rates())
         self._workload = replace(self._workload, rankings=rankings, training=training)
+
+    def _earlier_rates(self) -> list[float]:
+        """The learning rates that this run's trials were given, where the config leaves the rate to automc."""
+        if self._config.train.lr is not None:
+            return []
+        history = self._history
+        trials = [*history.attempts, *([history.checkpoint.trial] if history.checkpoint else [])]
+        return [float(trial.point["train.lr"]) for trial in trials if "train.lr" in trial.point]
 
     def _start_mlflow(self) -> None:
         """Not sooner, since its worker would disturb the measurements."""
-        if not self._mlflow_started:
-            settings = self._config.model_dump(mode="json", exclude_none=True)
-            self._mlflow.start(settings, self._recorder.attempts(), self._workload.structure.layers)
-        self._mlflow_started = True
+        settings = self._config.model_dump(mode="json", exclude_none=True)
+        self._recorder.start_mlflow(settings, self._workload.structure.layers)
 
     def _conclude(self) -> None:
         workload, budget, test = self._workload, self._budget, self._inputs.data.test

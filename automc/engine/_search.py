@@ -59,6 +59,7 @@ def _run_or_resume(
             assert summary
             return summary
 
+        folder.check_identity(identity)
         saved = folder.pretrained(identity) if config.pretrain else None
         if config.pretrain:
             progress.phase("Training the baseline")

@@ -39,6 +39,8 @@ class OnnxGraph:
     """The parameter or buffer that each constant was computed from."""
     tied: set[str] = field(default_factory=set)
     """The layers whose weight is both an embedding table and a matrix."""
+    former_names: dict[str, str] = field(default_factory=dict)
+    """The name under which release 0.2.0 stored a tensor's range, where that differs."""
 
     @classmethod
     def of(cls, model: ModelProto) -> Self:

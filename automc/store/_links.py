@@ -3,14 +3,10 @@
 import hashlib
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from automc.core import ModelFile
 from automc.store._atomic import replacing_file
-
-# A write through one name would change the file under all of its names.
-_READ_ONLY = 0o444
 
 
 def link_file(source: Path, target: Path) -> None:
@@ -42,9 +38,6 @@ class FileLinker:
                     shutil.copyfile(file.source, scratch)
                 else:
                     scratch.write_bytes(file.source)
-        # Some mounted file systems have no modes.
-        with suppress(OSError):
-            path.chmod(path.stat().st_mode & _READ_ONLY)
         self._digests[_version(path)] = digest
 
     def digest(self, file: ModelFile) -> str:

@@ -90,13 +90,17 @@ class RunFolder:
         with self._locked() if create or self.is_a_run() else nullcontext():
             yield
 
+    def check_identity(self, identity: dict[str, str]) -> None:
+        """Refuses a folder whose trials are another search's."""
+        if self.is_a_run() and self.trials():
+            require_identity(self._inside(_IDENTITY), identity)
+
     @contextmanager
     def claim(self, identity: dict[str, str]) -> Iterator[None]:
         """Create or reopen the folder, for this search alone. `identity` maps config keys to values or digests."""
         self.check()
         with self._locked():
-            if self.trials():
-                require_identity(self._inside(_IDENTITY), identity)
+            self.check_identity(identity)
             write_identity(self._inside(_IDENTITY), identity)
             for folder in (self.path, self._inside("front"), self._inside("baseline")):
                 recover(folder)

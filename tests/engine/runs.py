@@ -15,6 +15,7 @@ from automc.core import ApplyRequest, Policy
 from automc.engine.planning import Placement, TrialRequest
 from automc.engine.prepare._baseline import measure_baseline
 from automc.engine.prepare._inputs import load_inputs
+from automc.engine.prepare._pretraining import pretrain
 from automc.engine.prepare._space import applied_policy, other_weights
 from automc.engine.prepare._training_setup import set_up_training
 from automc.engine.trial._runner import Assignment, TrialRunner
@@ -41,6 +42,8 @@ def call(*arguments, expect=0):
 def trials_here(config, given):
     """The workload, and a function that runs one trial on it, without the time that Ray and MLflow take to start."""
     inputs, timer = load_inputs(config, given), LatencyTimer(config.target)
+    if config.pretrain:
+        inputs = pretrain(inputs, None, 600)
     (measured, graph), original = measure_baseline(inputs, timer), inputs.original
     structure = analyse(original.model, original.inputs(2))
     workload = Workload(

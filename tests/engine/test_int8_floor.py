@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from torch import nn
 
@@ -66,3 +67,26 @@ def test_a_searched_image_size_is_chosen_beside_the_compression(project):
     assert size < 8 and len({row["data.image.size"] for row in rows_of(run)}) > 1
     assert json.loads((run / "best/manifest.json").read_text())["inputs"] == f"float32[1, 3, {size}, {size}]"
     assert automc.load(run / "best", model=toy.Net())(torch.zeros(1, 3, size, size)).shape == (1, 4)
+
+
+class Signs(nn.Conv2d):
+    """Divides zero by zero once small outputs are rounded."""
+
+    def forward(self, x):
+        outputs = super().forward(x)
+        return (outputs / outputs.abs()).mean((2, 3))
+
+
+def test_a_failure_of_plain_int8_is_one_failed_trial(project):
+    torch.manual_seed(0)
+    rows = [(row, 0) for row in torch.randn(64, 16, 8, 8)]
+    config = {"task": "regression", "data": {"label": "none"}, "goal": {"minimize": "size"}, "search": {"trials": 1}}
+    with pytest.raises(automc.AutomcError, match="Every trial failed"):
+        automc.search(config | {"output": "run"}, model=Signs(16, 32, 3), data={"train": rows, "validation": rows})
+    assert [row["status"] for row in rows_of(project / "run")] == ["failed"]
+    assert summary_of(project / "run")["warnings"][-1].startswith("Plain int8 failed")
+
+
+def test_plain_int8_is_no_candidate_where_scales_by_channel_are_ruled_out(project):
+    call("search", "toy.yaml", "methods.granularity=tensor", "search.time=2s", "output=run", expect=3)
+    assert summary_of(project / "run")["int8"] is None

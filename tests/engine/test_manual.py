@@ -54,7 +54,7 @@ def test_python_examples_run(page, project, net):
         if "reward=" in code:
             shutil.rmtree("runs")
         exec(code.replace('"5m"', '"1s"'), names)
-    assert {"small", "Segmentation", "Climber", "load"} & names.keys()
+    assert {"small", "Denoising", "Climber", "load"} & names.keys()
 
 
 def test_the_tutorial_goes_from_a_timm_model_and_photos_to_a_prediction(project, capsys):

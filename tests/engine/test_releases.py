@@ -3,12 +3,20 @@
 import json
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
+import torch
 
 import automc
-from tests.engine.runs import accuracy_of, call, rows_of, summary_of
+from automc.config import load_config
+from automc.core import UserObjects
+from automc.engine.prepare._inputs import load_inputs
+from automc.engine.prepare._training_setup import searched_hyperparameters, set_up_training
+from tests.engine.runs import accuracy_of, call, outputs_of, rows_of, summary_of, trials_here
 
 RELEASES = Path(__file__).parents[1] / "releases"
 
@@ -19,7 +27,9 @@ def test_a_run_of_the_first_release_opens_and_resumes_on_other_hardware(tmp_path
     run, log = tmp_path / "run", tmp_path / "run/trials.jsonl"
     assert "The goal was met" in call("search", "table.yaml", "output=run").output
     automc.export(automc.load(run / "best", trust_code=True), "again.onnx")
-    assert (tmp_path / "again.onnx").stat().st_size == (run / "best/model.onnx").stat().st_size
+    (slot,) = onnxruntime.InferenceSession("again.onnx").get_inputs()
+    inputs = torch.randn(8, *slot.shape[1:], generator=torch.Generator().manual_seed(0))
+    np.testing.assert_allclose(outputs_of("again.onnx", inputs), outputs_of(run / "best/model.onnx", inputs), atol=1e-5)
 
     log.write_text(log.read_text().replace(summary_of(run)["hardware"], "another CPU"))
     call("search", "table.yaml", "output=run", "search.trials=4")
@@ -53,3 +63,21 @@ def test_the_starters_run_of_release_0_2_0_opens_and_resumes_with_the_space_that
     assert summary["int8"]["trial"] == 7
     points = [json.loads(line)["trial"]["point"] for line in (run / "trials.jsonl").read_text().splitlines()]
     assert len({frozenset(point.keys() - {"train.lr"}) for point in points if point}) == 1
+
+
+def test_an_int8_model_of_release_0_2_0_with_padding_and_a_gate_exports_again(tmp_path):
+    folder = RELEASES / "0.2.0-padded"
+    project = runpy.run_path(str(folder / "model.py"))
+    automc.export(automc.load(folder / "best", model=project["Net"]()), tmp_path / "again.onnx")
+    images = project["load"]()["train"].tensors[0]
+    stored, again = outputs_of(folder / "best/model.onnx", images), outputs_of(tmp_path / "again.onnx", images)
+    assert np.abs(again - stored).max() < 0.05 * np.abs(stored).max()
+
+
+@pytest.mark.parametrize(("rates", "low"), [([], 3e-4), ([4e-4, 2e-3], 3e-4), ([5e-5, 2e-4], 3e-5)])
+def test_a_resumed_run_keeps_the_learning_rates_that_it_began_with(project, rates, low):
+    config = load_config("toy.yaml", ["train.optimizer=adamw"])
+    workload, _ = trials_here(config, UserObjects())
+    training = set_up_training(load_inputs(config, UserObjects()), workload, set(), rates)
+    (searched,) = searched_hyperparameters(replace(workload, training=training))
+    assert searched.low == pytest.approx(low)

@@ -273,14 +273,13 @@ def test_a_file_that_is_overwritten_through_best_is_never_taken_for_the_trial(fo
     folder.keep("a", artifact(1))
     folder.set_best("a")
     best = folder.path / "best/model.onnx"
-    assert not best.stat().st_mode & 0o222
+    assert best.stat().st_mode & 0o200, "a copy would be read-only too, and a second `cp` would fail"
     (folder.path / "best/policy.json").write_text("mine")
     best.unlink()
     best.write_bytes(b"replaced")
     assert loaded(RunFolder(folder.path).artifact("a")) == artifact(1)
 
     folder.set_best("a")
-    best.chmod(0o644)
     best.write_bytes(b"onnx9")
     with pytest.raises(InputError, match=r"no longer the file that was scored.*Delete"):
         RunFolder(folder.path).set_best("a")

@@ -31,9 +31,7 @@ def choose_task(config: Config, model: nn.Module, custom: CustomTask | None) -> 
     adapter = adapter_of(model)
     if family_task := FAMILY_TASKS.get(type(adapter)):
         if custom or config.task != adapter.task:
-            raise InputError(
-                f"This family of models takes `task: {adapter.task}`, and no other task, not even your own"
-            )
+            raise InputError(f"This family of models takes only `task: {adapter.task}`, not even a task of your own")
         task = family_task(TASKS[config.task].choose_metric(metric))
     elif custom:
         task = Custom(custom, config.train.batch_size)

@@ -1,5 +1,7 @@
 """Decides, once for all fine-tunes, the teacher, the optimizer and the memory that a trial takes."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -30,8 +32,13 @@ _MODEL_COPIES = 16
 _BYTES_FOR_AN_ACTIVATION = 12
 
 
-def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -> TrainingSetup | None:
-    """`int8_layers` are those that the teacher may have in int8."""
+def set_up_training(
+    inputs: Inputs, workload: Workload, int8_layers: set[str], earlier_rates: Collection[float] = ()
+) -> TrainingSetup | None:
+    """How every fine-tune trains.
+
+    `int8_layers` are those that the teacher may have in int8. `earlier_rates` are the learning rates of a resumed run.
+    """
     config, original, baseline = workload.config, workload.original, workload.baseline
     if config.train.epochs == 0:
         return None
@@ -43,8 +50,8 @@ def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -
         teacher = teacher_file(inputs, baseline, features, int8_layers if is_faster else ())
         part = config.train.batch_size // config.train.accumulate
         frozen_norms = should_freeze_bn(original.model, original.inputs(max(min(part, workload.sample_size), 2)))
-    optimizer, is_fragile = optimizer_of(config, original.model, max(baseline.metrics.macs, 1)), False
-    batch_size = config.train.batch_size
+    usual_optimizer = optimizer_of(config, original.model, max(baseline.metrics.macs, 1))
+    optimizer, batch_size, is_fragile = usual_optimizer, config.train.batch_size, False
     # A model that `pretrain` made has just shown that it can take the usual rates.
     if baseline.pretrained and not inputs.trained_here:
         is_fragile = is_transformer(original.model)
@@ -54,7 +61,7 @@ def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -
                 batch_size = _SMALL_BATCH
             if config.train.optimizer == "auto":
                 optimizer = "adamw"
-    return TrainingSetup(
+    setup = TrainingSetup(
         teacher=teacher,
         features=features,
         optimizer=optimizer,
@@ -63,6 +70,18 @@ def set_up_training(inputs: Inputs, workload: Workload, int8_layers: set[str]) -
         frozen_norms=frozen_norms,
         memory=inputs.data.memory,
     )
+    # A run goes on as it began, and release 0.2.0 took fewer models for fragile.
+    usual = replace(setup, optimizer=usual_optimizer, batch_size=config.train.batch_size)
+    for candidate in (setup, replace(usual, lr_scale=1.0), replace(usual, lr_scale=_FRAGILE_LR_SCALE)):
+        rates = _searched_rates(candidate)
+        if all(rates.low <= rate <= rates.high for rate in earlier_rates):
+            return candidate
+    return setup
+
+
+def _searched_rates(training: TrainingSetup) -> Range:
+    low, high = (rate * training.lr_scale for rate in LEARNING_RATES[training.optimizer])
+    return Range("train.lr", low, high, log=True)
 
 
 def _outgrows_its_data(workload: Workload, frozen_norms: bool) -> bool:
@@ -83,8 +102,7 @@ def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
         return tuple(filter(acts_before_training, searched))
     if config.train.lr is not None or any(dimension.name == "train.optimizer" for dimension in searched):
         return searched
-    low, high = (rate * training.lr_scale for rate in LEARNING_RATES[training.optimizer])
-    return (*searched, Range("train.lr", low, high, log=True))
+    return (*searched, _searched_rates(training))
 
 
 def trial_bytes(workload: Workload) -> int:

@@ -75,7 +75,10 @@ def scores_on_test(workload: Workload, recorder: RunRecorder, budget: TimeBudget
 
 
 def _architecture(trial: Trial) -> object:
-    return to_json(replace(trial.policy, overrides={})), json.dumps(shaping(trial.policy.overrides))
+    """The file's size is part of it, since an earlier release may have written the same policy as another graph."""
+    assert trial.metrics
+    policy = trial.policy
+    return to_json(replace(policy, overrides={})), json.dumps(shaping(policy.overrides)), trial.metrics.size_bytes
 
 
 def _predict_in_shares(pool: ThreadPoolExecutor, runners: list[Runner], inputs: Any) -> list[Tensor]:

@@ -1,5 +1,7 @@
+from collections.abc import Iterable
 from dataclasses import replace
 from time import time
+from typing import Any
 
 from automc.core import Artifact, Checkpoint, ModelFile, Trial
 from automc.engine.planning import BASELINE, Clock, TrialHistory, TrialRequest
@@ -24,6 +26,7 @@ class RunRecorder:
         """Replays the folder's trial log into `history`."""
         self._folder, self._history, self._clock = folder, history, clock
         self._summary, self._mlflow, self._progress = summary, mlflow, progress
+        self._mlflow_started = False
         self._best: int | None = None
         self._latest: tuple[int, Artifact] | None = None
         """The last long fine-tune's model, which the next may start from though it is not on the front."""
@@ -37,6 +40,12 @@ class RunRecorder:
             history.offer_checkpoint(checkpoint)
         self._store_the_front()
         folder.write_table(self.attempts())
+
+    def start_mlflow(self, settings: dict[str, Any], layers: Iterable[str]) -> None:
+        """Sends the trials so far. Later ones are sent as they end."""
+        if not self._mlflow_started:
+            self._mlflow.start(settings, self.attempts(), layers)
+        self._mlflow_started = True
 
     def attempts(self) -> list[Trial]:
         """Every trial but the baseline, with a latency that compares with the baseline's."""
@@ -109,7 +118,7 @@ class RunRecorder:
 
     def _log(self, trial: Trial) -> None:
         self._folder.append(trial)
-        if trial.number != BASELINE:
+        if trial.number != BASELINE and self._mlflow_started:
             self._mlflow.record(self._shown(trial))
 
     def _shown(self, trial: Trial) -> Trial:

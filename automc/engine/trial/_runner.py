@@ -24,6 +24,7 @@ CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
 # A large model is refitted on few examples while many policies are tried, and on more once one is chosen.
 _SMALL_SAMPLE, _LONG_SAMPLE = 100, 160
+_RANKING_SHARE = 0.15
 _LONGEST_ERROR, _LONGEST_TRACEBACK = 2000, 8000
 
 
@@ -136,7 +137,10 @@ class TrialRunner:
             if assignment.start or any(name.startswith("model.args.") for name in policy.overrides):
                 structure = analyse(variant.model, variant.inputs(2))
             if assignment.start and rankings:
-                rankings = variant.rank(method, structure, workload.task, workload.sample_size)
+                end = monotonic() + _RANKING_SHARE * request.seconds
+                rankings = variant.rank(
+                    method, structure, workload.task, workload.sample_size, lambda: monotonic() > end
+                )
             self._last_pruner = key, Pruner(variant.model, structure, sample, scheme), rankings
         return self._last_pruner[1:]
 

@@ -43,6 +43,7 @@ class _Fuser(Builder):
             return False
         if settings.get("keepdims", 1):
             self.write("GlobalAveragePool", node.input[:1], node.output)
+            self.graph.former_names[node.output[0]] = f"{node.output[0]}/pooled"
         else:
             self.write("GlobalAveragePool", node.input[:1], [pooled := f"{node.output[0]}/pooled"])
             self.write("Flatten", [pooled], node.output)
@@ -61,6 +62,7 @@ class _Fuser(Builder):
         if np.any(fill) or margins[:, :2].any() or margins.min() < 0:
             return
         node.input[0] = pad.input[0]
+        self.graph.former_names[pad.input[0]] = pad.output[0]
         settings["pads"] = (margins[:, 2:].ravel() + settings.get("pads", 0)).tolist()
         del node.attribute[:]
         node.attribute.extend(helper.make_attribute(name, value) for name, value in settings.items())

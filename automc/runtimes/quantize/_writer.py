@@ -50,7 +50,9 @@ def quantize_graph(
 
     `packed` holds the weights of the low-bit and sparse layers.
     """
-    packed = packed or {}
+    packed, stored = packed or {}, calibration.ranges
+    renamed = {name: stored[former] for name, former in graph.former_names.items() if former in stored}
+    calibration = replace(calibration, ranges=renamed | stored)
     graph = lowered(graph, set(layers) - packed.keys())
     plan, unpacking = plan_int8(graph, layers, calibration.ranges), Builder(graph, "packed")
     packer = Packer(unpacking)

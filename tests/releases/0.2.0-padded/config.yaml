@@ -1,0 +1,2 @@
+model: {source: "model.py:Net", weights: weights.safetensors}
+data: {source: "model.py:load"}
