@@ -184,6 +184,7 @@ class Spy(Net):
 def build(machines):
     model = Spy(machines)
     model.load_state_dict(torch.load("toy.pt"))
+    model.head.bias.data[0] += 8  # Training must gain something, or the weights that it started from are kept.
     model.blocks.register_buffer("ran_on_workers", torch.zeros(()))
     return model
 """
@@ -194,6 +195,7 @@ def test_a_trial_trains_on_two_ray_train_workers(project, machines):
     (project / "spy.py").write_text(SPY)
     model = ["model.source=spy.py:build", "model.weights=null", f"model.args.machines={machines}"]
     settings = ["toy.yaml", *model, "train.workers=2", "train.epochs=4", "search.trials=1", "goal.minimize=macs"]
+    settings.append("methods.distill=false")
     if machines == 1:
         search(*settings)
     else:

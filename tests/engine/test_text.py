@@ -84,7 +84,8 @@ def test_heads_and_feed_forward_widths_are_groups_and_both_halves_of_a_layer_can
     tokens[1:, -3:] = 0
     structure, *_ = assert_pruning_equals_masking(model, tokens, 0)
     groups = [(group.width, group.unit) for group in structure.groups.values()]
-    assert groups[:4] == [(4, 8), (64, 1)] * 2
+    heads, feed_forward, model_width = (4, 8), (64, 1), (32, 1)
+    assert [groups.count(each) for each in (heads, feed_forward)] == [2, 2] and model_width in groups
     assert sorted(len(block.layers) for block in analyse(model, tokens[:2]).blocks.values()) == [2, 2, 4, 4]
 
 
