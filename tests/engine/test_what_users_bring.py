@@ -103,10 +103,10 @@ def test_a_librarys_model_brings_its_own_preprocessing(project, source):
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8)).resize(
         (420, 300), 3
     )
-    (project / "photos/281").mkdir(parents=True)
-    picture.save(project / "photos/281/1.png")
+    (project / "photos/cat").mkdir(parents=True)
+    picture.save(project / "photos/cat/1.png")
     config = {"model": {"source": source, "weights": "hub.pt"}, "data": {"train": "photos", "validation": "photos"}}
-    found = load_inputs(load_config(config)).original.inputs(1)[0]
+    found = load_inputs(load_config(config, ["data.classes=[cat]"])).original.inputs(1)[0]
     assert (found - transform(picture)).abs().mean() < 0.03
     given = {"train": [(picture, 0)], "validation": [(picture, 0)]}
     smaller = load_inputs(load_config(config, ["data.image.size=96"]), UserObjects(data=given)).data.preprocessing

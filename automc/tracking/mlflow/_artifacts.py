@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import stat
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -20,18 +19,19 @@ from mlflow.types import Schema, TensorSpec
 
 from automc.store import link_file
 
+_MODEL_SUFFIXES = (".onnx", ".safetensors", ".tflite")
 # Protobuf's wire types, and the bytes that those of a fixed size take.
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
 def put_files(client: MlflowClient, location: str, files: Mapping[str, Path]) -> None:
-    """Stores each file as the artifact of that name. In a local store, a read-only file is linked."""
+    """Stores each file as the artifact of that name. In a local store, a model file is linked."""
     repository = get_artifact_repository(location, client.tracking_uri)
     for name, path in files.items():
         if isinstance(repository, LocalArtifactRepository):
             target = Path(repository.artifact_dir, name)
-            if not path.stat().st_mode & stat.S_IWUSR:
+            if path.suffix in _MODEL_SUFFIXES:
                 link_file(path, target)
                 continue
             # A copy must not be written through an earlier link.
