@@ -106,7 +106,7 @@ def test_a_librarys_model_brings_its_own_preprocessing(project, source):
     (project / "photos/cat").mkdir(parents=True)
     picture.save(project / "photos/cat/1.png")
     config = {"model": {"source": source, "weights": "hub.pt"}, "data": {"train": "photos", "validation": "photos"}}
-    found = load_inputs(load_config(config, ["data.classes=[cat]"])).original.inputs(1)[0]
+    found = load_inputs(load_config(config, ["data.classes=[cat, dog]"])).original.inputs(1)[0]
     assert (found - transform(picture)).abs().mean() < 0.03
     given = {"train": [(picture, 0)], "validation": [(picture, 0)]}
     smaller = load_inputs(load_config(config, ["data.image.size=96"]), UserObjects(data=given)).data.preprocessing
