@@ -35,9 +35,12 @@ SIDES = (96, 128, 160, 192, 224)
 class MadeUpModel:
     """A stem and some removable blocks of one layer each, perhaps with a choice of resolution."""
 
-    def __init__(self, seed, blocks=6, resolution=False, fragility=1.0):
-        """`fragility` multiplies the points that a divergence costs."""
-        draw, self.fragility = random.Random(seed), fragility
+    def __init__(self, seed, blocks=6, resolution=False, fragility=1.0, hides_cuts=False):
+        """`fragility` multiplies the points that a divergence costs.
+
+        With `hides_cuts`, an untrained model at a lower resolution diverges no more for being cut.
+        """
+        draw, self.fragility, self.hides_cuts = random.Random(seed), fragility, hides_cuts
         names = ["stem", *(f"block{at}" for at in range(blocks))]
         layers = {name: Layer(name, 32, 32, 1, (3, 3), (1, 1), (8, 8), 1, 1.0, None, ()) for name in names}
         removable = {name: Block(name, (name,), PruningPlan()) for name in names[1:]}
@@ -74,7 +77,8 @@ class MadeUpModel:
     def divergence(self, point, examples=0):
         untrained = 1.3 * sum(self.sensitivities[name].get(option, 0.0) for name, option in self._own(point)) ** 1.1
         if not examples:
-            return untrained
+            share = self._share_of_resolution(point)
+            return untrained * share if self.hides_cuts and share else untrained
         # Training mends much of a change of resolution at once, and then little more.
         share, trained = self._share_of_resolution(point), 1 + examples / 2000
         return untrained * (share * 0.45 * trained**-0.12 + (1 - share) * trained**-0.33)

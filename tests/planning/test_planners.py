@@ -8,6 +8,7 @@ import pytest
 
 from automc.core import Origin, to_json
 from automc.engine.planning import FineTunePlanner, FixedPolicyPlanner, Placement
+from automc.engine.planning._surrogate import Surrogate
 from tests.planning.simulator import SIZE, MadeUpModel, Simulation
 
 RANDOM = {"search": {"time": "5m", "controller": "random"}}
@@ -30,6 +31,18 @@ def test_a_search_comes_near_the_optimum_within_its_goal_and_its_time(resolution
         assert 0.9 * 300 < search.clock.spent() < 300
         assert search.history.best.speedup > search.history.int8.speedup
     assert fmean(map(share_of_the_optimum, searches)) > 0.7
+
+
+def test_cuts_and_settings_are_each_tried_alone_so_that_neither_hides_the_others_harm():
+    search = Simulation(MadeUpModel(0, resolution=True, hides_cuts=True), RANDOM).search()
+    settings_alone, *cuts_alone = search.requests[:3]
+    assert settings_alone.point["resolution"] < 224 and not settings_alone.policy.removed_blocks
+    assert all(each.point["resolution"] == 224 and each.policy.removed_blocks for each in cuts_alone)
+
+    surrogate = Surrogate(search.model.profile(), SIZE, search.history)
+    untrained = [trial for trial in search.history.attempts if trial.fidelity == "repaired"]
+    mixed = [trial for trial in untrained if trial.point["resolution"] < 224 and trial.policy.removed_blocks]
+    assert fmean(surrogate.divergence(trial.point) / trial.divergence for trial in mixed) > 1.3
 
 
 def test_the_default_controller_is_asked_after_the_solver_and_no_policy_is_tried_twice():

@@ -56,6 +56,13 @@ class CostTarget:
             point = min(others, key=lambda other: abs(log(self.cost_of(other) / self.cost)))
         return point
 
+    def without_settings(self, share: float) -> Point:
+        """The solver's cuts that by themselves leave about this share of the unpruned model's cost."""
+        untouched = {choice.name: choice.uncompressed for choice in self._space.settings}
+        wanted = share * self.cost_of(self._space.unpruned(int8=True))
+        cuts = [point | untouched for point in self._points]
+        return min(cuts, key=lambda point: abs(log(self.cost_of(point) / wanted)))
+
     def covers(self, point: Point) -> bool:
         """Whether the controller's space holds a point with the same policy."""
         precisions = {choice.name for choice in self._precisions}

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import log
 from statistics import median
 
@@ -26,7 +27,10 @@ from automc.engine.planning._time_budget import ACTOR_START_SECONDS, TimeBudget
 from automc.surrogates import priors
 
 # Where the solver's proposals lie, as multiples of the target's divergence.
-_FIRST_PROPOSALS = (1.0, 0.0, 0.5, 0.25, 1.5)
+_TARGET: Callable[[CostTarget], Point] = partial(CostTarget.proposal, multiple=1.0)
+_OTHER_MULTIPLES = (0.0, 0.5, 0.25, 1.5)
+# The shares of the cost that cuts leave, where they are tried without the settings.
+_CUTS_ALONE = (0.55, 0.8)
 # The solver's proposals are scored in full, to fill out the front, unless they lose more points than this.
 _FRONT_DROP = 10.0
 _SHORT_FINE_TUNES, _SHORT_SHARE = 4, 0.28
@@ -66,8 +70,10 @@ class SearchPlanner:
         self._target = self._new_target()
         self._earlier = [self._point_of(policy) for policy in earlier]
         # Each is placed only when its turn comes, by a target that those before it have corrected.
-        self._multiples = list(_FIRST_PROPOSALS)
-        self._tries_settings_alone = bool(self._space.settings) and not earlier
+        self._proposals = [_TARGET, *(partial(CostTarget.proposal, multiple=each) for each in _OTHER_MULTIPLES)]
+        if self._space.settings and not earlier:
+            cuts_alone = [partial(CostTarget.without_settings, share=share) for share in _CUTS_ALONE]
+            self._proposals = [CostTarget.without_cuts, *cuts_alone, *self._proposals, CostTarget.without_cuts]
         self._study: Study | None = None
         self._training_study: Study | None = None
         if self._training:
@@ -82,22 +88,20 @@ class SearchPlanner:
 
     def finished(self) -> bool:
         recent = [trial.seconds for trial in self._trials(self._fidelity)[-9:] if trial.origin != Origin.INT8]
-        has_time = self._budget.may_explore_for(median(recent or [0.1]), self._placement.parallel)
+        # Untrained trials say little about cuts beside a setting, so more of them are not worth the training time.
+        may_extend = not self._space.settings
+        has_time = self._budget.may_explore_for(median(recent or [0.1]), self._placement.parallel, may_extend)
         trials = self._budget.trials_left() - len(self._running.keys() - {BASELINE})
         return self._exhausted or self.only_fails or not has_time or trials <= self._budget.trials_for_the_finish
 
     def ask(self) -> TrialRequest | None:
         if BASELINE not in self._history.trials:
             return None if self._running else self._request(Origin.BASELINE, self._fidelity, defaults(self._joint))
-        if self._tries_settings_alone:
-            self._tries_settings_alone, point = False, defaults(self._joint) | self._target.without_cuts()
-            if self._number_of(point) is None:
-                return self._request(Origin.SOLVER, self._fidelity, point)
-        while self._earlier or self._multiples:
+        while self._earlier or self._proposals:
             if self._earlier:
                 origin, point = Origin.EARLIER_RUN, self._earlier.pop(0)
             else:
-                origin, point = Origin.SOLVER, defaults(self._joint) | self._target.proposal(self._multiples.pop(0))
+                origin, point = Origin.SOLVER, defaults(self._joint) | self._proposals.pop(0)(self._target)
             if self._number_of(point) is None:
                 return self._request(origin, self._fidelity, point)
         return self._short_fine_tune() or self._controllers_proposal()
@@ -168,8 +172,8 @@ class SearchPlanner:
         target = self._new_target()
         if abs(log(target.cost / target.cost_of(self._target.point))) > 0.03:
             self._target, self._study = target, None
-            if 1.0 not in self._multiples:
-                self._multiples.append(1.0)
+            if _TARGET not in self._proposals:
+                self._proposals.append(_TARGET)
 
     def _new_study(self, space: Space, judge: Callable[[Trial], Verdict], trials: list[Trial]) -> Study:
         return Study(self._config.search.controller, space, self._config.seed, judge, trials)

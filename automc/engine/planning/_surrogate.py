@@ -43,7 +43,15 @@ class Surrogate:
         untrained = [trial for trial in scored if trial.fidelity == "repaired"]
         trained = [trial for trial in scored if trial.examples]
         self._untrained = {self._key(trial.point): trial for trial in untrained}
-        self._divergence = profile.divergence.fitted([(trial.point, trial.divergence or 0.0) for trial in untrained])
+        observed = [(trial.point, trial.divergence or 0.0) for trial in untrained]
+        self._divergence = profile.divergence.fitted(observed)
+        unmixed = [(point, divergence) for point, divergence in observed if not self._is_mixed(point)]
+        self._knows_each_alone = any(self._is_cut(point) for point, _ in unmixed) and any(
+            self._has_settings(point) for point, _ in unmixed
+        )
+        if self._knows_each_alone and trains:
+            # Cuts shrink the logits that a small image inflates, so together they diverge less than they harm.
+            self._divergence = self._divergence.fitted(unmixed)
         self._recovery = RecoveryModel.fit(
             [
                 (self._fine_tune(trial.point, self._equivalent_examples(trial)), trial.divergence or 0.0)
@@ -66,6 +74,8 @@ class Surrogate:
         trial = self._untrained.get(self._key(point))
         if trial is None or trial.divergence is None:
             return self._divergence(point)
+        if self._knows_each_alone and self._trains and self._is_mixed(point):
+            return max(trial.divergence, self._divergence(point))
         return max(trial.divergence, LEAST_DIVERGENCE)
 
     def lasting_divergence(self, point: Point) -> float:
@@ -186,6 +196,15 @@ class Surrogate:
             latency_ms=metrics.latency_ms * (1 + deviations * priors.FORECAST_LATENCY_DEVIATION),
             size_bytes=round(metrics.size_bytes * (1 + deviations * priors.FORECAST_SIZE_DEVIATION)),
         )
+
+    def _is_cut(self, point: Point) -> bool:
+        return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.widths)
+
+    def _has_settings(self, point: Point) -> bool:
+        return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.settings)
+
+    def _is_mixed(self, point: Point) -> bool:
+        return self._is_cut(point) and self._has_settings(point)
 
     def _key(self, point: Point) -> tuple[int, ...]:
         return tuple(point.get(choice.name, choice.uncompressed) for choice in self._space.choices)

@@ -101,11 +101,11 @@ class TimeBudget:
         explored, finishing = phases.get("search", 0.0), phases.get("finish", 0.0)
         return min(ACTOR_START_SECONDS + share * (left + explored + finishing) - explored, left)
 
-    def may_explore_for(self, seconds: float, parallel: int) -> bool:
+    def may_explore_for(self, seconds: float, parallel: int, may_extend: bool = True) -> bool:
         """Trials so slow that even the extended share would not hold enough of them leave that time to training."""
         lacking = _ENOUGH_TRIALS - len(self.history.attempts)
         extended = 0 < lacking * seconds / parallel < 1.5 * self.exploring_seconds_left(extended=True)
-        return seconds <= self.exploring_seconds_left(extended)
+        return seconds <= self.exploring_seconds_left(extended and may_extend)
 
     def finishing_seconds(self) -> float:
         """All that is left; but a search that its number of trials ends early does not then train for hours."""
