@@ -70,10 +70,12 @@ class SearchPlanner:
         self._target = self._new_target()
         self._earlier = [self._point_of(policy) for policy in earlier]
         # Each is placed only when its turn comes, by a target that those before it have corrected.
-        self._proposals = [_TARGET, *(partial(CostTarget.proposal, multiple=each) for each in _OTHER_MULTIPLES)]
+        self._proposals: list[Callable[[CostTarget], Point]] = [_TARGET]
+        self._proposals += [partial(CostTarget.proposal, multiple=each) for each in _OTHER_MULTIPLES]
         if self._space.settings and not earlier:
             cuts_alone = [partial(CostTarget.without_settings, share=share) for share in _CUTS_ALONE]
-            self._proposals = [CostTarget.without_cuts, *cuts_alone, *self._proposals, CostTarget.without_cuts]
+            self._proposals[:0] = [CostTarget.without_cuts, *cuts_alone]
+            self._proposals.append(CostTarget.without_cuts)
         self._study: Study | None = None
         self._training_study: Study | None = None
         if self._training:
