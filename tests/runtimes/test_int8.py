@@ -101,6 +101,13 @@ def test_every_kind_of_weight_is_named_and_stored_once_in_int8(name, tmp_path):
     assert error(file, model, tokens(9)) < 0.03
 
 
+def test_dynamic_int8_answers_each_example_alone_on_any_number_of_threads():
+    file, runtime, batch = in_int8(Tied(False).eval(), tokens), runtime_of(TargetConfig()), tokens(9)
+    alone = torch.cat([Session(file).predict(row[None])[0] for row in batch])
+    for threads in (1, 3):
+        assert torch.equal(runtime.open(file, threads).predict(batch)[0], alone)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_any_transposed_convolution_runs_as_an_int8_convolution(seed, tmp_path):
     random = np.random.default_rng(seed)

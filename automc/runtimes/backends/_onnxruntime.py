@@ -52,6 +52,8 @@ class Session(Runner):
 class OnnxRuntime(Runtime):
     """The default runtime, which automc depends on."""
 
+    is_thread_safe = True
+
     def version(self) -> str:
         return f"ONNX Runtime {ort.__version__}"
 

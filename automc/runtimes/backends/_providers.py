@@ -20,6 +20,8 @@ _PROBE = '<ir_version: 7, opset_import: ["": 13]> probe (float[1, 4] x) => (floa
 class Provider(OnnxRuntime):
     """ONNX Runtime with the execution provider that `target.runtime` names."""
 
+    is_thread_safe = False
+
     def __init__(self, target: TargetConfig) -> None:
         super().__init__(target)
         self._name = SHORT_NAMES.get(target.runtime, target.runtime)

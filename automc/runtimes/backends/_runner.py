@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ class Runner(ABC):
 
     usual_batch_size = 16
     """What `predict` cuts its inputs into, if the file takes any."""
+    parallel_batches = 1
+    """How many batches run at once."""
 
     def __init__(self, names: Sequence[str], batch_size: int | None) -> None:
         """`batch_size` is None for a file that takes any."""
@@ -36,11 +39,18 @@ class Runner(ABC):
         feed, count = self.feed(inputs), len(tree_leaves(inputs)[0])
         size = self.batch_size or size or self.usual_batch_size
         order = np.arange(count + (-count % size if self.batch_size else 0)) % count
-        for start in range(0, count, size):
+
+        def run_from(start: int) -> list[NDArray[Any]]:
             rows = order[start : start + size]
             outputs = self.run({name: array[rows] for name, array in feed.items()})
             # A bare `squeeze()` in the model takes the batch axis from a batch of one.
-            yield [output[None] if len(rows) == 1 and output.shape[:1] != (1,) else output for output in outputs]
+            return [output[None] if len(rows) == 1 and output.shape[:1] != (1,) else output for output in outputs]
+
+        if self.parallel_batches == 1:
+            yield from map(run_from, range(0, count, size))
+            return
+        with ThreadPoolExecutor(self.parallel_batches) as pool:
+            yield from pool.map(run_from, range(0, count, size))
 
     def predict(self, inputs: Any) -> list[Tensor]:
         """Every output of the file, for any number of examples."""

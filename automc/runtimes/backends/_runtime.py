@@ -26,6 +26,9 @@ class Runtime(ABC):
     file_name: ClassVar[str] = "model.onnx"
     """The file that ships. A runtime with a format of its own names another, and writes it in `convert`."""
 
+    is_thread_safe = False
+    """Whether several threads may call one of its runners at once."""
+
     def __init__(self, target: TargetConfig) -> None:
         self.target = target
 
@@ -80,8 +83,11 @@ class Runtime(ABC):
         """As `load`, but a failure is an InputError that names its cause."""
         # Dynamic int8 gives a whole batch one scale, so the score depends on the batch that is deployed.
         is_dynamic = batch is None and b"DynamicQuantize" in file.read()
+        # Batches that small are not worth splitting between threads, so each thread takes whole ones.
+        parallel = threads if is_dynamic and self.is_thread_safe else 1
         with self.explaining_failures():
-            runner = self.load(file, threads, batch)
+            runner = self.load(file, threads // parallel, batch)
+        runner.parallel_batches = parallel
         if is_dynamic:
             runner.usual_batch_size = self.target.batch_size
         return runner
