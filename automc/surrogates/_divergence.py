@@ -32,6 +32,20 @@ class DivergenceModel:
         theirs = sum(self.sensitivities[name].get(point.get(name, -1), 0.0) for name in self.settings)
         return theirs / sum(self._row(point)) if theirs else 0.0
 
+    def with_total_at_most(self, options: Point, total: float) -> "DivergenceModel":
+        """The model with these options' sensitivities scaled down alike, if they add up to more than `total`."""
+        present = sum(self._row(options))
+        if present <= total:
+            return self
+        sensitivities = {
+            name: {
+                option: value * total / present if option == options.get(name) else value
+                for option, value in values.items()
+            }
+            for name, values in self.sensitivities.items()
+        }
+        return replace(self, sensitivities=sensitivities)
+
     def _row(self, point: Point) -> list[float]:
         return [options.get(point.get(name, -1), 0.0) for name, options in self.sensitivities.items()]
 

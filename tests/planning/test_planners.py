@@ -45,6 +45,13 @@ def test_cuts_and_settings_are_each_tried_alone_so_that_neither_hides_the_others
     assert fmean(surrogate.divergence(trial.point) / trial.divergence for trial in mixed) > 1.3
 
 
+def test_a_probe_that_plain_int8_contradicts_keeps_no_layer_in_float():
+    model = MadeUpModel(0, resolution=True)
+    model.measured_sensitivities["stem.bits"][8] = 0.5
+    search = Simulation(model, RANDOM).search()
+    assert search.history.best.point["stem.bits"] == 8
+
+
 def test_the_default_controller_is_asked_after_the_solver_and_no_policy_is_tried_twice():
     search = Simulation(MadeUpModel(0), {"search": {"time": "5m", "trials": 24}}).search()
     origins = [request.origin for request in search.requests]

@@ -7,12 +7,12 @@ from itertools import product
 from math import hypot, log1p, prod, sqrt
 from statistics import NormalDist, fmean, median
 
-from automc.core import LEAST_DIVERGENCE, Cost, Metrics, Point, Trial
+from automc.core import INT8, LEAST_DIVERGENCE, Cost, Metrics, Point, Trial
 from automc.engine.planning._history import TrialHistory
 from automc.engine.planning._profile import ModelProfile, ProblemSize
 from automc.reward import COSTS
 from automc.search_spaces import CompressionChoice, Prices, pareto_front, price_options, solve
-from automc.surrogates import FineTune, RecoveryModel, priors
+from automc.surrogates import DivergenceModel, FineTune, RecoveryModel, priors
 
 # Equally likely outcomes, in standard deviations.
 _QUANTILES = [NormalDist().inv_cdf((index + 0.5) / 9) for index in range(9)]
@@ -44,7 +44,7 @@ class Surrogate:
         trained = [trial for trial in scored if trial.examples]
         self._untrained = {self._key(trial.point): trial for trial in untrained}
         observed = [(trial.point, trial.divergence or 0.0) for trial in untrained]
-        self._divergence = profile.divergence.fitted(observed)
+        self._divergence = self._prior_divergence().fitted(observed)
         unmixed = [(point, divergence) for point, divergence in observed if not self._is_mixed(point)]
         self._knows_each_alone = any(self._is_cut(point) for point, _ in unmixed) and any(
             self._has_settings(point) for point, _ in unmixed
@@ -161,7 +161,9 @@ class Surrogate:
             return front
         step = -(-len(front) // _POINTS_FOR_EACH)
         combinations = [dict(zip(settings, options, strict=True)) for options in product(*settings.values())]
-        combined = [combination | point for combination in combinations for point in front[::-step]]
+        # A setting may be all that is needed, so the thinning must not lose the uncut model.
+        thinned = [*front[::-step], space.canonical(self._references(rest)[-1])]
+        combined = [combination | point for combination in combinations for point in thinned]
         return pareto_front(combined, cost_of, lambda point: self._divergence(point) * self.persistence(point))
 
     def _references(self, allowed: Prices) -> list[Point]:
@@ -196,6 +198,14 @@ class Surrogate:
             latency_ms=metrics.latency_ms * (1 + deviations * priors.FORECAST_LATENCY_DEVIATION),
             size_bytes=round(metrics.size_bytes * (1 + deviations * priors.FORECAST_SIZE_DEVIATION)),
         )
+
+    def _prior_divergence(self) -> DivergenceModel:
+        """The probes only simulate int8. Together they can do no more harm than the real int8 file has shown."""
+        prior, int8 = self._profile.divergence, self._history.int8
+        if int8 is None or int8.divergence is None:
+            return prior
+        names = [choice.name for choice in self._space.formats if choice.kind == "bits"]
+        return prior.with_total_at_most(dict.fromkeys(names, INT8), max(int8.divergence, LEAST_DIVERGENCE))
 
     def _is_cut(self, point: Point) -> bool:
         return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.widths)
