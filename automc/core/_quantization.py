@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Int8Format:
-    """The form of int8 that a runtime runs rightly and fastest. The defaults are ONNX Runtime's on x86."""
+    """The form of int8 that a runtime runs rightly and fastest. ONNX Runtime on x86 runs the defaults."""
 
     weight_levels: int = 64
     """The largest weight code. Without VNNI, x86 sums two products in 16 bits, where 2 × 255 × 64 just fits."""
@@ -15,6 +15,8 @@ class Int8Format:
     """An image gets idle channels up to a multiple of this, which the first convolution reads faster."""
     lstm_kernel: bool = True
     """Whether an LSTM may use ONNX Runtime's own int8 operator. Otherwise only its weights are stored in int8."""
+    tuned: bool = False
+    """Whether files, float ones too, take the forms that only ONNX Runtime's CPU provider gains from."""
 
 
 @dataclass(frozen=True)

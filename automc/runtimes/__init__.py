@@ -24,6 +24,7 @@ from automc.runtimes.export._export import (
     trace,
 )
 from automc.runtimes.export._serialise import serialise, with_output_names
+from automc.runtimes.export._tuning import tuned
 from automc.runtimes.quantize._calibration import calibrate
 from automc.runtimes.quantize._coverage import LayerShape, left_float, quantizable_layers
 from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, WEIGHT_LEVELS, InputGrid, QuantizedWeight
@@ -67,5 +68,6 @@ __all__ = [
     "serialise",
     "simplified",
     "trace",
+    "tuned",
     "with_output_names",
 ]

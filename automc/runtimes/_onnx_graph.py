@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 PACKING_OPSET = 18
 """The first with BitwiseAnd, which unpacks low-bit weights."""
@@ -70,6 +70,14 @@ class OnnxGraph:
     def rank(self, name: str) -> int | None:
         shape = self.shape(name)
         return None if shape is None else len(shape)
+
+    def is_float(self, name: str) -> bool:
+        """Whether a computed tensor is known to be float32."""
+        return name in self.types and self.types[name].tensor_type.elem_type == TensorProto.FLOAT
+
+    def set_shape(self, name: str, shape: Shape) -> None:
+        """Records the shape of a float tensor."""
+        self.types[name] = helper.make_tensor_type_proto(TensorProto.FLOAT, shape)
 
     def writers(self) -> dict[str, NodeProto]:
         return {name: node for node in self.nodes for name in node.output}

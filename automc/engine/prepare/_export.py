@@ -33,6 +33,7 @@ from automc.runtimes import (
     serialise,
     simplified,
     trace,
+    tuned,
 )
 
 _FIRST_ROWS, _ROWS_AT_ONCE = 4, 16
@@ -97,7 +98,7 @@ def _attempt(inputs: Inputs, spec: ExportSpec) -> Exported | Fault:
     except ExportError as error:
         return Fault(str(error))
     graph = simplified(traced, original.model)
-    file, seconds = _stored(serialise(graph)), monotonic() - started
+    file, seconds = _stored(serialise(tuned(graph, spec.int8))), monotonic() - started
     branches = lines_that_read_data(original.model, example, lines)
     if (fault := _find_fault(inputs, file, spec)) is None:
         return Exported(graph, file, spec, seconds, branches)

@@ -10,7 +10,7 @@ from automc.core import Calibration, Int8Format, ModelFile
 from automc.data import spread_rows
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import Baseline
-from automc.runtimes import OnnxGraph, Session, calibrate, export_float, quantize_graph, serialise
+from automc.runtimes import OnnxGraph, Session, calibrate, export_float, quantize_graph, serialise, tuned
 
 _FAITHFUL_DIVERGENCE, _EXAMPLES = 0.015, 64
 
@@ -27,11 +27,12 @@ def teacher_file(inputs: Inputs, baseline: Baseline, features: Iterable[str], in
     """The teacher's file, with the layers in `int8` quantized if it then still answers as the original does."""
     original, features = inputs.original, tuple(features)
     graph = export_float(original.model, original.inputs(inputs.config.target.batch_size), baseline.spec, features)
-    in_float = ModelFile(serialise(graph))
+    # The teacher runs on ONNX Runtime, whatever the target.
+    form = Int8Format(tuned=True)
+    in_float = ModelFile(serialise(tuned(graph, form)))
     if not int8:
         return in_float
-    # The teacher runs on ONNX Runtime, whatever the target.
-    in_int8, _ = plain_int8(graph, int8, original.inputs(32), Int8Format())
+    in_int8, _ = plain_int8(graph, int8, original.inputs(32), form)
     sessions, divergences = [Session(file, torch.get_num_threads()) for file in (in_int8, in_float)], []
     for _, batch, _ in original.validation.chunks(spread_rows(original.validation, _EXAMPLES)):
         found, wanted = (session.predict(batch) for session in sessions)

@@ -53,6 +53,7 @@ class OnnxRuntime(Runtime):
     """The default runtime, which automc depends on."""
 
     is_thread_safe = True
+    computes_on_calling_thread = True
 
     def version(self) -> str:
         return f"ONNX Runtime {ort.__version__}"
@@ -70,4 +71,4 @@ class OnnxRuntime(Runtime):
 
     @property
     def int8_format(self) -> Int8Format:
-        return Int8Format(weight_levels=super().int8_format.weight_levels)
+        return Int8Format(weight_levels=super().int8_format.weight_levels, tuned=True)

@@ -21,6 +21,7 @@ class Provider(OnnxRuntime):
     """ONNX Runtime with the execution provider that `target.runtime` names."""
 
     is_thread_safe = False
+    computes_on_calling_thread = False
 
     def __init__(self, target: TargetConfig) -> None:
         super().__init__(target)
@@ -45,7 +46,7 @@ class Provider(OnnxRuntime):
 
     @property
     def int8_format(self) -> Int8Format:
-        return replace(super().int8_format, lstm_kernel=self._name == CPU)
+        return replace(super().int8_format, lstm_kernel=self._name == CPU, tuned=self._name == CPU)
 
 
 class _ProviderSession(Session):

@@ -29,6 +29,9 @@ class Runtime(ABC):
     is_thread_safe = False
     """Whether several threads may call one of its runners at once."""
 
+    computes_on_calling_thread = False
+    """Whether a runner that is given one thread does all its work on the caller's."""
+
     def __init__(self, target: TargetConfig) -> None:
         self.target = target
 

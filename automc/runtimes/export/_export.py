@@ -20,6 +20,7 @@ from automc.runtimes._layers import RECURRENT, mark_layer, module_of, weight_ope
 from automc.runtimes._onnx_graph import OnnxGraph, nested_nodes
 from automc.runtimes.export._folding import fold_constants
 from automc.runtimes.export._fusion import fuse_layers
+from automc.runtimes.export._masks import simplify_masks
 
 ONNX_SIZE_LIMIT = 2**31 - 1
 BATCH = "batch"
@@ -68,6 +69,7 @@ def simplified(traced: OnnxGraph, model: nn.Module) -> OnnxGraph:
     """A copy with its constants, shape arithmetic and batch normalisation folded, and its layers marked."""
     graph = traced.copy()
     fold_constants(graph)
+    simplify_masks(graph)
     _mark_layers(graph, model)
     fuse_layers(graph)
     return graph

@@ -88,23 +88,48 @@ class Shapes:
                 self._set_type(name, result)
 
     def _result_shape(self, node: NodeProto) -> Sequence[Any] | None:
-        """For the operators that take a shape, which ONNX can only infer from a constant."""
+        """For the operators that take sizes, which ONNX can only infer from constants, and what is made of those."""
+        if node.op_type == "Range":
+            return self._range_shape(node)
+        if node.op_type == "Slice":
+            return self._prefix_shape(node)
+        if node.op_type == "Add":
+            left, right = map(self.of, node.input)
+            return None if left is None or right is None else self._sum_shape(node.output[0], left, right)
         place = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3}.get(node.op_type, len(node.input))
         if place >= len(node.input) or (given := self.value(node.input[place])) is None or "axes" in attributes(node):
             return None
         target, source = [size if is_a_size(size) else None for size in given], self.of(node.input[0])
         if node.op_type == "Expand":
-            if source is None:
-                return None
-            rank = max(len(source), len(target))
-            pairs = zip([1] * (rank - len(source)) + source, [1] * (rank - len(target)) + target, strict=True)
-            return [_broadcast(*pair) for pair in pairs]
+            return None if source is None else _broadcast_shapes(source, target)
         if node.op_type == "Reshape" and not attributes(node).get("allowzero"):
             target = [(source[at] if source else None) if size == 0 else size for at, size in enumerate(target)]
         if node.op_type == "Reshape" and source and target.count(None) == 1 and 0 not in target:
             rest = sympy.sympify(prod(source)) / prod(size for size in target if size is not None)
             target[target.index(None)] = _plain(rest) if rest.is_integer else None
         return target
+
+    def _range_shape(self, node: NodeProto) -> list[Any] | None:
+        match self._values(node.input):
+            case [0, count, 1] if count is not None and is_a_size(count):
+                return [count]
+        return None
+
+    def _prefix_shape(self, node: NodeProto) -> list[Any] | None:
+        """Of a slice such as `positions[:, :length]`."""
+        shape = self.of(node.input[0])
+        match self._values(node.input[1:]):
+            case [[0], [sympy.Expr() as end], [int(axis)], *steps] if shape and steps in ([], [[1]]) and is_a_size(end):
+                shape[axis] = _plain(sympy.Min(shape[axis], end))
+                return shape
+        return None
+
+    def _sum_shape(self, name: str, left: list[Any], right: list[Any]) -> list[Any] | None:
+        shape, inferred = _broadcast_shapes(left, right), self.of(name)
+        return inferred and [old if new is None else new for new, old in zip(shape, inferred, strict=True)]
+
+    def _values(self, names: Sequence[str]) -> list[Any]:
+        return [None if value is None else value.tolist() for value in map(self.value, names)]
 
     def _compute(self, node: NodeProto) -> Any:
         settings = attributes(node)
@@ -177,7 +202,16 @@ def _plain(size: Any) -> Any:
     return size if isinstance(size, sympy.Expr) and not size.is_Integer else int(size)
 
 
+def _broadcast_shapes(own: list[Any], asked: list[Any]) -> list[Any]:
+    rank = max(len(own), len(asked))
+    return list(map(_broadcast, [1] * (rank - len(own)) + own, [1] * (rank - len(asked)) + asked))
+
+
 def _broadcast(own: Any, asked: Any) -> Any:
+    # A prefix that falls short of its length cannot be broadcast against that length, unless it has one item.
+    for prefix, length in ((own, asked), (asked, own)):
+        if isinstance(prefix, sympy.Min) and length in prefix.args and not isinstance(length, int):
+            return length
     if asked == 1 or own == asked or (isinstance(own, int) and own != 1):
         return own
     return asked if own == 1 or isinstance(asked, int) else None

@@ -5,8 +5,10 @@ from collections.abc import Collection
 import numpy as np
 from onnx import NodeProto
 
+from automc.core import OPSET, Int8Format
 from automc.runtimes._layers import is_affine, marked_layer
 from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
+from automc.runtimes.quantize._attention import fuse_attention
 from automc.runtimes.quantize._one_token import skip_unread_tokens
 
 _TO_THE_END = 2**31 - 1
@@ -21,10 +23,13 @@ def is_subpixel(graph: OnnxGraph, node: NodeProto) -> bool:
     return is_plain and len(set(settings.get("strides", [1]))) == 1 and set(settings.get("dilations", [1])) == {1}
 
 
-def lowered(graph: OnnxGraph, layers: Collection[str]) -> OnnxGraph:
+def lowered(graph: OnnxGraph, layers: Collection[str], int8: Int8Format) -> OnnxGraph:
     """A copy, which is rewritten wherever one of `layers` needs it."""
     graph = graph.copy()
     if layers:
+        # Older runtimes have no CPU kernel for it.
+        if int8.tuned and graph.opset >= OPSET:
+            fuse_attention(graph)
         skip_unread_tokens(graph)
     builder, readers, writers = Builder(graph, "lowered"), graph.readers(), graph.writers()
     for node in graph.nodes:

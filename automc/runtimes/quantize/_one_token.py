@@ -1,10 +1,13 @@
 """Where only one token of a sequence is read, as by a transformer's classifier, the last layers compute only that."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import NodeProto
 
 from automc.runtimes._layers import is_affine
 from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
+from automc.runtimes.quantize._attention import ATTENTION
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Erf", "Gelu", "Relu", "Sigmoid", "Tanh")
 
@@ -16,7 +19,7 @@ def skip_unread_tokens(graph: OnnxGraph) -> None:
     narrowed: set[str] = set()
     for node in reversed(graph.nodes):
         name = node.output[0]
-        asked = {needs.get(reader.output[0]) for reader in readers[name]}
+        asked = {needs.get(reader.output[0]) if name not in _read_whole(reader) else None for reader in readers[name]}
         shared = asked.pop() if len(asked) == 1 and name not in graph.output_names else None
         if (token := _token_read_by(graph, node)) is not None:
             needs[name] = token
@@ -26,13 +29,25 @@ def skip_unread_tokens(graph: OnnxGraph) -> None:
 
     for node in graph.nodes:
         if node.output[0] in narrowed:
-            for at, name in enumerate(node.input):
+            for at, name in enumerate(node.input[:1] if node.op_type == ATTENTION else node.input):
                 if name not in narrowed and _has_tokens(graph, name):
                     node.input[at] = builder.add("Gather", name, np.array([needs[node.output[0]]]), axis=1)
+                    _narrow_type(graph, node.input[at], name)
+            _narrow_type(graph, node.output[0], node.output[0])
         elif node.output[0] in needs and node.input[0] in narrowed:
             node.input[1] = builder.constant(np.int64(0))
         builder.nodes.append(node)
     graph.set_nodes(builder.nodes)
+
+
+def _read_whole(node: NodeProto) -> Sequence[str]:
+    """One query still needs every key and value."""
+    return node.input[1:] if node.op_type == ATTENTION else ()
+
+
+def _narrow_type(graph: OnnxGraph, name: str, like: str) -> None:
+    batch, _, width = graph.shape(like) or ()
+    graph.set_shape(name, (batch, 1, width))
 
 
 def _token_read_by(graph: OnnxGraph, node: NodeProto) -> int | None:
@@ -50,8 +65,10 @@ def _has_tokens(graph: OnnxGraph, name: str) -> bool:
 def _is_tokenwise(graph: OnnxGraph, node: NodeProto) -> bool:
     """Whether each token of its result depends only on the same token of its operands."""
     result = graph.shape(node.output[0])
-    if len(node.output) != 1 or result is None or len(result) != 3:
+    if len(node.output) != 1 or result is None or len(result) != 3 or not graph.is_float(node.output[0]):
         return False
+    if node.op_type == ATTENTION:
+        return node.input[0] not in _read_whole(node)
     if node.op_type == "MatMul":
         return is_affine(graph, node)
     if node.op_type == "LayerNormalization":

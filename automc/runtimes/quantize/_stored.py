@@ -12,6 +12,8 @@ from automc.runtimes.quantize._formats import FULL_RANGE
 from automc.runtimes.quantize._weights import row_codes, row_scales
 
 _LSTM_INPUTS = 8
+# Such as that of positions. It becomes floats at load, which saves three operators on each run.
+_LARGEST_TABLE_TO_RESTORE = 2**19
 
 
 def has_lstm_kernel(node: NodeProto, int8: Int8Format) -> bool:
@@ -47,9 +49,13 @@ def _look_up(builder: Builder, node: NodeProto, levels: int) -> None:
     """Each row has a scale, and only the rows that are asked for become floats."""
     table, indices = builder.graph.constants[node.input[0]], node.input[1]
     scales = row_scales(table, levels)
+    if table.size <= _LARGEST_TABLE_TO_RESTORE:
+        codes = builder.add("Cast", row_codes(table, scales), to=TensorProto.FLOAT)
+        node.input[0] = builder.add("Mul", codes, scales[:, None])
+        return
     rows = builder.add("Cast", builder.add("Gather", row_codes(table, scales), indices), to=TensorProto.FLOAT)
     node.op_type = "Mul"
-    node.input[:] = [rows, builder.add("Unsqueeze", builder.add("Gather", scales, indices), np.array([-1]))]
+    node.input[:] = [rows, builder.add("Gather", scales[:, None], indices)]
     del node.attribute[:]
 
 

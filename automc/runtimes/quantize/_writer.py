@@ -9,6 +9,7 @@ from onnx import NodeProto, TensorProto, helper
 from automc.core import Calibration, Int8Format
 from automc.runtimes._layers import bias_of, marked_layer, output_axis, weight_of
 from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
+from automc.runtimes.export._tuning import tuned
 from automc.runtimes.quantize._equalisation import is_centred
 from automc.runtimes.quantize._formats import (
     ACTIVATION_LEVELS,
@@ -27,6 +28,7 @@ from automc.runtimes.quantize._stored import store_in_int8
 from automc.runtimes.quantize._weights import WeightWriter, mean_outputs
 
 _USUAL = Int8Format()
+_MOST_CHANNELS_TO_WIDEN, _SHORTEST_ROW = 256, 12
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def quantize_graph(
     packed, stored = packed or {}, calibration.ranges
     renamed = {name: stored[former] for name, former in graph.former_names.items() if former in stored}
     calibration = replace(calibration, ranges=renamed | stored)
-    graph = lowered(graph, set(layers) - packed.keys())
+    graph = lowered(graph, set(layers) - packed.keys(), int8)
     plan, unpacking = plan_int8(graph, layers, calibration.ranges), Builder(graph, "packed")
     packer = Packer(unpacking)
     writer = Writer(graph, plan, calibration, int8, packer if packed else None)
@@ -68,7 +70,7 @@ def quantize_graph(
     graph.set_nodes(unpacking.nodes + writer.nodes)
     if packed:
         fuse_convolutions(graph)
-    return graph
+    return tuned(graph, int8)
 
 
 class Writer(Builder):
@@ -80,6 +82,7 @@ class Writer(Builder):
         super().__init__(graph, "int8")
         self._weights = WeightWriter(self, packer, int8.weight_levels)
         self._plan, self._ranges, self._alignment = plan, calibration.ranges, int8.channel_alignment
+        self._is_tuned = int8.tuned
         self._scales = {name: decode_vector(text) for name, text in calibration.channel_scales.items()}
         self._means = {name: decode_vector(text) for name, text in calibration.channel_means.items()}
         self._drifts = {name: decode_vector(text) for name, text in calibration.channel_drifts.items()}
@@ -144,7 +147,16 @@ class Writer(Builder):
                 source = self.nodes[-1].output[0]
             node.input[0] = self._dequantize(self._rounded(source, -SIGMOID_REACH, SIGMOID_REACH))
         else:
-            node.input[:] = [self._dequantize(self._integer(name)) for name in node.input]
+            node.input[:] = [self._dequantize(self._widened(name, node)) for name in node.input]
+
+    def _widened(self, name: str, reader: NodeProto) -> _Integers:
+        """An operand. A gate for each channel is repeated along a row, or the kernel would start anew at each pixel."""
+        integers = self._integer(name)
+        match self.graph.shape(name), self.graph.shape(reader.output[0]):
+            case (_, int(channels), 1, 1), (_, _, _, int(width)) if self._is_tuned and reader.op_type == "Mul":
+                if channels <= _MOST_CHANNELS_TO_WIDEN and width >= _SHORTEST_ROW:
+                    return replace(integers, name=self.add("Tile", integers.name, np.array([1, 1, 1, width])))
+        return integers
 
     def _line(self, name: str, slope: float, offset: float, result: str) -> NodeProto:
         """Of an image's true values, as a depthwise convolution, which is thrice as fast as an int8 Mul by channel."""

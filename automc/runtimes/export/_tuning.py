@@ -1,0 +1,89 @@
+"""Spells parts of a finished graph in the standard operators that ONNX Runtime's CPU provider runs fastest."""
+
+import numpy as np
+from onnx import NodeProto
+
+from automc.core import Int8Format
+from automc.runtimes._layers import is_affine
+from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
+
+# Before opset 17, a layer normalisation begins with a mean.
+_NORMALISING = ("LayerNormalization", "ReduceMean")
+
+
+def tuned(graph: OnnxGraph, int8: Int8Format) -> OnnxGraph:
+    """A copy that computes the same, or the graph itself for another runtime. Its layers are no longer marked."""
+    if not int8.tuned:
+        return graph
+    graph = graph.copy()
+    tuner = _Tuner(graph)
+    for node in graph.nodes:
+        if not (tuner.linear_layer(node) or tuner.residual_sum(node) or tuner.cropped_resize(node)):
+            tuner.nodes.append(node)
+    graph.set_nodes(tuner.nodes)
+    return graph
+
+
+class _Tuner(Builder):
+    """Matches patterns. Each method says whether a node ended its own, in which case it has written the replacement."""
+
+    def __init__(self, graph: OnnxGraph) -> None:
+        super().__init__(graph, "tuned")
+        self._writers, self._readers = graph.writers(), graph.readers()
+
+    def linear_layer(self, node: NodeProto) -> bool:
+        """Gemm takes its bias along. The runtime makes one of MatMul and Add itself, but only if the batch is fixed."""
+        graph, shape = self.graph, self.graph.shape(node.output[0]) or ()
+        if node.op_type != "Add" or len(shape) < 3 or sum(isinstance(size, str) for size in shape) > 1:
+            return False
+        bias, name = node.input if node.input[0] in graph.constants else node.input[::-1]
+        product = self._writers.get(name)
+        if product is None or product.op_type != "MatMul" or not is_affine(graph, product):
+            return False
+        source, weight = product.input
+        inputs, outputs = graph.constants[weight].shape
+        if bias not in graph.constants or graph.shape(bias) != (outputs,) or len(self._readers[name]) > 1:
+            return False
+        rows = self.add("Gemm", self.add("Reshape", source, np.array([-1, inputs])), weight, bias)
+        self.write("Reshape", [rows, np.array([-1 if isinstance(size, str) else size for size in shape])], node.output)
+        return True
+
+    def residual_sum(self, node: NodeProto) -> bool:
+        """The runtime would fuse Add into SkipLayerNormalization, which is four times as slow as the two apart."""
+        name = node.output[0]
+        if node.op_type != "Add" or any(self.graph.rank(each) != 3 for each in node.input):
+            return False
+        if not (self.graph.is_float(name) and any(reader.op_type in _NORMALISING for reader in self._readers[name])):
+            return False
+        self.write("Sum", node.input, [name])
+        return True
+
+    def cropped_resize(self, node: NodeProto) -> bool:
+        """Resize can read a region of an image, which saves copying it out first."""
+        graph, settings = self.graph, attributes(node)
+        if node.op_type != "Resize" or settings.get("mode") != b"linear" or not any(node.input[3:]):
+            return False
+        centres = settings.get("coordinate_transformation_mode", b"half_pixel")
+        if centres != b"half_pixel" or settings.get("antialias") or "axes" in settings:
+            return False
+        source, starts = node.input[0], np.zeros(2)
+        while (crop := self._writers.get(source)) and crop.op_type == "Slice":
+            match [name in graph.constants and graph.constants[name].tolist() for name in crop.input[1:]]:
+                case [[start], _, [2 | 3 as axis], [1]] if start >= 0:
+                    source = crop.input[0]
+                    starts[axis - 2] += start
+                case _:
+                    break
+        sides = [(graph.shape(name) or ())[2:] for name in (source, node.input[0], node.output[0])]
+        is_fixed = all(len(each) == 2 and all(isinstance(size, int) for size in each) for each in sides)
+        if source == node.input[0] or not is_fixed:
+            return False
+        whole, cropped, result = np.array(sides, float)
+        # Enlarging would read pixels beyond the region.
+        if (cropped <= result).any() or (result == 1).any():
+            return False
+        half_step = cropped / result / 2
+        first, last = (starts + half_step - 0.5) / (whole - 1), (starts + cropped - half_step - 0.5) / (whole - 1)
+        operands = [source, np.array([0, 0, *first, 1, 1, *last], np.float32), "", node.input[3]]
+        self.write("Resize", operands, node.output, mode="linear", coordinate_transformation_mode="tf_crop_and_resize")
+        return True
