@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Call = Callable[[], object]
 """One run of a file on its batch."""
+Clock = Callable[[], float]
 Rounds = list[list[list[float]]]
 """For each round and each file, the milliseconds of the runs in its turn."""
 
@@ -40,12 +41,14 @@ def time_copies(copies: Sequence[Sequence[Call]], seconds: float) -> list[Timing
     return summarise(_rounds(copies, seconds, _RUNS_IN_A_TURN), len(copies))
 
 
-def time_pair(reference: Call, file: Call, seconds: float) -> tuple[float, float]:
+def time_pair(reference: Call, file: Call, seconds: float, on_this_thread: bool = False) -> tuple[float, float]:
     """For a window too short to hold a quiet moment: typical times, from runs that closely follow each other.
 
     Their ratio is steady, but it is the quiet one only between files of the same kind, int8 or float.
+    Other processes interrupt most long runs and few short ones, so runs `on_this_thread` are timed by its CPU time.
     """
-    reference_ms, own_ms = np.array(_rounds([[reference, file]], seconds, 1))[..., 0].T
+    clock = thread_time if on_this_thread and _is_fine(thread_time) else perf_counter
+    reference_ms, own_ms = np.array(_rounds([[reference, file]], seconds, 1, clock))[..., 0].T
     return float(np.median(reference_ms)), float(np.median(own_ms / reference_ms) * np.median(reference_ms))
 
 
@@ -77,19 +80,24 @@ def _speedup_ranges(turns: NDArray[Any], copies: int) -> list[tuple[float, float
     return list(zip(np.minimum(lows, measured).tolist(), np.maximum(highs, measured).tolist(), strict=True))
 
 
-def _rounds(copies: Sequence[Sequence[Call]], seconds: float, runs: int) -> Rounds:
+def _is_fine(clock: Clock) -> bool:
+    """Some systems count a thread's time only at each tick of the scheduler."""
+    return len({clock() for _ in range(3)}) == 3
+
+
+def _rounds(copies: Sequence[Sequence[Call]], seconds: float, runs: int, clock: Clock = perf_counter) -> Rounds:
     rounds: Rounds = []
     end = perf_counter() + seconds
     while perf_counter() < end or len(rounds) < _FEWEST_ROUNDS:
-        rounds += [[_turn(call, runs) for call in calls] for calls in copies]
+        rounds += [[_turn(call, runs, clock) for call in calls] for calls in copies]
     return rounds
 
 
-def _turn(call: Call, most: int) -> list[float]:
+def _turn(call: Call, most: int, clock: Clock) -> list[float]:
     call()  # The file before has just evicted this one from the caches.
     runs: list[float] = []
     while len(runs) < most and sum(runs) < _LONGEST_TURN_MS:
-        start = perf_counter()
+        start = clock()
         call()
-        runs.append(1000 * (perf_counter() - start))
+        runs.append(1000 * (clock() - start))
     return runs

@@ -81,7 +81,8 @@ class _RuntimeClock(_Clock):
 
     def beside(self, file: Timed, references: Sequence[tuple[Timed, float]]) -> list[tuple[float, float]]:
         own = self._prepare(file)
-        return [time_pair(self._reference(reference), own, seconds) for reference, seconds in references]
+        here = self._runtime.computes_on_calling_thread and self._target.threads == 1
+        return [time_pair(self._reference(reference), own, seconds, here) for reference, seconds in references]
 
     def _prepare(self, timed: Timed) -> Call:
         file, batch = timed
