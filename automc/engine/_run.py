@@ -32,6 +32,7 @@ from automc.engine.prepare._space import (
     prunes,
     searched_space,
     why_unchanged,
+    with_table_bits,
 )
 from automc.engine.prepare._training_setup import searched_hyperparameters, set_up_training, trial_bytes
 from automc.engine.results._conclusion import closing_warnings, conclusion, enough_time, write_documents
@@ -79,7 +80,10 @@ class Run:
         if request and not structure.complete:
             raise InputError("search.time is too short to find all that can be pruned in this model. Raise it")
         others = other_weights(self._graph, structure)
-        self._applied = applied_policy(self._config, request, structure, others) if request else None
+        self._applied = None
+        if request:
+            policy = applied_policy(self._config, request, structure, others)
+            self._applied = with_table_bits(policy, request.bits, inputs.original.model)
         self._unchanged = why_unchanged(request, self._applied, structure) if request and self._applied else None
         self._space = CompressionSpace(structure, ())
         if request is None:

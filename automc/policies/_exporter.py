@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from automc.core import Calibration, ExportSpec, Policy
-from automc.policies.quantization import convert
+from automc.policies.quantization import FEWEST_TABLE_BITS, TABLE_BITS, convert, packable_tables
 from automc.runtimes import calibrate, export_float, quantize_graph, serialise
 
 
@@ -16,9 +16,11 @@ class Exporter:
         self.model, self._packed = convert(model)
         """Without its quantizers."""
         self._graph, self._layers, self._int8 = export_float(self.model, example, spec), policy.int8, spec.int8
+        is_packed = policy.settings.get(TABLE_BITS) == FEWEST_TABLE_BITS
+        self._tables = packable_tables(self.model, policy.other_int8) if is_packed else []
 
     def calibrate(self, sample: Any, threads: int = 1) -> Calibration:
         return calibrate(self._graph, self._layers, sample, threads, self._int8, self._packed)
 
     def file(self, calibration: Calibration) -> bytes:
-        return serialise(quantize_graph(self._graph, self._layers, calibration, self._int8, self._packed))
+        return serialise(quantize_graph(self._graph, self._layers, calibration, self._int8, self._packed, self._tables))

@@ -28,6 +28,7 @@ from automc.runtimes.export._tuning import tuned
 from automc.runtimes.quantize._calibration import calibrate
 from automc.runtimes.quantize._coverage import LayerShape, left_float, quantizable_layers
 from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, WEIGHT_LEVELS, InputGrid, QuantizedWeight
+from automc.runtimes.quantize._tables import FourBitTable
 from automc.runtimes.quantize._writer import quantize_graph
 from automc.runtimes.timing._comparison import Comparison, compare_files
 from automc.runtimes.timing._statistics import Timing
@@ -42,6 +43,7 @@ __all__ = [
     "Comparison",
     "ExportError",
     "Fault",
+    "FourBitTable",
     "InputGrid",
     "LatencyTimer",
     "LayerShape",

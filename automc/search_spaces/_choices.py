@@ -24,6 +24,8 @@ class Edits:
     """By layer: its `bits`, `activation_bits` and `density`."""
     quantizes_others: bool = False
     """Whether the weights that are in no layer are int8, even if no layer is."""
+    table_bits: dict[str, int] = field(default_factory=dict)
+    """For the embedding tables that take fewer bits than those."""
     settings: dict[str, int] = field(default_factory=dict)
     """Those of `Policy.settings`."""
     overrides: dict[str, Any] = field(default_factory=dict)

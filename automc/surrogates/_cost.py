@@ -5,7 +5,7 @@ from copy import copy
 from functools import lru_cache, partial
 from math import prod
 
-from automc.core import FLOAT_BITS, Cost, Metrics, Point
+from automc.core import FLOAT_BITS, INT8, Cost, Metrics, Point
 from automc.search_spaces import Architecture, CompressionSpace, Prices, price_options
 from automc.surrogates import _priors as priors
 from automc.surrogates._latency_correction import LatencyCorrection, Predictor
@@ -98,7 +98,7 @@ class CostModel:
     def _count(self, cost: Cost, architecture: Architecture) -> int:
         if cost == "size_bytes":
             return self._bytes(architecture)
-        total = self._other_weights(architecture) if cost == "params" else 0
+        total = sum(self._other_weights(architecture).values()) if cost == "params" else 0
         for name, (inputs, outputs) in architecture.widths.items():
             layer = self._layers[name]
             if cost == "macs":
@@ -111,11 +111,11 @@ class CostModel:
                 total += outputs
         return total
 
-    def _other_weights(self, architecture: Architecture) -> int:
+    def _other_weights(self, architecture: Architecture) -> dict[str, int]:
         counts = dict(self._space.other_weights)
         for table, group in self._table_groups.items():
             counts[table] = counts[table] * architecture.edits.widths.get(group.name, group.width) // group.width
-        return sum(counts.values())
+        return counts
 
     def _bytes(self, architecture: Architecture) -> int:
         scheme = self._space.scheme
@@ -131,4 +131,7 @@ class CostModel:
                 total += weights / 8 + priors.MASK_NODE_BYTES
             if bits != FLOAT_BITS and isinstance(scheme.granularity, int) and weights > scheme.granularity * outputs:
                 total += 2 * outputs * -(-weights // outputs // scheme.granularity) + priors.GROUP_NODE_BYTES
-        return round(total) + self._other_weights(architecture) * (1 if architecture.is_quantized else 4)
+        usual_bits = INT8 if architecture.is_quantized else FLOAT_BITS
+        for name, count in self._other_weights(architecture).items():
+            total += count * architecture.edits.table_bits.get(name, usual_bits) / 8
+        return round(total)

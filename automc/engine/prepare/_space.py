@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from automc.config import Config
 from automc.core import (
     FLOAT_BITS,
@@ -22,6 +24,7 @@ from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import scheme_of
 from automc.graph import analyse, find_layers_only
 from automc.policies.methods import MethodContext, build_space, check_settings
+from automc.policies.quantization import FEWEST_TABLE_BITS, TABLE_BITS, packable_tables
 from automc.runtimes import OnnxGraph, quantizable_layers, runtime_of
 from automc.search_spaces import CompressionSpace, excluded_layers, requested_policy
 from automc.store import Cache
@@ -95,6 +98,16 @@ def applied_policy(config: Config, request: ApplyRequest, structure: Structure, 
     policy = requested_policy(request, structure, others, config.space, scheme_of(config))
     _check_storage(config, scheme_of(config), policy)
     return policy
+
+
+def with_table_bits(policy: Policy, bits: int | None, model: nn.Module) -> Policy:
+    """The policy, with the setting that `--bits` implies for the model's embedding tables."""
+    if bits is None:
+        return policy
+    settings = {key: value for key, value in policy.settings.items() if key != TABLE_BITS}
+    if bits <= FEWEST_TABLE_BITS and packable_tables(model, policy.other_int8):
+        settings[TABLE_BITS] = FEWEST_TABLE_BITS
+    return replace(policy, settings=settings)
 
 
 def prunes(policy: Policy, structure: Structure) -> bool:

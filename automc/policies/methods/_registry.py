@@ -18,6 +18,7 @@ from automc.policies.methods._quantization import Quantization
 from automc.policies.methods._resolution import Resolution
 from automc.policies.methods._sensitivity import Sensitivities, SensitivityMeter
 from automc.policies.methods._sparsity import Sparsity
+from automc.policies.methods._table_bits import TableBits
 from automc.search_spaces import CompressionChoice, CompressionSpace, FormatChoice, WidthChoice
 from automc.trainers import Hook
 
@@ -27,6 +28,7 @@ METHODS: dict[str, CompressionMethod[Any]] = {
     "channel pruning": ChannelPruning(),
     "quantization": Quantization(),
     "other weights": OtherWeights(),
+    "table bits": TableBits(),
     "sparsity": Sparsity(),
 }
 

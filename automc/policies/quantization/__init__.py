@@ -4,8 +4,11 @@ from automc.policies.quantization._gptq import round_weights
 from automc.policies.quantization._hooks import GradualSparsity, OscillationDampening
 from automc.policies.quantization._quantizer import Quantizer
 from automc.policies.quantization._simulation import attach, convert, new_quantizers, outputs_with_int8, restore
+from automc.policies.quantization._tables import FEWEST_TABLE_BITS, TABLE_BITS, packable_tables
 
 __all__ = [
+    "FEWEST_TABLE_BITS",
+    "TABLE_BITS",
     "GradualSparsity",
     "OscillationDampening",
     "Quantizer",
@@ -13,6 +16,7 @@ __all__ = [
     "convert",
     "new_quantizers",
     "outputs_with_int8",
+    "packable_tables",
     "restore",
     "round_weights",
 ]

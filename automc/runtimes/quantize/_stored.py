@@ -9,18 +9,19 @@ from automc.core import Int8Format
 from automc.runtimes._layers import marked_layer, output_axis, weight_operands
 from automc.runtimes._onnx_graph import CONTRIB_DOMAIN, Builder, attributes
 from automc.runtimes.quantize._formats import FULL_RANGE
+from automc.runtimes.quantize._tables import store_table
 from automc.runtimes.quantize._weights import row_codes, row_scales
 
 _LSTM_INPUTS = 8
-# Such as that of positions. It becomes floats at load, which saves three operators on each run.
-_LARGEST_TABLE_TO_RESTORE = 2**19
 
 
 def has_lstm_kernel(node: NodeProto, int8: Int8Format) -> bool:
     return node.op_type == "LSTM" and int8.lstm_kernel and not attributes(node).get("layout")
 
 
-def store_in_int8(builder: Builder, node: NodeProto, layers: Collection[str], int8: Int8Format) -> None:
+def store_in_int8(
+    builder: Builder, node: NodeProto, layers: Collection[str], int8: Int8Format, four_bit_tables: Collection[str]
+) -> None:
     """Changes a node if it is one of `layers`, and those in its loops, as an embedding bag's look-up is.
 
     The nodes that it then needs are added to `builder`, and it is for the caller to add the node itself.
@@ -28,7 +29,7 @@ def store_in_int8(builder: Builder, node: NodeProto, layers: Collection[str], in
     for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         outer, builder.nodes = builder.nodes, []
         for inner in body.node:
-            store_in_int8(builder, inner, layers, int8)
+            store_in_int8(builder, inner, layers, int8, four_bit_tables)
             builder.nodes.append(NodeProto.FromString(inner.SerializeToString()))
         del body.node[:]
         body.node.extend(builder.nodes)
@@ -37,26 +38,13 @@ def store_in_int8(builder: Builder, node: NodeProto, layers: Collection[str], in
         return
     if node.op_type == "Gather":
         # A tied table has the very codes of its output layer, so that they are stored once.
-        _look_up(builder, node, int8.weight_levels if marked_layer(node) in builder.graph.tied else FULL_RANGE)
+        levels = int8.weight_levels if marked_layer(node) in builder.graph.tied else FULL_RANGE
+        store_table(builder, node, levels, marked_layer(node) in four_bit_tables)
     elif has_lstm_kernel(node, int8):
         _use_lstm_kernel(builder, node, int8.weight_levels)
     else:
         for place in weight_operands(builder.graph, node):
             node.input[place] = _restored_at_load(builder, node, place)
-
-
-def _look_up(builder: Builder, node: NodeProto, levels: int) -> None:
-    """Each row has a scale, and only the rows that are asked for become floats."""
-    table, indices = builder.graph.constants[node.input[0]], node.input[1]
-    scales = row_scales(table, levels)
-    if table.size <= _LARGEST_TABLE_TO_RESTORE:
-        codes = builder.add("Cast", row_codes(table, scales), to=TensorProto.FLOAT)
-        node.input[0] = builder.add("Mul", codes, scales[:, None])
-        return
-    rows = builder.add("Cast", builder.add("Gather", row_codes(table, scales), indices), to=TensorProto.FLOAT)
-    node.op_type = "Mul"
-    node.input[:] = [rows, builder.add("Gather", scales[:, None], indices)]
-    del node.attribute[:]
 
 
 def _use_lstm_kernel(builder: Builder, node: NodeProto, levels: int) -> None:

@@ -47,6 +47,7 @@ def quantize_graph(
     calibration: Calibration,
     int8: Int8Format = _USUAL,
     packed: Mapping[str, QuantizedWeight] | None = None,
+    four_bit_tables: Collection[str] = (),
 ) -> OnnxGraph:
     """A new graph in which `layers`, and what lies between them, run in int8.
 
@@ -64,7 +65,7 @@ def quantize_graph(
     for node in graph.nodes:
         quantized = packed.get(marked_layer(node) or "")
         if not quantized and node.output[0] not in plan.layers and node.output[0] not in plan.sequences:
-            store_in_int8(writer, node, layers, int8)
+            store_in_int8(writer, node, layers, int8, four_bit_tables)
         writer.convert(node, quantized, projections.get(node.output[0]))
     packer.finish()
     graph.set_nodes(unpacking.nodes + writer.nodes)
