@@ -7,7 +7,7 @@ from automc.data._masks import IGNORED, MaskTargets
 from automc.data._nests import has_targets, take
 from automc.data._split import Split, spread_rows
 from automc.data._targets import ClassTargets, RawTargets, TargetFormat, ValueTargets
-from automc.data._tokens import with_length
+from automc.data._tokens import TokenSplit, with_length
 from automc.data.detection._boxes import CROWD, DIFFICULT
 from automc.data.detection._targets import BoxTargets
 from automc.data.encode._inputs import EncodedData, InputSettings
@@ -31,6 +31,7 @@ __all__ = [
     "RawTargets",
     "Split",
     "TargetFormat",
+    "TokenSplit",
     "ValueTargets",
     "has_targets",
     "label_names",

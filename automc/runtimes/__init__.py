@@ -3,7 +3,7 @@
 from automc.runtimes._onnx_graph import OnnxGraph
 from automc.runtimes.backends._onnxruntime import Session
 from automc.runtimes.backends._registry import runtime_of
-from automc.runtimes.backends._runner import Runner
+from automc.runtimes.backends._runner import Batches, Runner
 from automc.runtimes.backends._runtime import Runtime
 from automc.runtimes.export._checks import (
     Fault,
@@ -39,6 +39,7 @@ __all__ = [
     "BATCH",
     "ONNX_SIZE_LIMIT",
     "WEIGHT_LEVELS",
+    "Batches",
     "CodeLine",
     "Comparison",
     "ExportError",

@@ -46,7 +46,7 @@ def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResul
         raise InputError(f"{reason}, and the model is untrained: there is nothing to learn from")
     if not pretrained and config.train.epochs == 0 and not config.pretrain:
         raise InputError("The model is untrained, and train.epochs=0 would leave it so")
-    (timing,) = timer.in_turn([(file, original.timed(target.batch_size))], _TIMING_SECONDS)
+    (timing,) = timer.in_turn([(file, original.timed_for_report(target.batch_size))], _TIMING_SECONDS)
     macs, size = count_macs(original.model, original.timed(2)), runtime.size_bytes(file)
     metrics = Metrics(score, timing.ms, macs, count_params(original.model), size)
     goal = Goal(config.goal, metrics, inputs.reward, task.higher_is_better, task.out_of_100)

@@ -3,22 +3,25 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
 from automc.config import Config
 from automc.core import InputError, first_line
-from automc.data import Data
+from automc.data import Data, Split, TokenSplit
 from automc.engine.trial._workload import ModelAndData
 from automc.models import adapter_of, predict
 from automc.tasks import Task
+
+_TIMED_LENGTHS = 3
 
 
 def with_timed_shapes(config: Config, task: Task, original: ModelAndData, data: Data) -> tuple[ModelAndData, Data]:
     """An image's height and width may differ from the data's. They are then free axes, as the data scores the file."""
     written, batch = config.target.shapes, original.inputs(1)
     if not written:
-        return original, data
+        return replace(original, timed_lengths=_typical_lengths(original.validation)), data
     names, tensors = adapter_of(original.model).input_names(batch), tree_leaves(batch)
     shapes = written if isinstance(written, dict) else dict.fromkeys(names, written)
     free_axes = set(data.free_axes)
@@ -47,6 +50,14 @@ def with_timed_shapes(config: Config, task: Task, original: ModelAndData, data: 
     return replace(original, train=replace(original.train, **length)), data
 
 
+def _typical_lengths(split: Split) -> tuple[int, ...]:
+    """The mean length of the shortest third of the texts, of the middle third and of the longest."""
+    if not isinstance(split, TokenSplit):
+        return ()
+    lengths = np.sort(split.arrays["attention_mask"].sum(1))
+    return tuple(round(part.mean()) for part in np.array_split(lengths, min(_TIMED_LENGTHS, len(lengths))))
+
+
 def _varies(data: Data, place: int, own: list[int], shape: tuple[int, ...]) -> bool:
     """Whether the image axes that `shape` changes are free already."""
     return all(shape[axis] == own[axis] or (place, axis) in data.free_axes for axis in (2, 3))
@@ -71,6 +82,9 @@ def describe_timing(config: Config, original: ModelAndData, task: Task) -> str:
     batch = original.timed(config.target.batch_size)
     names = adapter_of(original.model).input_names(batch)
     shapes = [f"{name} {list(tensor.shape)}" for name, tensor in zip(names, tree_leaves(batch), strict=True)]
+    if len(set(lengths := original.timed_lengths)) > 1:
+        counts = f"{', '.join(map(str, lengths[:-1]))} and {lengths[-1]}"
+        shapes = [f"the mean over texts of {counts} tokens", f"in batches of {config.target.batch_size}"]
     threads = config.target.threads
     on_threads = "on 1 thread" if threads == 1 else f"on {threads} threads"
     return ", ".join(filter(None, [*shapes, on_threads, task.latency_note]))

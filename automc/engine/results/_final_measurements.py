@@ -26,7 +26,7 @@ def time_again(workload: Workload, recorder: RunRecorder, budget: TimeBudget, ti
     history, batch_size = budget.history, workload.config.target.batch_size
     trials = [history.trials[number] for number in sorted({BASELINE, *history.kept})]
     files = [
-        (recorder.file(trial.number), workload.original.resized(trial.policy.overrides).timed(batch_size))
+        (recorder.file(trial.number), workload.original.resized(trial.policy.overrides).timed_for_report(batch_size))
         for trial in trials
     ]
     # Files that differ only in their weights take the same time, and noise must not choose between them.

@@ -22,11 +22,11 @@ from automc.core import (
     Scheme,
     Structure,
 )
-from automc.data import DiskCache, Split
+from automc.data import DiskCache, Split, TokenSplit
 from automc.engine._signature import describe_inputs
 from automc.models import adapter_of, forward
 from automc.policies import RANKINGS, Ranking
-from automc.runtimes import runtime_of, with_output_names
+from automc.runtimes import Batches, runtime_of, with_output_names
 from automc.tasks import Task
 
 SERVING_FOLDER = "hf"
@@ -56,6 +56,8 @@ class ModelAndData:
     """Those of `target.shapes`, by each input's place and without the batch."""
     normalisation: Normalisation = field(default_factory=Normalisation)
     """How the model differs from the user's own class."""
+    timed_lengths: tuple[int, ...] = ()
+    """For texts without `target.shapes`, the lengths that stand for the validation set's."""
 
     def inputs(self, count: int) -> Any:
         """A batch of training examples, repeated if there are too few."""
@@ -64,6 +66,12 @@ class ModelAndData:
     def timed(self, batch_size: int) -> Any:
         """The batch that files are exported with, and timed on."""
         return self.train.timed(batch_size, self.timed_shapes)
+
+    def timed_for_report(self, batch_size: int) -> Any:
+        """What a reported latency is measured on. Trials in a search are compared on `timed` alone, to save time."""
+        if not isinstance(self.train, TokenSplit) or len(set(self.timed_lengths)) < 2:
+            return self.timed(batch_size)
+        return Batches(tuple(replace(self.train, length=each).timed(batch_size, {}) for each in self.timed_lengths))
 
     def resized(self, overrides: Mapping[str, Any]) -> "ModelAndData":
         return replace(self, train=sized(self.train, overrides), validation=sized(self.validation, overrides))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 Feed = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Batches of different shapes, such as short and long texts, that one open file is timed on in turn."""
+
+    each: tuple[Any, ...]
 
 
 class Runner(ABC):

@@ -15,7 +15,7 @@ import onnx
 from automc.config import TargetConfig
 from automc.core import InputError, Int8Format, ModelFile
 from automc.runtimes.backends._command import check_command
-from automc.runtimes.backends._runner import Runner
+from automc.runtimes.backends._runner import Batches, Runner
 
 _LONGEST_CAUSE = 400
 
@@ -89,7 +89,7 @@ class Runtime(ABC):
         # Batches that small are not worth splitting between threads, so each thread takes whole ones.
         parallel = threads if is_dynamic and self.is_thread_safe else 1
         with self.explaining_failures():
-            runner = self.load(file, threads // parallel, batch)
+            runner = self.load(file, threads // parallel, None if isinstance(batch, Batches) else batch)
         runner.parallel_batches = parallel
         if is_dynamic:
             runner.usual_batch_size = self.target.batch_size

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Call = Callable[[], object]
-"""One run of a file on its batch."""
 Clock = Callable[[], float]
 Rounds = list[list[list[float]]]
 """For each round and each file, the milliseconds of the runs in its turn."""
@@ -22,6 +20,18 @@ _LONGEST_TURN_MS = 50
 _FEWEST_ROUNDS = 3
 _STRETCHES = 20
 _RESAMPLES = 200
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of a file on each of its batches."""
+
+    run: Callable[[Any], object]
+    feeds: Sequence[Any]
+
+    def __call__(self) -> None:
+        for feed in self.feeds:
+            self.run(feed)
 
 
 @dataclass(frozen=True)
@@ -94,10 +104,10 @@ def _rounds(copies: Sequence[Sequence[Call]], seconds: float, runs: int, clock: 
 
 
 def _turn(call: Call, most: int, clock: Clock) -> list[float]:
-    call()  # The file before has just evicted this one from the caches.
+    call.run(call.feeds[0])  # The file before has just evicted this one from the caches.
     runs: list[float] = []
-    while len(runs) < most and sum(runs) < _LONGEST_TURN_MS:
+    while len(runs) < most and sum(runs) * len(call.feeds) < _LONGEST_TURN_MS:
         start = clock()
         call()
-        runs.append(1000 * (clock() - start))
+        runs.append(1000 * (clock() - start) / len(call.feeds))
     return runs

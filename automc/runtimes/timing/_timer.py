@@ -3,7 +3,6 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -13,11 +12,12 @@ from automc.config import TargetConfig
 from automc.core import Kernel, KernelTime, ModelFile
 from automc.runtimes.backends._command import ask_command
 from automc.runtimes.backends._registry import runtime_of
+from automc.runtimes.backends._runner import Batches
 from automc.runtimes.timing._kernels import time_kernels
 from automc.runtimes.timing._statistics import Call, Rounds, Timing, summarise, time_copies, time_pair
 
 Timed = tuple[ModelFile, Any]
-"""An ONNX file, and the batch that it is timed on."""
+"""An ONNX file, and the batch that it is timed on. On several `Batches`, its time is their mean."""
 
 # Where a session's buffers happen to lie changes its time by a few percent.
 _MOST_COPIES = 6
@@ -47,6 +47,10 @@ class LatencyTimer:
         return time_kernels(kernels, self._target.batch_size, self._target.threads)
 
 
+def _each(batch: Any) -> tuple[Any, ...]:
+    return batch.each if isinstance(batch, Batches) else (batch,)
+
+
 class _Clock(ABC):
     """A source of latencies, which keeps the reference files that it has prepared."""
 
@@ -60,7 +64,7 @@ class _Clock(ABC):
     def _reference(self, timed: Timed) -> Any:
         """Prepared only once. It is known by its content, as each call from another node brings a new copy."""
         file, batch = timed
-        key = hashlib.sha256(file.read()).digest(), *(tensor.shape for tensor in tree_leaves(batch))
+        key = hashlib.sha256(file.read()).digest(), *(tensor.shape for tensor in tree_leaves(_each(batch)))
         if key not in self._references:
             self._references[key] = self._prepare(timed)
         return self._references[key]
@@ -88,7 +92,7 @@ class _RuntimeClock(_Clock):
         file, batch = timed
         with self._runtime.explaining_failures():
             runner = self._runtime.open(file, self._target.threads, batch)
-            call = partial(runner.run, runner.feed(batch))
+            call = Call(runner.run, [runner.feed(each) for each in _each(batch)])
             call()
         return call
 
