@@ -23,7 +23,9 @@ class PlainInt8:
         sample = original.inputs(min(CALIBRATION_EXAMPLES["repaired"], 2 * workload.sample_size))
         file, self._calibration = plain_int8(graph, layers, sample, workload.baseline.spec.int8)
         files = [(each, original.timed(config.target.batch_size)) for each in (workload.baseline.file, file)]
-        in_float, in_int8 = timer.in_turn(files, min(max(0.003 * config.search.time, 0.5), 2.0))
+        # A thousand runs of the baseline are enough, however long the search may take.
+        seconds = max(min(0.003 * config.search.time, workload.baseline.metrics.latency_ms, 2.0), 0.5)
+        in_float, in_int8 = timer.in_turn(files, seconds)
         self.reference = Int8Reference(file, in_float.ms / in_int8.ms)
         self.seconds = monotonic() - started
         self._workload = workload
