@@ -15,6 +15,8 @@ class Int8Format:
     """An image gets idle channels up to a multiple of this, which the first convolution reads faster."""
     lstm_kernel: bool = True
     """Whether an LSTM may use ONNX Runtime's own int8 operator. Otherwise only its weights are stored in int8."""
+    weight_zero_points: bool = True
+    """Whether weights state their zero points, which are all 0, as ONNX Runtime's int8 kernels want."""
     tuned: bool = False
     """Whether files, float ones too, take the forms that only ONNX Runtime's CPU provider gains from."""
 

@@ -246,6 +246,22 @@ def test_openvino_gets_calibrated_ranges_over_sequences():
     assert distance(runtime.open(file).predict(tokens(9))[0], model(tokens(9))) < 0.03
 
 
+def test_openvino_runs_every_layer_of_a_classifier_in_int8_at_a_fixed_length():
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.each, self.pooled = nn.Embedding(400, 32), nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, ids):
+            return self.pooled(self.each(self.table(ids)).tanh().mean(1))
+
+    runtime = runtime_of(TargetConfig(runtime="openvino"))
+    request = runtime.open(in_int8(Classifier(), tokens, runtime.int8_format), 1, tokens(1))._request
+    nodes = request.get_compiled_model().get_runtime_model().get_ordered_ops()
+    layers = [node for node in nodes if "FullyConnected" in node.get_rt_info()["layerType"].astype(str)]
+    assert [layer.input(0).get_element_type().get_type_name() for layer in layers] == ["u8", "u8"]
+
+
 @pytest.mark.parametrize("token", [0, -1])
 def test_the_last_layers_compute_only_the_token_that_is_read(token):
     class Classifier(nn.Module):

@@ -32,8 +32,8 @@ class OpenVino(Runtime):
 
     @property
     def int8_format(self) -> Int8Format:
-        # It runs dynamic int8 in float.
-        return replace(super().int8_format, dynamic=False)
+        # It runs dynamic int8 in float. At fixed shapes it does so too with layers that share their zero points.
+        return replace(super().int8_format, dynamic=False, weight_zero_points=False)
 
     def _library(self) -> ModuleType:
         if _TELEMETRY in sys.modules:

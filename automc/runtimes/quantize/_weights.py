@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from automc.core import INT8, AutomcError
+from automc.core import INT8, AutomcError, Int8Format
 from automc.runtimes._onnx_graph import Builder
 from automc.runtimes.quantize._formats import WEIGHT_LEVELS, Floats, QuantizedWeight
 from automc.runtimes.quantize._packing import Packer
@@ -30,9 +30,9 @@ def row_codes(rows: Floats, scales: Floats) -> NDArray[np.int8]:
 class WeightWriter:
     """Writes weights that come with their outputs first. `axis` is where the node wants the outputs."""
 
-    def __init__(self, builder: Builder, packer: Packer | None, levels: int) -> None:
-        """With a `packer`, scales and biases are stored in 16 bits. `levels` is the largest code of plain int8."""
-        self._builder, self._add, self._packer, self._levels = builder, builder.add, packer, levels
+    def __init__(self, builder: Builder, packer: Packer | None, int8: Int8Format) -> None:
+        """With a `packer`, scales and biases are stored in 16 bits."""
+        self._builder, self._add, self._packer, self._int8 = builder, builder.add, packer, int8
 
     def floats(self, weight: Floats, axis: int, quantized: QuantizedWeight) -> str:
         """The dequantized weight of a layer that computes in float."""
@@ -60,7 +60,8 @@ class WeightWriter:
         # In steps as fine as a dead channel's weights, its bias would overflow.
         finest = 0 if bias is None else np.abs(bias) / input_scale / _BIAS_LEVELS
         name, stored_scales, scales, codes = self.codes(weight, axis, quantized, finest, idle_channels)
-        names = [self._add("DequantizeLinear", name, stored_scales, np.zeros(len(scales), np.int8), axis=axis)]
+        zero_points = [np.zeros(len(scales), np.int8)] if self._int8.weight_zero_points else []
+        names = [self._add("DequantizeLinear", name, stored_scales, *zero_points, axis=axis)]
         if bias is None:
             return names
         if codes is not None and input_means is not None:
@@ -80,7 +81,7 @@ class WeightWriter:
         rows, padding = weight.reshape(len(weight), -1), np.zeros((2, weight.ndim), np.int64)
         padding[1, 1] = idle_channels
         if quantized is None:
-            stored_scales, scales = self._stored(row_scales(rows, self._levels, finest))
+            stored_scales, scales = self._stored(row_scales(rows, self._int8.weight_levels, finest))
             codes = row_codes(rows, scales).reshape(weight.shape)
             padded = np.pad(codes, padding.T) if idle_channels else codes
             return self._builder.constant(np.moveaxis(padded, 0, axis)), stored_scales, scales, codes

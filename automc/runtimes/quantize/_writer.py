@@ -81,7 +81,7 @@ class Writer(Builder):
         self, graph: OnnxGraph, plan: Int8Plan, calibration: Calibration, int8: Int8Format, packer: Packer | None = None
     ) -> None:
         super().__init__(graph, "int8")
-        self._weights = WeightWriter(self, packer, int8.weight_levels)
+        self._weights = WeightWriter(self, packer, int8)
         self._plan, self._ranges, self._alignment = plan, calibration.ranges, int8.channel_alignment
         self._is_tuned = int8.tuned
         self._scales = {name: decode_vector(text) for name, text in calibration.channel_scales.items()}
