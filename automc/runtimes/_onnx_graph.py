@@ -15,6 +15,8 @@ PACKING_OPSET = 18
 """The first with BitwiseAnd, which unpacks low-bit weights."""
 CONTRIB_DOMAIN = "com.microsoft"
 """That of ONNX Runtime's own operators."""
+ATTENTION = "MultiHeadAttention"
+"""One of those."""
 
 Shape = tuple[int | str, ...]
 """An axis of no fixed size has a name."""

@@ -108,9 +108,9 @@ def test_attention_is_fused_only_where_the_operator_computes_the_same(attend, hi
     file = with_int8(graph, ["places"], texts(8, 7))
     onnx.checker.check_model(file)
     kernels = kernels_of(file, tmp_path)
-    assert (kernels["MultiHeadAttention"], kernels["Softmax"]) == (is_fused, not is_fused)
+    assert (b"MultiHeadAttention" in file, "Softmax" in kernels) == (is_fused, not is_fused)
     assert "SkipLayerNormalization" not in kernels
-    for batch in (texts(1, 1), texts(4, 30)):
+    for batch in (texts(1, 1), texts(4, 30), torch.randint(1, 50, (2, 30))):
         assert distance(Session(file).predict(batch)[0], model(batch)) < 0.01
 
 
@@ -121,7 +121,7 @@ def test_a_classifier_attends_only_from_the_token_that_it_reads(attend):
     file, batch = with_int8(graph, ["mix", "parts.0", "parts.1", "parts.2", "out"], texts(32, 7)), texts(4, 9)
     assert distance(Session(file).predict(batch)[0], model(batch)) < 0.02
     probe = onnx.load_from_string(file)
-    (attention,) = (node for node in probe.graph.node if node.op_type == "MultiHeadAttention")
+    (attention,) = (node for node in probe.graph.node if node.op_type == "If")
     probe.graph.output.append(onnx.ValueInfoProto(name=attention.output[0]))
     assert Session(probe.SerializeToString()).predict(batch)[1].shape == (4, 1, 12)
 

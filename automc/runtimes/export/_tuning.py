@@ -1,11 +1,11 @@
-"""Spells parts of a finished graph in the standard operators that ONNX Runtime's CPU provider runs fastest."""
+"""Spells parts of a finished graph in the forms that ONNX Runtime's CPU provider runs fastest."""
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto, helper
 
 from automc.core import Int8Format
 from automc.runtimes._layers import is_affine
-from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
+from automc.runtimes._onnx_graph import ATTENTION, Builder, OnnxGraph, attributes
 
 # Before opset 17, a layer normalisation begins with a mean.
 _NORMALISING = ("LayerNormalization", "ReduceMean")
@@ -18,7 +18,8 @@ def tuned(graph: OnnxGraph, int8: Int8Format) -> OnnxGraph:
     graph = graph.copy()
     tuner = _Tuner(graph)
     for node in graph.nodes:
-        if not (tuner.linear_layer(node) or tuner.residual_sum(node) or tuner.cropped_resize(node)):
+        rewrites = tuner.linear_layer, tuner.residual_sum, tuner.masked_attention, tuner.cropped_resize
+        if not any(rewrite(node) for rewrite in rewrites):
             tuner.nodes.append(node)
     graph.set_nodes(tuner.nodes)
     return graph
@@ -30,6 +31,7 @@ class _Tuner(Builder):
     def __init__(self, graph: OnnxGraph) -> None:
         super().__init__(graph, "tuned")
         self._writers, self._readers = graph.writers(), graph.readers()
+        self._is_unpadded: dict[str, str] = {}
 
     def linear_layer(self, node: NodeProto) -> bool:
         """Gemm takes its bias along. The runtime makes one of MatMul and Add itself, but only if the batch is fixed."""
@@ -56,6 +58,21 @@ class _Tuner(Builder):
         if not (self.graph.is_float(name) and any(reader.op_type in _NORMALISING for reader in self._readers[name])):
             return False
         self.write("Sum", node.input, [name])
+        return True
+
+    def masked_attention(self, node: NodeProto) -> bool:
+        """Only without a mask does the runtime use flash attention, and a single text has no padding to mask."""
+        if node.op_type != ATTENTION or not any(node.input[4:]):
+            return False
+        mask = node.input[4]
+        if mask not in self._is_unpadded:
+            self._is_unpadded[mask] = self.add("Cast", self.add("ReduceMin", mask, keepdims=0), to=TensorProto.BOOL)
+        branches = {}
+        for branch, operands in (("then_branch", node.input[:3]), ("else_branch", node.input)):
+            result = helper.make_tensor_value_info(self.fresh(), TensorProto.FLOAT, None)
+            inner = helper.make_node(ATTENTION, operands, [result.name], domain=node.domain, **attributes(node))
+            branches[branch] = helper.make_graph([inner], branch, [], [result])
+        self.write("If", [self._is_unpadded[mask]], node.output, **branches)
         return True
 
     def cropped_resize(self, node: NodeProto) -> bool:

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from automc.runtimes._onnx_graph import CONTRIB_DOMAIN, Builder, OnnxGraph, attributes
+from automc.runtimes._onnx_graph import ATTENTION, CONTRIB_DOMAIN, Builder, OnnxGraph, attributes
 from automc.runtimes.export._masks import padding_mask
-
-ATTENTION = "MultiHeadAttention"
 
 # Each of these gives, for a tensor's axes, their places in [batch, token, head, channel].
 _HEADS_FIRST, _TOKENS_LAST, _TOKENS_FIRST = [0, 2, 1, 3], [0, 2, 3, 1], [0, 1, 2, 3]

@@ -6,8 +6,7 @@ import numpy as np
 from onnx import NodeProto
 
 from automc.runtimes._layers import is_affine
-from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
-from automc.runtimes.quantize._attention import ATTENTION
+from automc.runtimes._onnx_graph import ATTENTION, Builder, OnnxGraph, attributes
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Erf", "Gelu", "Relu", "Sigmoid", "Tanh")
 
