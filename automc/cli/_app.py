@@ -1,5 +1,7 @@
 """The commands. They import torch and Ray only once their input is known to be good, so mistakes show at once."""
 
+import atexit
+import gc
 import json
 import shlex
 import sys
@@ -135,4 +137,6 @@ def schema() -> None:
 
 
 def main() -> None:
+    # Python would otherwise spend a second on collecting torch's objects, only to exit.
+    atexit.register(gc.freeze)
     app(prog_name="automc")

@@ -1,5 +1,7 @@
 """Runs one phase of the search on Ray Tune: a planner's requests go out to reused actors, and reports come back."""
 
+import gc
+from importlib import import_module
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -68,6 +70,10 @@ class _Trainable(tune.Trainable):
     """A worker that runs one trial after another."""
 
     def setup(self, config: dict[str, Any], shared: SharedWorkload, placement: Placement) -> None:
+        # The first export would spend seconds on this import, and the planner would expect that of every trial.
+        import_module("torch._dynamo")
+        # Collections of garbage then skip the libraries.
+        gc.freeze()
         torch.set_num_threads(placement.threads)
         workload = shared.fetch()
         self._runner = TrialRunner(workload, placement, shared.timer(workload), shared.fetch)

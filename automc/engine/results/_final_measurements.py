@@ -20,6 +20,7 @@ from automc.runtimes import LatencyTimer, Runner, Timing, runtime_of
 _REPORTING_SECONDS = 3.0
 _TOLERATED_OVERRUN = 0.05
 _MOST_RUNNERS = 8
+_TIMING_SHARE, _LEAST_TIMING_SECONDS = 0.02, 0.5
 
 
 def time_again(workload: Workload, recorder: RunRecorder, budget: TimeBudget, timer: LatencyTimer) -> None:
@@ -29,9 +30,11 @@ def time_again(workload: Workload, recorder: RunRecorder, budget: TimeBudget, ti
         (recorder.file(trial.number), workload.original.resized(trial.policy.overrides).timed_for_report(batch_size))
         for trial in trials
     ]
+    # A run that ended long before its time is not then timed for longer than it took.
+    seconds = min(budget.final_timing_seconds, max(_TIMING_SHARE * budget.clock.spent(), _LEAST_TIMING_SECONDS))
     # Files that differ only in their weights take the same time, and noise must not choose between them.
     fastest: dict[object, Timing] = {}
-    for trial, timing in zip(trials, timer.in_turn(files, budget.final_timing_seconds), strict=True):
+    for trial, timing in zip(trials, timer.in_turn(files, seconds), strict=True):
         key = _architecture(trial)
         fastest[key] = min(fastest.get(key, timing), timing, key=lambda each: each.ms)
 

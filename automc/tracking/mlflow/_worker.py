@@ -1,5 +1,6 @@
 """The worker that writes a search's record to MLflow, in a process or a thread of its own."""
 
+import gc
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ _SLOWEST_BYTES_PER_SECOND = 1e6
 
 
 def main() -> None:
+    # Collecting as often as by default adds a fifth to MLflow's imports, and nothing here is large.
+    gc.set_threshold(100_000)
     serve(Connection(0))
     # The search has ended or died. A call that still waits for a server must not keep this process alive.
     os._exit(0)
