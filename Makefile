@@ -18,5 +18,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	@# pip would compile on one core, the packages' own tests included. A few files are not for this Python, and fail.
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib automc || true
 	touch $@
