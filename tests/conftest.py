@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,14 @@ import pytest
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 SHARED = Path(__file__).parents[2] / "shared"
+SLOW_FOLDERS = ("engine", "trainers", "tracking")
+
+
+def pytest_collection_modifyitems(items):
+    # The quick files come last, so that the test processes end together.
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+    # Every full collection of garbage would otherwise walk all the libraries that are now imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

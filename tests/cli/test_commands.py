@@ -6,14 +6,12 @@ from importlib.metadata import version
 
 import jsonschema
 import pytest
-import torch
 import typer
 from ruamel.yaml import YAML
 
 from automc.cli._exit import reporting_failures
-from automc.config import dump_config, load_code, load_config
+from automc.config import dump_config, load_config
 from automc.core import AutomcError
-from automc.models import build_model
 
 
 def automc(*arguments, cwd=None):
@@ -59,19 +57,6 @@ def test_the_schema_describes_what_users_write():
     validator.validate(YAML(typ="safe").load(dump_config(load_config(written))))
     for wrong in ({"serch": {}}, {"train": {"optimizer": {"choices": ["lion"]}}}, {"search": {"trials": 0}}):
         assert not validator.is_valid(wrong)
-
-
-def test_init_writes_an_accurate_starter(tmp_path):
-    done = automc("init", "my starter", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "automc search 'my starter/config.yaml'" in done.stdout
-    config = load_config(tmp_path / "my starter" / "config.yaml")
-    splits = load_code(config.data.source, "data.source")()
-    images, labels = torch.utils.data.default_collate(list(splits["validation"]))
-    with torch.no_grad():
-        assert (build_model(config.model)(images).argmax(dim=1) == labels).float().mean() >= 0.97
-    assert len({image.numpy().tobytes() for split in splits.values() for image, _ in split}) == 1797
-    assert sum(map(len, splits.values())) == 1797
 
 
 def test_init_overwrites_nothing(tmp_path):

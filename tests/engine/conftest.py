@@ -1,3 +1,9 @@
+"""Searches end by a count of trials, epochs or steps, and have an hour, so that no outcome depends on the machine.
+
+Only a search that neither trains nor minimizes latency, one trial at a time, chooses the same policies everywhere.
+Of any other, assert only what holds whatever it chose.
+"""
+
 import shutil
 
 import pytest
@@ -10,8 +16,19 @@ CONFIG = """
 model: {source: "toy.py:Net", weights: toy.pt}
 data: {source: "toy.py:load"}
 goal: {minimize: latency, max_drop: 3}
-search: {time: 10m}
+search: {time: 1h, parallel: 1}
 """
+
+
+@pytest.fixture(autouse=True)
+def _one_mlflow_store(tmp_path_factory, monkeypatch):
+    """A store takes seconds to create."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path_factory.getbasetemp()}/mlflow.db")
+
+
+@pytest.fixture
+def default_store(_one_mlflow_store, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -24,12 +23,7 @@ from automc.graph import analyse
 from automc.runtimes import LatencyTimer
 
 AUTOMC = [sys.executable, "-m", "automc"]
-
-
-def search(*arguments, expect=0):
-    done = subprocess.run([*AUTOMC, "search", *arguments], capture_output=True, text=True, timeout=600)
-    assert done.returncode == expect, done.stdout + done.stderr
-    return done
+AN_HOUR = "search.time=1h"
 
 
 def call(*arguments, expect=0):

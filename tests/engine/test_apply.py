@@ -11,7 +11,7 @@ from tests.engine.runs import accuracy_of, call, rows_of, summary_of
 
 
 def apply(*arguments, expect=0):
-    return call("apply", "toy.yaml", "search.time=60s", "train.epochs=0", *arguments, expect=expect)
+    return call("apply", "toy.yaml", "train.epochs=0", *arguments, expect=expect)
 
 
 def layers_of(folder):

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from automc.cli._app import app
 from tests.engine import toy
-from tests.engine.runs import AUTOMC
+from tests.engine.runs import call
 
 MISTAKES = """
 import torch
@@ -80,8 +80,8 @@ def test_a_pickle_among_the_weights_is_not_run(project):
             return (project / "ran").touch, ()
 
     torch.save({"state_dict": toy.Net().state_dict(), "extra": Payload()}, project / "toy.pt")
-    done = subprocess.run([*AUTOMC, "search", "toy.yaml"], capture_output=True, text=True)
-    assert (done.returncode, "Traceback" in done.stderr, (project / "ran").exists()) == (2, False, False)
+    call("search", "toy.yaml", expect=2)
+    assert not (project / "ran").exists()
 
 
 def test_importing_automc_loads_neither_torch_nor_ray():

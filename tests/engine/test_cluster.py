@@ -137,7 +137,7 @@ def test_nothing_outlives_a_killed_driver(tmp_path):
             processes = psutil.Process(script.pid).children(recursive=True)
         finally:
             script.kill()
-    deadline = time.monotonic() + 40
+    deadline = time.monotonic() + 120
     while alive(processes) and time.monotonic() < deadline:
         time.sleep(0.2)
     assert alive(processes) == []

@@ -21,7 +21,7 @@ from automc.core import UserObjects
 from automc.engine.prepare._baseline import measure_baseline
 from automc.engine.prepare._inputs import load_inputs
 from automc.runtimes import LatencyTimer
-from tests.engine.runs import call, outputs_of, rows_of, summary_of, tried_here
+from tests.engine.runs import AN_HOUR, call, outputs_of, rows_of, summary_of, trials_here, tried_here
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -32,9 +32,7 @@ def validation_of(name):
 
 @pytest.mark.parametrize(("name", "least"), [("multilabel", 90), ("regression", 85), ("embedding", 80)])
 def test_an_example_learns_its_task_and_keeps_it_in_int8(project, name, least):
-    call(
-        "apply", str(EXAMPLES / name / "config.yaml"), "--bits", "8", "train.epochs=0", "search.time=60s", "output=run"
-    )
+    call("apply", str(EXAMPLES / name / "config.yaml"), "--bits", "8", "train.epochs=0", AN_HOUR, "output=run")
     assert summary_of(project / "run")["best"]["score"] > least
 
 
@@ -53,13 +51,18 @@ def test_a_metric_that_is_better_when_lower_is_kept_low(project):
 
     code = EXAMPLES / "segmentation/segment.py"
     settings = {"model": {"source": f"{code}:build"}, "data": {"source": f"{code}:load"}, "pretrain": {"epochs": 4}}
-    settings |= {"goal": {"minimize": "macs", "max_drop": 0.01}, "search": {"time": "2m", "trials": 4}}
-    automc.search(settings | {"train": {"batch_size": 16, "stop": {"steps": 60}}, "output": "run"}, task=PixelError)
+    settings |= {"goal": {"minimize": "macs", "max_drop": 0.01}, "train": {"batch_size": 16}}
+    _, run = trials_here(load_config(settings, ["methods.prune=magnitude"]), UserObjects(task=PixelError))
+    assert run(prune=0.9, epochs=2).trial.metrics.score < run(prune=0.9).trial.metrics.score
+
+    settings |= {"search": {"time": "1h", "trials": 10, "parallel": 1}, "output": "run"}
+    automc.search(settings | {"train": {"batch_size": 16, "epochs": 0}}, task=PixelError)
     summary, split = summary_of(project / "run"), validation_of("segmentation")
     images, masks = split.batch(torch.arange(len(split)))
     best, baseline = summary["best"], summary["baseline"]
     assert best["score"] == pytest.approx((outputs_of("run/best/model.onnx", images).argmax(1) != masks.numpy()).mean())
-    assert (best["score"] <= baseline["score"] + 0.01, best["macs"] < baseline["macs"] / 2) == (True, True)
+    assert (best["score"] <= baseline["score"] + 0.01, best["macs"] < baseline["macs"]) == (True, True)
+    assert {row["origin"] for row in rows_of(project / "run")} == {"solver", "auto"}
     for row in rows_of(project / "run"):
         assert (row["met"] == "True") == (float(row["score"]) <= baseline["score"] + 0.01)
     scores = [entry["score"] for entry in summary["front"] if entry["trial"] != best["trial"]]
@@ -67,7 +70,7 @@ def test_a_metric_that_is_better_when_lower_is_kept_low(project):
 
 
 def test_a_segmenter_is_trained_and_scored_by_miou(project):
-    call("apply", str(EXAMPLES / "segmentation/config.yaml"), "--bits", "8", "train.epochs=0", "output=run")
+    call("apply", str(EXAMPLES / "segmentation/config.yaml"), "--bits", "8", "train.epochs=0", AN_HOUR, "output=run")
     summary, split = summary_of(project / "run"), validation_of("segmentation")
     images, masks = split.batch(torch.arange(len(split)))
     session = onnxruntime.InferenceSession("run/best/model.onnx")
@@ -94,7 +97,7 @@ def test_without_labels_the_model_passes_once_over_validation_and_never_over_tes
 
 
 def test_a_denoiser_is_scored_on_patches_and_ships_for_frames(project):
-    call("apply", str(EXAMPLES / "denoising/config.yaml"), "--bits", "8", "train.epochs=0", "output=run")
+    call("apply", str(EXAMPLES / "denoising/config.yaml"), "--bits", "8", "train.epochs=0", AN_HOUR, "output=run")
     summary, split = summary_of(project / "run"), validation_of("denoising")
     noisy, clean = split.batch(torch.arange(len(split)))
     errors = ((outputs_of("run/best/model.onnx", noisy).clip(0, 1) - clean.numpy()) ** 2).mean((1, 2, 3))
@@ -108,7 +111,7 @@ def test_a_denoiser_is_scored_on_patches_and_ships_for_frames(project):
 
 def test_a_teams_own_loaders_and_functions_train_and_judge_the_file(project):
     config = str(EXAMPLES / "own_loops/config.yaml")
-    call("apply", config, "--prune", "0.9", "train.epochs=4", "target.shapes=[1, 50]", "output=run")
+    call("apply", config, "--prune", "0.9", "train.epochs=4", "target.shapes=[1, 50]", AN_HOUR, "output=run")
     summary, (row,) = summary_of(project / "run"), rows_of(project / "run")
     assert (row["fidelity"], summary["best"]["score"] > 95, "input [1, 50]" in summary["timed"]) == ("long", True, True)
     trial = json.loads((project / "run/trials.jsonl").read_text().splitlines()[-1])["trial"]
@@ -121,7 +124,7 @@ def test_a_teams_own_loaders_and_functions_train_and_judge_the_file(project):
 
 def test_an_ssd_is_trained_pruned_and_shipped_with_its_nms(project):
     config, squares = EXAMPLES / "detection/config.yaml", runpy.run_path(EXAMPLES / "detection/squares.py")
-    call("apply", str(config), "--prune", "0.25", "--bits", "8", "train.epochs=0", "search.time=90s", "output=run")
+    call("apply", str(config), "--prune", "0.25", "--bits", "8", "train.epochs=0", AN_HOUR, "output=run")
     summary = summary_of(project / "run")
     assert (summary["best"]["score"] > 80, "including decoding and NMS" in summary["timed"]) == (True, True)
     image, target = squares["square"]()

@@ -58,7 +58,7 @@ def test_each_choice_says_what_it_saves():
     assert {name for each in effects for name in each.layers} == structure.layers.keys() - {"head"}
 
 
-def test_a_run_names_its_mistakes_holds_each_file_once_and_restores_best(project):
+def test_a_run_names_its_mistakes_holds_each_file_once_and_restores_best(project, default_store):
     settings = ["train.epochs=0", "output=runs/net", "tracking.experiment=team/nets"]
     apply = partial(call, "apply", "toy.yaml", "--prune=0.7", *settings)
     apply()

@@ -8,7 +8,7 @@ import sys
 
 import onnx
 
-from tests.engine.runs import rows_of, search, summary_of
+from tests.engine.runs import rows_of, summary_of
 from tests.manual import ROOT, examples
 
 USER = """
@@ -31,10 +31,15 @@ model: {source: "user.py:build"}
 data: {source: "user.py:load"}
 target: {runtime: reference, opset: 19}
 goal: {minimize: latency, max_drop: 40}
-search: {trials: 5}
+space: {channels: false, bits: [32]}
+search: {time: 1h, trials: 2, parallel: 1}
 train: {epochs: 0}
 """
-LOAD = "import automc; print(type(automc.load('runs/counts/best', trust_code=True)[1]).__name__)"
+SEARCH = """
+import automc
+automc.search("counts.yaml")
+print(type(automc.load("runs/counts/best", trust_code=True)[1]).__name__)
+"""
 
 
 def add_to_the_package(home, source, registration):
@@ -59,11 +64,12 @@ def test_a_task_a_method_and_a_runtime_are_each_one_file_and_a_registry_line(tmp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
-    search("counts.yaml")
+    done = subprocess.run([sys.executable, "-c", SEARCH], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
     run = tmp_path / "runs/counts"
     summary = summary_of(run)
     assert (summary["metric"], "reference evaluator" in summary["hardware"]) == ("within_one", True)
     assert {row["error"] for row in rows_of(run)} == {""}
     assert json.loads((run / "best/policy.json").read_text())["settings"] == {"keeps_gelu": 0}
     assert "Erf" not in {node.op_type for node in onnx.load(run / "best/model.onnx").graph.node}
-    assert subprocess.check_output([sys.executable, "-c", LOAD], text=True) == "ReLU\n"
+    assert done.stdout.endswith("\nReLU\n")

@@ -18,7 +18,7 @@ from automc.engine.prepare._export import export_faithfully
 from automc.engine.prepare._inputs import load_inputs
 from automc.runtimes import LatencyTimer, Session, check_free_axes, export_float, quantizable_layers, serialise
 
-CONFIG = {"task": "regression", "data": {"label": "none"}, "train": {"epochs": 0}, "search": {"time": "60s"}}
+CONFIG = {"task": "regression", "data": {"label": "none"}, "train": {"epochs": 0}, "search": {"time": "1h"}}
 
 
 def given(model, inputs):

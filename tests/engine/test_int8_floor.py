@@ -38,7 +38,7 @@ def test_int8_is_returned_when_every_other_trial_fails_and_their_tracebacks_are_
 
 def test_applying_plain_int8_skips_all_that_only_pruning_needs(project, monkeypatch):
     monkeypatch.setenv("AUTOMC_CACHE", str(project / "cache"))
-    output = call("apply", "toy.yaml", "--bits", "8", "train.epochs=0", "search.time=30s", "output=run").output
+    output = call("apply", "toy.yaml", "--bits", "8", "train.epochs=0", "output=run").output
     assert ("Ranking" in output, "Ray" in output, (project / "cache").exists()) == (False, False, False)
     assert summary_of(project / "run")["best"]["size_bytes"] < summary_of(project / "run")["baseline"]["size_bytes"] / 3
 

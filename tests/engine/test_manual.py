@@ -46,7 +46,7 @@ def test_configs_load_commands_parse_and_links_lead_somewhere(page, tmp_path):
 )
 def test_python_examples_run(page, project, net):
     """With a second in place of minutes, so that each search ends with the untouched model."""
-    (project / "config.yaml").write_text((project / "toy.yaml").read_text().replace("10m", "1s") + "name: resnet20\n")
+    (project / "config.yaml").write_text((project / "toy.yaml").read_text().replace("1h", "1s") + "name: resnet20\n")
     data = toy.load()
     names = {"net": net, "train": data["train"], "val": data["validation"], "batch": toy.examples(8, 0)[0]}
     names |= {"fine_tune": torch.nn.Module.train, "automc": __import__("automc")}
@@ -78,10 +78,11 @@ def test_the_tutorial_goes_from_a_timm_model_and_photos_to_a_prediction(project,
 
     (config,), (code,) = examples("docs/tutorial.md", "yaml"), examples("docs/tutorial.md", "python")
     assert len(config.splitlines()) <= 10
-    smaller = config.replace("resnet18", "test_resnet").replace("20m}", "90s, trials: 2}\ntrain: {epochs: 0}")
+    smaller = config.replace("resnet18", "test_resnet").replace("latency", "size")
+    smaller = smaller.replace("20m}", "1h, trials: 2}\ntrain: {epochs: 0}\nspace: {bits: [8, 32]}")
     (project / "pets.yaml").write_text(smaller.replace("augment", "image: {size: 32}, augment"))
     for line in re.findall(r"(?m)^automc (.*)", "".join(examples("docs/tutorial.md", "sh"))):
-        call(*line.split(), *["--seconds=1"] * line.startswith("bench"))
+        call(*line.split(), *["--seconds=0.1"] * line.startswith("bench"))
     assert summary_of(project / "runs/pets")["trials"]["completed"] == 2
     exec(code, {})
     assert capsys.readouterr().out.endswith("dog\n")

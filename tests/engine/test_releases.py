@@ -16,7 +16,7 @@ from automc.config import load_config
 from automc.core import UserObjects
 from automc.engine.prepare._inputs import load_inputs
 from automc.engine.prepare._training_setup import searched_hyperparameters, set_up_training
-from tests.engine.runs import accuracy_of, call, outputs_of, rows_of, summary_of, trials_here
+from tests.engine.runs import AN_HOUR, accuracy_of, call, outputs_of, rows_of, summary_of, trials_here
 
 RELEASES = Path(__file__).parents[1] / "releases"
 
@@ -32,7 +32,7 @@ def test_a_run_of_the_first_release_opens_and_resumes_on_other_hardware(tmp_path
     np.testing.assert_allclose(outputs_of("again.onnx", inputs), outputs_of(run / "best/model.onnx", inputs), atol=1e-5)
 
     log.write_text(log.read_text().replace(summary_of(run)["hardware"], "another CPU"))
-    call("search", "table.yaml", "output=run", "search.trials=4")
+    call("search", "table.yaml", "output=run", "search.trials=4", "search.parallel=1", AN_HOUR)
     summary, rows = summary_of(run), {row["trial"]: row for row in rows_of(run)}
     assert (len(rows), "timed on another CPU" in summary["warnings"][-1]) == (4, True)
     assert (rows["2"]["hardware"], float(rows["2"]["speedup"])) == ("another CPU", pytest.approx(1.0129, abs=1e-3))
@@ -56,7 +56,7 @@ def test_the_starters_run_of_release_0_2_0_opens_and_resumes_with_the_space_that
         automc.export(model, "again.onnx")
         assert accuracy_of("again.onnx", validation.images, validation.labels) == pytest.approx(entry["score"], abs=0.8)
 
-    call(*command, "search.trials=10", "search.time=10m")
+    call(*command, "search.trials=10", "search.parallel=1", AN_HOUR)
     summary, extended = summary_of(run), rows_of(run)
     assert [(row["trial"], row["score"]) for row in extended[:6]] == [(row["trial"], row["score"]) for row in rows]
     assert (len(extended), summary["trials"]["failed"], extended[-1]["fidelity"]) == (10, 0, "long")

@@ -11,7 +11,7 @@ from tests.engine.runs import accuracy_of, call, outputs_of, summary_of
 
 def test_a_pruned_model_at_a_lower_resolution_ships_with_its_own_input_and_loads_again(project):
     (project / "policy.json").write_text(json.dumps({"settings": {"resolution": 4}}))
-    arguments = ["--policy", "policy.json", "--prune", "0.25", "search.time=60s", "train.epochs=0", "output=run"]
+    arguments = ["--policy", "policy.json", "--prune", "0.25", "train.epochs=0", "output=run"]
     call("apply", "toy.yaml", *arguments)
     summary, best, (inputs, labels) = summary_of(project / "run"), project / "run/best", toy.examples(400, 1)
     assert summary["best"]["macs"] < summary["baseline"]["macs"] / 4

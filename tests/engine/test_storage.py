@@ -33,17 +33,17 @@ model: {source: "torchvision.ops:MLP", args: {in_channels: 4, hidden_channels: [
 data: {train: train.csv, memory: 1kB}
 pretrain: {epochs: 5}
 train: {epochs: 2}
-search: {time: 2m}
+search: {time: 1h}
 """
 
 
-def test_a_streamed_table_trains_with_the_workload_in_s3(project, pytestconfig, monkeypatch):
+def test_a_streamed_table_trains_with_the_workload_in_s3(project, default_store, pytestconfig, monkeypatch):
     x = np.random.default_rng(0).normal(size=(2000, 4))
     np.savetxt("train.csv", np.c_[x, x[:, 0] > x[:, 1]], "%g", ",", header="a,b,c,d,label", comments="")
     (project / "table.yaml").write_text(TABLE)
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    done = subprocess.run(isolated([sys.executable, "-c", SCRIPT]), capture_output=True, text=True, timeout=400)
+    done = subprocess.run(isolated([sys.executable, "-c", SCRIPT]), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert summary_of(project / "run")["best"]["score"] > 80
     assert "GET /bucket/work/automc-" in (project / "requests.log").read_text()

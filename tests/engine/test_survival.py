@@ -32,27 +32,48 @@ def test_trials_that_hang_die_or_diverge_are_named_and_the_search_goes_on(projec
     (project / "trouble.py").write_text(TROUBLE)
     model = {"source": "trouble.py:Net", "args": {"trouble": {"choices": ["none", "hang", "die", "nan", "calm"]}}}
     settings = {"model": model, "data": {"source": "toy.py:load"}, "space": "none", "goal": {"maximize": "score"}}
-    search = {"timeout": "10s", "trials": 4, "parallel": 1, "controller": "random"}
+    search = {"time": "1h", "timeout": "15s", "trials": 4, "parallel": 1, "controller": "random"}
     result = automc.search(settings | {"train": {"epochs": 1, "lr": 0.01}, "search": search})
     errors = {row["model.args.trouble"]: row["error"] for row in rows_of(project / "runs/search")}
     assert ["hung" in errors["hang"], "worker died" in errors["die"], "nan" in errors["nan"]] == [True] * 3
     assert (result.status, result.trials.failed, errors["calm"]) == ("met", 3, "")
 
 
-def test_a_fine_tune_that_is_killed_goes_on_from_its_checkpoint(project):
-    run, arguments = project / "run", ["apply", "toy.yaml", "--prune", "0.5", "--sparsity", "0.5", "output=run"]
-    with subprocess.Popen([*AUTOMC, *arguments], stderr=subprocess.DEVNULL) as first:
-        while first.poll() is None and not (run / "checkpoint").exists():
-            time.sleep(0.1)
-        assert "running in" in call(*arguments, expect=2).output
-        first.kill()
-    (saved,) = (json.loads(file.read_text()) for file in (run / "checkpoint").glob("*.json"))
-    seen, stopped = int(json.dumps(saved).partition('"examples": ')[2].partition(",")[0]), summary_of(run)
+# While the file `slow` exists, it takes long enough to be given a checkpoint, and then waits to be killed.
+SLOW = """
+import os, time
+import toy
 
-    # With no time left, whatever the result has learnt comes from the checkpoint.
-    call(*arguments, "search.time=1s")
+DRIVER = os.getpid()
+
+class Net(toy.Net):
+    def forward(self, x):
+        if self.training and os.getpid() != DRIVER and os.path.exists("slow"):
+            time.sleep(9999 if os.path.exists("run/checkpoint") else 0.7)
+        return super().forward(x)
+"""
+
+
+def test_a_fine_tune_that_is_killed_goes_on_from_its_checkpoint(project):
+    (project / "slowed.py").write_text(SLOW)
+    (project / "slow").touch()
+    run, arguments = project / "run", ["apply", "toy.yaml", "--prune", "0.5", "--sparsity", "0.5", "output=run"]
+    arguments += ["model.source=slowed.py:Net", "train.epochs=8", "tracking.experiment=killed"]
+    with subprocess.Popen([*AUTOMC, *arguments], stderr=subprocess.DEVNULL) as first:
+        try:
+            while first.poll() is None and not (run / "checkpoint").exists():
+                time.sleep(0.1)
+            assert "running in" in call(*arguments, expect=2).output
+        finally:
+            first.kill()
+    seen, stopped = json.loads((run / "checkpoint/checkpoint.json").read_text())["trial"]["examples"], summary_of(run)
+
+    (project / "slow").unlink()
+    call(*arguments)
     summary, trial = summary_of(run), json.loads((run / "trials.jsonl").read_text().splitlines()[-1])["trial"]
-    assert (len(rows_of(run)), trial["number"], trial["examples"] > seen > 1000) == (1, 1, True)
+    assert (len(rows_of(run)), trial["number"], trial["examples"]) == (1, 1, 8 * 512)
+    trained_since, _ = trial["losses"][-1]
+    assert 0 < trained_since == 8 * 512 - seen < 8 * 512
     assert (summary["best"]["score"] > 90, (run / "checkpoint").exists()) == (True, False)
     assert stopped["mlflow"] in (None, summary["mlflow"])
     client = MlflowClient(summary["mlflow"]["uri"])
@@ -64,10 +85,10 @@ import os, subprocess
 from tests.engine.runs import call
 
 subprocess.run("mkdir disk && mount -t tmpfs -o size=400k tmpfs disk", shell=True, check=True)
-arguments = ["apply", "toy.yaml", "--bits", "8", "train.epochs=0", "output=disk/run", "tracking.uri=sqlite:///m.db"]
-assert "The disk is full" in call(*arguments, "search.time=30s", expect=1).output
+arguments = ["apply", "toy.yaml", "--bits", "8", "train.epochs=0", "output=disk/run"]
+assert "The disk is full" in call(*arguments, expect=1).output
 subprocess.run("mount -o remount,size=9m disk", shell=True, check=True)
-call(*arguments, "search.time=30s")
+call(*arguments)
 assert os.path.exists("disk/run/best/model.onnx")
 """
 

@@ -29,7 +29,7 @@ VOCABULARY = {
 CONFIG = """
 model: {source: "hf:tiny"}
 data: {train: train.tsv, validation: dev.tsv, text: [first, second], max_length: 24}
-search: {time: 2m}
+search: {time: 1h}
 """
 
 

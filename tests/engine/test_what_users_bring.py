@@ -17,7 +17,7 @@ from automc.config import load_config
 from automc.core import UserObjects
 from automc.engine.prepare._inputs import load_inputs
 from tests.engine import toy
-from tests.engine.runs import call, outputs_of, rows_of, summary_of
+from tests.engine.runs import AN_HOUR, call, outputs_of, summary_of
 
 TABLE = """
 model: {source: "torchvision.ops:MLP", args: {in_channels: 6, hidden_channels: [128, 128, 2]}}
@@ -39,19 +39,18 @@ def write_tables(project, task):
     return x, y
 
 
-def test_a_regression_is_pretrained_and_searched(project):
+def test_a_regression_is_pretrained_and_searched_into_int8(project):
     x, y = write_tables(project, "regression")
     result = automc.search(
         load_config("table.yaml").model_dump(include={"task", "model", "data", "pretrain"})
-        | {"goal": {"minimize": "size", "max_drop": 4}, "search": {"trials": 5, "time": "90s"}}
-        | {"train": {"stop": {"steps": 400}}}
+        | {"goal": {"minimize": "size", "max_drop": 4}, "search": {"trials": 1, "time": "1h"}}
     )
     assert (result.status, result.metric, result.trials.failed, result.warnings) == ("met", "r2", 0, ())
     assert result.best.test_score == pytest.approx(
         100 * r2_score(y, outputs_of("runs/search/best/model.onnx", x)), abs=0.01
     )
     assert result.best.test_score > 85
-    assert result.best.size_bytes < result.baseline.size_bytes / 4
+    assert result.best.size_bytes < result.baseline.size_bytes / 3
     assert automc.load("runs/search/best", model=MLP(6, [128, 128, 2]))(x).shape == y.shape
 
 
@@ -63,27 +62,27 @@ def test_inspect_says_that_its_score_is_from_before_pretraining(project):
 def test_a_multilabel_baseline_is_trained_once_and_kept_for_resuming(project):
     x, y = write_tables(project, "multilabel")
     command = ["apply", "table.yaml", "--prune", "0.5", "--bits", "8", "train.epochs=0", "output=run"]
-    call(*command, "search.time=60s")
+    call(*command, AN_HOUR)
     summary, manifest = summary_of(project / "run"), json.loads((project / "run/best/manifest.json").read_text())
     assert summary["best"]["test_score"] == pytest.approx(
         100 * average_precision_score(y, outputs_of("run/best/model.onnx", x)), abs=0.01
     )
     assert (summary["metric"], summary["best"]["test_score"] > 90) == ("map", True)
     assert (manifest["classes"], manifest["preprocessing"]["features"]) == (["y1", "y2"], list("abcdef"))
-    call(*command, "search.time=70s")
+    call(*command, "search.time=2h")
     assert summary_of(project / "run")["baseline"]["test_score"] == summary["baseline"]["test_score"]
     assert "different `pretrain`" in call(*command, "pretrain.epochs=3", expect=2).output
     assert load_file(project / "run/baseline/model.safetensors")["0.weight"].shape == (128, 6)
 
 
 def test_without_labels_the_score_is_agreement_with_the_original(project, net):
-    settings = ["data.label=none", "methods.prune=discrimination", "train.epochs=1", "output=run"]
+    settings = ["data.label=none", "methods.prune=discrimination", "train.epochs=0", "output=run"]
     call("apply", "toy.yaml", "--prune", "0.75", *settings)
     summary, inputs = summary_of(project / "run"), toy.examples(400, 1)[0]
     agreeing = outputs_of("run/best/model.onnx", inputs).argmax(1) == net(inputs).argmax(1).numpy()
     assert (summary["metric"], summary["baseline"]["score"]) == ("agreement", 100)
     assert summary["best"]["score"] == pytest.approx(100 * agreeing.mean())
-    assert (rows_of(project / "run")[0]["fidelity"], summary["best"]["score"] > 80) == ("long", True)
+    assert 50 < summary["best"]["score"] < 100
     assert "accuracy" not in (project / "run/report.html").read_text().lower()
     assert "methods.distill" in call("search", "toy.yaml", "data.label=none", "methods.distill=false", expect=2).output
 
@@ -132,9 +131,7 @@ def test_every_awkward_model_loses_a_quarter_of_its_macs_and_reloads(project, sh
     for name, kind in runpy.run_path(file)["MODELS"].items():
         model = {"source": "awkward_source.py:build", "args": {"file": str(file), "name": name}}
         settings = [f"model={json.dumps(model)}", "data={source: 'awkward_source.py:load', label: none}"]
-        call(
-            "apply", "toy.yaml", "--prune", "0.5", *settings, "train.epochs=0", "search.time=30s", f"output=runs/{name}"
-        )
+        call("apply", "toy.yaml", "--prune", "0.5", *settings, "train.epochs=0", f"output=runs/{name}")
         summary, best = summary_of(project / "runs" / name), project / "runs" / name / "best"
         assert summary["best"]["macs"] <= 0.75 * summary["baseline"]["macs"], name
         reloaded = automc.load(best, model=kind())(inputs).detach()

@@ -208,7 +208,8 @@ def test_a_manifest_cannot_ask_for_a_layer_that_was_never_there():
 
 
 def test_pefts_adapters_are_merged():
-    peft = pytest.importorskip("peft")
+    import peft
+
     config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False, use_dora=True, modules_to_save=["3"])
     result = assert_made_plain(lambda: peft.get_peft_model(around(nn.Linear(6, 6), 6), config), torch.randn(3, 6))
     assert [type(module) for module in result.model] == [nn.Linear, nn.ReLU, nn.Flatten, nn.Linear]

@@ -39,15 +39,8 @@ def test_padding_that_is_worked_out_in_python_changes_nothing(traits):
     assert compressed(traits, "same_pad", prune=0.5) == pytest.approx(twin, abs=1e-3)
 
 
-LEAST_EXPLAINED = {
-    "glu": 0.7,
-    "pixel_shuffle": 0.3,
-    "deconv": 0.6,
-    "siamese": 0.6,
-    "gqa_rope": 0.9,
-    "convnext": 0.9,
-    "nan_padding": 0.8,
-}
+# tests/engine/test_traits.py halves every case, and holds these two to less.
+LEAST_EXPLAINED = {"pixel_shuffle": 0.3, "deconv": 0.6}
 
 
 @pytest.mark.parametrize("name", LEAST_EXPLAINED)

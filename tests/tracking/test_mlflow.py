@@ -22,6 +22,7 @@ from automc.config import dump_config, load_config
 from automc.core import Artifact, InputError, LayerPolicy, Manifest, MlflowRun, ModelFile, Policy, Summary
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, send_unsent
+from automc.tracking.mlflow._store import _ANSWER_SECONDS
 from tests.tracking.servers import automc_ui
 
 PATIENCE = 240
@@ -276,7 +277,7 @@ def test_a_silent_server_stalls_nothing(folder, trials, summary, monkeypatch):
         log = MlflowLog(f"http://me:secret@127.0.0.1:{server.getsockname()[1]}", folder.path, "net", previous)
         log.start({}, trials)
         warning = log.finish(summary, 0.5)
-        assert time.monotonic() - started < 3
+        assert time.monotonic() - started < _ANSWER_SECONDS
     assert "more than 0.5 s" in warning and "secret" not in warning
     assert log.run == previous
 
