@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,20 @@ class Split:
     def labelled(self) -> bool:
         return has_targets(self.labels)
 
+    @property
+    def can_mix(self) -> bool:
+        """Whether `mixup` may make new examples for a teacher to answer."""
+        return bool(self.augmentations)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """The tokens in each example. One that is no text counts as one."""
+        return torch.ones(len(self), dtype=torch.int64)
+
+    def token_mask(self, inputs: Any) -> Tensor | None:
+        """For a batch that may be padded, 1 at its tokens and 0 at the padding."""
+        return inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+
     def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Any]:
         """The preprocessed inputs and the targets of some rows. Given a generator, each is augmented from it."""
         arrays, labels = tree_map(lambda array: array.take(rows.numpy(), axis=0), self.arrays), take(self.labels, rows)
@@ -69,7 +83,7 @@ class Split:
                 arrays, labels = apply(arrays, labels, batching, augment)
         return tree_map(self._preprocess, arrays), as_tensors(labels)
 
-    def mixup(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Any]:
+    def mixup(self, rows: Tensor, generator: torch.Generator) -> tuple[Any, Any]:
         """Applies mixup (Zhang et al., 2018) with a weight of at most 0.5. Each image keeps its own target.
 
         A crop's empty borders occur in no real image, and a small model has no room to learn them. So only the

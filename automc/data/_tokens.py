@@ -16,6 +16,8 @@ from automc.data.storage._store import require_memory
 
 _TOKENS_IN_A_CHUNK = 1024
 _BYTES_FOR_A_TOKEN = 48
+# In a mixed text, as shares of its tokens. Each text draws its own, up to these.
+_LONGEST_SPAN, _MOST_DRAWN = 0.5, 0.3
 
 
 class Tokenizer(Protocol):
@@ -40,9 +42,34 @@ class TokenSplit(Split):
     length: int = 0
     """The tokens in each example of a sample, and so the length at which files are timed."""
 
+    @property
+    def can_mix(self) -> bool:
+        return True
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.from_numpy(self.arrays["attention_mask"].sum(1))
+
     def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Any]:
         inputs, targets = super().batch(rows)
         return self.trimmed(inputs), targets
+
+    def mixup(self, rows: Tensor, generator: torch.Generator) -> tuple[Any, Any]:
+        """New texts, without labels: a span of each comes from its neighbour, and some tokens from the vocabulary.
+
+        After CutMix (Yun et al., 2019) and the word replacement of Tang et al. (2019). Drawing from the whole
+        vocabulary shows a student the words that its data lacks. The first token and the separators stay.
+        """
+        inputs, _ = self.batch(rows)
+        ids, lengths = inputs["input_ids"], self.lengths[rows, None]
+        positions = torch.arange(ids.shape[1])
+        is_word = (positions > 0) & (positions < lengths) & (ids != ids.gather(1, lengths - 1))
+        start, span, noise = torch.rand(3, len(rows), 1, generator=generator)
+        in_span = (positions / lengths - start) % 1 < span * _LONGEST_SPAN
+        ids = ids.where(~(in_span & is_word & is_word.roll(1, 0)), ids.roll(1, 0))
+        is_drawn = is_word & (torch.rand(ids.shape, generator=generator) < noise * _MOST_DRAWN)
+        ids = ids.where(~is_drawn, torch.randint_like(ids, self._highest_id + 1, generator=generator))
+        return inputs | {"input_ids": ids}, torch.empty(len(rows), 0)
 
     def sample(self, count: int) -> tuple[Any, Any]:
         """Texts of `length` tokens with no padding, which calibration and refits would otherwise fit.
@@ -50,12 +77,12 @@ class TokenSplit(Split):
         Where too few have just that length, longer ones are cut, and failing those, shorter ones repeat their tokens.
         """
         rows = spread_rows(self, len(self))
-        excess = self._lengths[rows] - self.length
+        excess = self.lengths[rows] - self.length
         order = excess.where(excess >= 0, excess.max().abs() - excess).argsort(stable=True)
         rows = rows[order[: max(int((excess >= 0).sum()), (len(rows) + 1) // 2)]]
         rows = rows[torch.arange(count) % len(rows)]
         inputs, targets = super().batch(rows)
-        last = self._lengths[rows, None] - 1
+        last = self.lengths[rows, None] - 1
         # The last token is usually a separator, which the model expects.
         places = torch.cat([torch.arange(self.length - 1) % last.clamp_min(1), last], 1)
         return {name: tensor.gather(1, places) for name, tensor in inputs.items()}, targets
@@ -65,12 +92,12 @@ class TokenSplit(Split):
         return {name: with_length(tensor, longest).contiguous() for name, tensor in inputs.items()}
 
     def cheapest_order(self, rows: Tensor) -> Tensor:
-        return self._lengths[rows].argsort(stable=True)
+        return self.lengths[rows].argsort(stable=True)
 
     def chunks(self, rows: Tensor | None = None) -> Iterator[tuple[Tensor, Any, Any]]:
         """The texts of a chunk have one length."""
         rows = torch.arange(len(self)) if rows is None else rows
-        lengths, counts = self._lengths[rows].unique(return_counts=True)
+        lengths, counts = self.lengths[rows].unique(return_counts=True)
         for length, alike in zip(lengths.tolist(), self.cheapest_order(rows).split(counts.tolist()), strict=True):
             for places in alike.split(max(_TOKENS_IN_A_CHUNK // length, 2)):
                 yield places, *self.batch(rows[places])
@@ -82,8 +109,8 @@ class TokenSplit(Split):
         return [_joined(parts)[order] for parts in zip(*(found for _, found in chunks), strict=True)]
 
     @cached_property
-    def _lengths(self) -> Tensor:
-        return torch.from_numpy(self.arrays["attention_mask"].sum(1))
+    def _highest_id(self) -> int:
+        return int(self.arrays["input_ids"].max())
 
 
 def token_splits(arrays: Mapping[str, dict[str, np.ndarray]], labels: Mapping[str, Any]) -> dict[str, Split]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from traceback import format_exc
 
 import torch
 
@@ -40,7 +39,7 @@ from automc.engine.results._effects import choice_effects
 from automc.engine.results._final_measurements import scores_on_test, time_again
 from automc.engine.results._recorder import RunRecorder
 from automc.engine.results._summary import SummaryWriter
-from automc.engine.trial._runner import TrialRunner
+from automc.engine.trial._runner import TrialRunner, failed
 from automc.engine.trial._workload import InputFormat, Workload
 from automc.models import save_weights
 from automc.runtimes import LatencyTimer, left_float
@@ -149,7 +148,7 @@ class Run:
             train_examples=len(workload.original.train),
             validation_examples=len(workload.original.validation),
             test_examples=len(self._inputs.data.test or ()),
-            augmented=bool(workload.original.train.augmentations),
+            augmented=workload.original.train.can_mix,
             seconds_per_example=baseline.seconds_per_example,
             # Calibrating and quantizing add about half to an export.
             trial_seconds=1 + refit_seconds + 1.5 * baseline.export_seconds,
@@ -216,9 +215,8 @@ class Run:
         try:
             trial, artifact = int8.as_trial(request, started, weights)
         except Exception as error:  # Like any trial's failure. A float model may still meet the goal.
-            trial, artifact = request.unfinished(started), None
-            trial = replace(trial, status="failed", error=first_line(error), traceback=format_exc())
-            self._summary.warn(f"Plain int8 failed: {trial.error}")
+            trial, artifact = failed(request.unfinished(started), error), None
+            self._summary.warn(f"Plain int8 failed: {first_line(error)}")
         self._recorder.record(trial, artifact)
 
     def _needs_an_int8_trial(self) -> bool:
@@ -304,8 +302,7 @@ class Run:
 
     def _start_mlflow(self) -> None:
         """Not sooner, since its worker would disturb the measurements."""
-        settings = self._config.model_dump(mode="json", exclude_none=True)
-        self._recorder.start_mlflow(settings, self._workload.structure.layers)
+        self._recorder.start_mlflow(self._config, self._workload.structure.layers)
 
     def _conclude(self) -> None:
         workload, budget, test = self._workload, self._budget, self._inputs.data.test

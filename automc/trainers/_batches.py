@@ -14,11 +14,12 @@ from automc.trainers._teacher import Teacher
 # The teacher costs up to half as much as the student's step, so its outputs for plain examples are cached.
 # They say so much about each example that a student takes several epochs to run out of things to learn from them.
 _CACHED_EPOCHS = 3
-# Mixup shifts the batch statistics, so training ends on plain images.
+# Mixup shifts the batch statistics, so training ends on plain examples.
 _MIXUP_ENDS = 0.8
 # Batches are made several at a time, so that the teacher's threads and the student's seldom take turns.
+# Texts are sorted by length within such a chunk, which saves most of their padding.
 _CHUNK_BYTES = 4_000_000
-_MOST_BATCHES_IN_A_CHUNK = 8
+_MOST_BATCHES_IN_A_CHUNK = 16
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,16 @@ class Batch:
     targets: Any
     teacher_outputs: list[Tensor] | None
     size: int
+    token_mask: Tensor | None = None
 
     def parts(self, count: int, device: str) -> Iterator["Batch"]:
         """Splits it for gradient accumulation. Each part has two examples or more, which batch norms need."""
         for rows in torch.arange(self.size).tensor_split(max(min(count, self.size // 2), 1)):
             span = slice(int(rows[0]), int(rows[-1]) + 1)
-            fields = [self.inputs, self.targets, self.teacher_outputs]
+            fields = [self.inputs, self.targets, self.teacher_outputs, self.token_mask]
             part = [None if field is None else take(field, span) for field in fields]
-            inputs, targets, teacher_outputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), part)
-            yield Batch(inputs, targets, teacher_outputs, len(rows))
+            inputs, targets, teacher_outputs, mask = tree_map_only(Tensor, lambda tensor: tensor.to(device), part)
+            yield Batch(inputs, targets, teacher_outputs, len(rows), mask)
 
 
 def batches(
@@ -54,15 +56,16 @@ def batches(
 
     The first epoch is not augmented, since an example that is seen for the first time cannot have been memorised.
     Nor are the epochs that come from the teacher's cache. After those, distillation uses mixup: a teacher is too
-    sure of its own training set to teach what it does with a new image (Beyer et al., 2022).
+    sure of its own training set to teach what it does with a new example (Beyer et al., 2022).
     """
     example_bytes = sum(tensor.nbytes for tensor in tree_leaves(split.batch(torch.arange(1))[0]))
     count = min(max(_CHUNK_BYTES // (example_bytes * batch_size), 1), _MOST_BATCHES_IN_A_CHUNK)
     own = torch.arange(count * batch_size).view(count, batch_size).tensor_split(workers, 1)[rank]
     plain_epochs = _CACHED_EPOCHS if teacher and teacher.caches else 1
+    can_augment = split.can_mix if teacher else bool(split.augmentations)
     position = start
     for rows in _shuffled(split, count * batch_size, seed, start):
-        augmented = bool(split.augmentations) and position // len(split) >= plain_epochs
+        augmented = can_augment and position // len(split) >= plain_epochs
         if teacher and progress() >= _MIXUP_ENDS:
             augmented = False
         rows = rows[split.cheapest_order(rows)]
@@ -74,10 +77,10 @@ def batches(
         for mine in own:
             own_inputs, outputs = split.trimmed(take(inputs, mine)), None
             if teacher and teacher.caches and not augmented:
-                outputs = teacher.cached(rows[mine], own_inputs)
+                outputs = teacher.cached(rows[mine])
             elif teacher:
                 outputs = teacher.model.predict(own_inputs if seen is inputs else take(seen, mine))
-            chunk.append(Batch(own_inputs, take(targets, mine), outputs, len(mine)))
+            chunk.append(Batch(own_inputs, take(targets, mine), outputs, len(mine), split.token_mask(own_inputs)))
         yield from chunk
         position += len(rows)
 

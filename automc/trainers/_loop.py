@@ -1,7 +1,7 @@
 """The one training loop. It runs alone, or on every worker of a `torch.distributed` group."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -163,8 +163,7 @@ def _loss(model: nn.Module, batch: Batch, task: Task, recipe: Recipe) -> Tensor:
     ):
         outputs, label_loss = task.training_step(model, batch.inputs, batch.targets, features)
     if batch.teacher_outputs:
-        mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
-        return recipe.distillation.loss(task, outputs, batch.teacher_outputs, label_loss, mask)
+        return recipe.distillation.loss(task, outputs, batch.teacher_outputs, label_loss, batch.token_mask)
     assert label_loss is not None
     return label_loss
 

@@ -1,5 +1,6 @@
 """The teacher in distillation, with a cache of its outputs."""
 
+from math import prod
 from typing import Any, Protocol
 
 import torch
@@ -24,33 +25,44 @@ class Teacher:
         order = split.cheapest_order(torch.arange(len(split)))
         shortest, longest = (model.predict(split.batch(row)[0]) for row in (order[:1], order[-1:]))
         self._per_token = [short.shape != long.shape for short, long in zip(shortest, longest, strict=True)]
+        # An output with an axis of tokens is stored without padding: one text's tokens after another's.
+        self._starts = split.lengths.cumsum(0) - split.lengths
+        shapes = [
+            (int(split.lengths.sum()), *output.shape[2:]) if per_token else (len(split), *output.shape[1:])
+            for output, per_token in zip(longest, self._per_token, strict=True)
+        ]
         # Features are large. Outputs such as coordinates need their digits.
         kinds = [output.dtype for output in longest[: len(longest) - maps]] + [torch.bfloat16] * maps
-        needed = len(split) * sum(kind.itemsize * output.numel() for kind, output in zip(kinds, longest, strict=True))
+        needed = sum(kind.itemsize * prod(shape) for kind, shape in zip(kinds, shapes, strict=True))
         self.caches = needed <= min(memory, _CACHE_BYTES)
         self.nbytes = needed if self.caches else 0
-        rows = len(split) if self.caches else 0
-        self._cache = [
-            torch.empty(rows, *output.shape[1:], dtype=kind) for kind, output in zip(kinds, longest, strict=True)
-        ]
-        self._known = torch.zeros(rows, dtype=torch.bool)
+        self._cache = [torch.empty(shape, dtype=kind) for kind, shape in zip(kinds, shapes, strict=True) if self.caches]
+        self._known = torch.zeros(len(split), dtype=torch.bool)
 
-    def cached(self, rows: Tensor, inputs: Any) -> list[Tensor]:
-        """The outputs for examples without augmentation, as long as the batch `inputs`. Each is computed once."""
+    def cached(self, rows: Tensor) -> list[Tensor]:
+        """The outputs for examples without augmentation, padded to the longest of them. Each is computed once."""
         if len(new := rows[~self._known[rows]].unique()):
-            for cache, output in zip(self._cache, self.split.answered_by(self._padded, new), strict=True):
-                cache[new] = output.to(cache.dtype)
+            places, is_token = self._token_places(new)
+            outputs = self.split.answered_by(self.model.predict, new)
+            for cache, output, per_token in zip(self._cache, outputs, self._per_token, strict=True):
+                if per_token:
+                    cache[places] = output[is_token].to(cache.dtype)
+                else:
+                    cache[new] = output.to(cache.dtype)
             self._known[new] = True
-        return [
-            (cache[:, : inputs["attention_mask"].shape[1]] if per_token else cache).index_select(0, rows)
-            for cache, per_token in zip(self._cache, self._per_token, strict=True)
-        ]
-
-    def _padded(self, inputs: Any) -> list[Tensor]:
-        outputs = self.model.predict(inputs)
-        for at, cache in enumerate(self._cache):
-            if self._per_token[at]:
-                padded = outputs[at].new_zeros(len(outputs[at]), *cache.shape[1:])
-                padded[:, : outputs[at].shape[1]] = outputs[at]
-                outputs[at] = padded
+        places, is_token = self._token_places(rows)
+        outputs = []
+        for cache, per_token in zip(self._cache, self._per_token, strict=True):
+            if per_token:
+                outputs.append(cache.new_zeros(*is_token.shape, *cache.shape[1:]))
+                outputs[-1][is_token] = cache[places]
+            else:
+                outputs.append(cache.index_select(0, rows))
         return outputs
+
+    def _token_places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the rows' tokens are stored, and which positions of a padded batch they fill."""
+        lengths = self.split.lengths[rows, None]
+        positions = torch.arange(int(lengths.max()))
+        is_token = positions < lengths
+        return (self._starts[rows, None] + positions)[is_token], is_token

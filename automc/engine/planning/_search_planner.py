@@ -35,6 +35,8 @@ _CUTS_ALONE = (0.55, 0.8)
 _FRONT_DROP = 10.0
 _SHORT_FINE_TUNES, _SHORT_SHARE = 4, 0.28
 _TRIALS_WHEN_ALL_TRAIN = 16
+# Exploring takes more than its share of the time where that brings it to so many trials.
+_ENOUGH_TRIALS, _FEWEST_TRIALS = 50, 8
 # How far above the target a proposal may cost, and how that widens once all below it has been tried.
 _SLACK, _WIDENING = 1.06, 1.5
 _REPEATS_TO_GIVE_UP, _FAILURES_TO_GIVE_UP = 12, 5
@@ -90,9 +92,10 @@ class SearchPlanner:
 
     def finished(self) -> bool:
         recent = [trial.seconds for trial in self._trials(self._fidelity)[-9:] if trial.origin != Origin.INT8]
-        # Untrained trials say little about cuts beside a setting, so more of them are not worth the training time.
-        may_extend = not self._space.settings
-        has_time = self._budget.may_explore_for(median(recent or [0.1]), self._placement.parallel, may_extend)
+        # Until a fine-tune has placed the target, many untrained trials near it are not worth the training time.
+        # Nor are they beside a setting, where they say little about the cuts.
+        wanted = _ENOUGH_TRIALS if self._trials("short") and not self._space.settings else _FEWEST_TRIALS
+        has_time = self._budget.may_explore_for(median(recent or [0.1]), self._placement.parallel, wanted)
         trials = self._budget.trials_left() - len(self._running.keys() - {BASELINE})
         return self._exhausted or self.only_fails or not has_time or trials <= self._budget.trials_for_the_finish
 

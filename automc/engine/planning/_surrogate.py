@@ -46,10 +46,10 @@ class Surrogate:
         observed = [(trial.point, trial.divergence or 0.0) for trial in untrained]
         self._divergence = self._prior_divergence().fitted(observed)
         unmixed = [(point, divergence) for point, divergence in observed if not self._is_mixed(point)]
-        self._knows_each_alone = any(self._is_cut(point) for point, _ in unmixed) and any(
-            self._has_settings(point) for point, _ in unmixed
-        )
-        if self._knows_each_alone and trains:
+        knows_cuts = any(self._is_cut(point) for point, _ in unmixed)
+        knows_settings = any(self._has_settings(point) for point, _ in unmixed)
+        self._distrusts_mixed = trains and knows_cuts and knows_settings
+        if self._distrusts_mixed:
             # Cuts shrink the logits that a small image inflates, so together they diverge less than they harm.
             self._divergence = self._divergence.fitted(unmixed)
         self._recovery = RecoveryModel.fit(
@@ -74,7 +74,7 @@ class Surrogate:
         trial = self._untrained.get(self._key(point))
         if trial is None or trial.divergence is None:
             return self._divergence(point)
-        if self._knows_each_alone and self._trains and self._is_mixed(point):
+        if self._distrusts_mixed and self._is_mixed(point):
             return max(trial.divergence, self._divergence(point))
         return max(trial.divergence, LEAST_DIVERGENCE)
 

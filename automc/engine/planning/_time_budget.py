@@ -17,7 +17,6 @@ _CLOSING_SECONDS = 6.0
 # Training is what turns into accuracy, so exploring gets the smaller share, or the extended one until enough is tried.
 _EXPLORING_SHARE, _EXTENDED_SHARE = 0.19, 0.4
 _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
-_ENOUGH_TRIALS = 50
 _MOST_ROUNDS, _TRIALS_FOR_A_ROUND = 3, 12
 # The share of the time that profiling leaves, and the trials that must then fit for pruning to be worth starting.
 _SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 2
@@ -101,11 +100,11 @@ class TimeBudget:
         explored, finishing = phases.get("search", 0.0), phases.get("finish", 0.0)
         return min(ACTOR_START_SECONDS + share * (left + explored + finishing) - explored, left)
 
-    def may_explore_for(self, seconds: float, parallel: int, may_extend: bool = True) -> bool:
-        """Trials so slow that even the extended share would not hold enough of them leave that time to training."""
-        lacking = _ENOUGH_TRIALS - len(self.history.attempts)
+    def may_explore_for(self, seconds: float, parallel: int, wanted: int) -> bool:
+        """Trials so slow that even the extended share would not hold the `wanted` number leave that time to training."""
+        lacking = wanted - len(self.history.attempts)
         extended = 0 < lacking * seconds / parallel < 1.5 * self.exploring_seconds_left(extended=True)
-        return seconds <= self.exploring_seconds_left(extended and may_extend)
+        return seconds <= self.exploring_seconds_left(extended)
 
     def finishing_seconds(self) -> float:
         """All that is left; but a search that its number of trials ends early does not then train for hours."""

@@ -1,8 +1,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from time import time
-from typing import Any
 
+from automc.config import Config
 from automc.core import Artifact, Checkpoint, ModelFile, Trial
 from automc.engine.planning import BASELINE, Clock, TrialHistory, TrialRequest
 from automc.engine.results._summary import SummaryWriter, folder_name
@@ -41,10 +41,10 @@ class RunRecorder:
         self._store_the_front()
         folder.write_table(self.attempts())
 
-    def start_mlflow(self, settings: dict[str, Any], layers: Iterable[str]) -> None:
+    def start_mlflow(self, config: Config, layers: Iterable[str]) -> None:
         """Sends the trials so far. Later ones are sent as they end."""
         if not self._mlflow_started:
-            self._mlflow.start(settings, self.attempts(), layers)
+            self._mlflow.start(config.model_dump(mode="json", exclude_none=True), self.attempts(), layers)
         self._mlflow_started = True
 
     def attempts(self) -> list[Trial]:

@@ -71,14 +71,7 @@ class TrialRunner:
             for report in self._steps(assignment, replace(trial, hardware=self._workload.baseline.hardware)):
                 yield replace(report, trial=replace(report.trial, seconds=monotonic() - started))
         except Exception as error:
-            failed = replace(
-                trial,
-                status="failed",
-                seconds=monotonic() - started,
-                error=f"{type(error).__name__}: {error}"[:_LONGEST_ERROR],
-                traceback=traceback.format_exc()[-_LONGEST_TRACEBACK:],
-            )
-            yield TrialReport(failed, final=True)
+            yield TrialReport(failed(replace(trial, seconds=monotonic() - started), error), final=True)
 
     def _steps(self, assignment: Assignment, trial: Trial) -> Iterator[TrialReport]:
         workload, request = self._workload, assignment.request
@@ -189,6 +182,16 @@ class TrialRunner:
         size = self._runtime.size_bytes(artifact.onnx)
         metrics = Metrics(0.0, latency_ms, count_macs(model, variant.timed(2)), count_params(model), size)
         return replace(trial, metrics=metrics, baseline_latency_ms=baseline_ms)
+
+
+def failed(trial: Trial, error: Exception) -> Trial:
+    """The record of a trial that raised."""
+    return replace(
+        trial,
+        status="failed",
+        error=f"{type(error).__name__}: {error}"[:_LONGEST_ERROR],
+        traceback="".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:],
+    )
 
 
 def scored(trial: Trial, workload: Workload, runner: Runner, rows: Tensor | None = None) -> Trial:
