@@ -30,6 +30,8 @@ class Distillation:
     """The modules whose outputs the teacher also gives, each with the channels that the student kept, if not all."""
     channel_axis: int = 1
     """Of the features: 1 for feature maps, and -1 for a transformer's hidden states."""
+    feature_weight: float = 1.0
+    """Multiplies the features' usual weights."""
 
     def loss(
         self,
@@ -53,9 +55,9 @@ class Distillation:
             if ours.shape[axis] != theirs.shape[axis]:
                 continue  # A searched model argument leaves nothing to compare.
             if axis == 1:
-                loss = loss + _map_loss(ours.float(), theirs)
+                loss = loss + self.feature_weight * _map_loss(ours.float(), theirs)
             else:
-                loss = loss + _hidden_state_loss(ours.float(), theirs.float(), mask)
+                loss = loss + self.feature_weight * _hidden_state_loss(ours.float(), theirs.float(), mask)
         return loss
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -16,7 +17,7 @@ from automc.tasks import Task
 from automc.trainers._batches import Batch, batches
 from automc.trainers._cpu_kernels import fast_backward
 from automc.trainers._distillation import Distillation
-from automc.trainers._modes import set_training_mode
+from automc.trainers._modes import freezing_tables, set_training_mode
 from automc.trainers._optimizers import make_optimizers
 from automc.trainers._own_loop import run_own_loop
 from automc.trainers._recompute import recomputing
@@ -46,6 +47,8 @@ class Recipe:
     accumulate: int = 1
     recompute: bool = False
     frozen_norms: bool = False
+    frozen_tables: bool = False
+    """Whether large embedding tables stay as they are."""
     dropout: bool = True
     probes_rate: bool = False
     """Whether `lr` is lowered to what the model can take."""
@@ -73,7 +76,8 @@ def train(
         if task.own_training:
             yield from run_own_loop(task.own_training, model, split.loader(recipe.batch_size, True), state)
         else:
-            yield from _steps(model, split, task, teacher, recipe, limits.start, state)
+            with freezing_tables(model) if recipe.frozen_tables else nullcontext():
+                yield from _steps(model, split, task, teacher, recipe, limits.start, state)
     finally:
         model.cpu()
 

@@ -14,6 +14,7 @@ from automc.trainers._cpu_kernels import fast_backward
 
 _TOLERATED_SHIFT = 0.08
 _TOLERATED_ROUNDING = 0.05
+_ROWS_OF_A_VOCABULARY = 4096
 
 
 def _batch_norms(model: nn.Module) -> list[nn.Module]:
@@ -29,6 +30,23 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def freezing_tables(model: nn.Module) -> Iterator[None]:
+    """A context in which the vocabulary's embeddings get no gradient.
+
+    Updating them takes up to a quarter of a step, and moves the words that the data has away from those that it lacks.
+    """
+    tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
+    frozen = [table for table in tables if len(table) >= _ROWS_OF_A_VOCABULARY and table.requires_grad]
+    for table in frozen:
+        table.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for table in frozen:
+            table.requires_grad_(True)
 
 
 @contextmanager

@@ -264,8 +264,40 @@ def test_the_teacher_gives_each_batch_of_texts_its_own_tokens(memory):
     echo = SimpleNamespace(predict=lambda inputs: [inputs["input_ids"][..., None], inputs["input_ids"][:, 0]])
     teacher = Teacher(echo, split, memory)
     assert teacher.caches == bool(memory)
-    for batch in itertools.islice(batches(split, teacher, 4, 0, 0, 0, 1, lambda: 0.0), 24):
+    assert teacher.nbytes == (8 * (mask.sum() + 40) if memory else 0)
+    seen = list(itertools.islice(batches(split, teacher, 4, 0, 0, 0, 1, lambda: 0.0), 64))
+    for batch in seen:
         torch.testing.assert_close(batch.teacher_outputs, echo.predict(batch.inputs))
+        assert batch.token_mask.equal(batch.inputs["attention_mask"])
+    # The later epochs are mixed, and a mixed text has no label.
+    assert (seen[0].targets.shape, seen[-1].targets.shape) == ((4,), (4, 0))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mixed_text_keeps_its_length_its_first_token_and_its_separators(seed):
+    draw, separator = np.random.default_rng(seed), 1
+    lengths = draw.integers(2, 40, (64, 1))
+    mask = (np.arange(40) < lengths).astype(np.int64)
+    is_separator = (np.arange(40) == lengths - 1) | (np.arange(40) == lengths // 2)
+    ids = np.where(is_separator, separator, draw.integers(2, 900, (64, 40))) * mask
+    split = TokenSplit({"input_ids": ids, "attention_mask": mask}, np.zeros(64, np.int64), length=5)
+    rows = split.cheapest_order(torch.arange(64))
+    (plain, _), (mixed, _) = split.batch(rows), split.mixup(rows, torch.Generator().manual_seed(seed))
+    changed = mixed["input_ids"] != plain["input_ids"]
+    assert mixed["attention_mask"].equal(plain["attention_mask"])
+    assert not changed[:, 0].any() and not changed[plain["input_ids"] <= separator].any()
+    assert 0.15 < changed.sum() / mask.sum() < 0.45
+    assert mixed["input_ids"].max() <= ids.max()
+
+
+def test_a_frozen_vocabulary_stays_as_it_was_and_can_be_trained_afterwards():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(5000, 4), nn.Flatten(), nn.Linear(8, 3))
+    before = deepcopy(model)
+    split = Split(np.arange(64).reshape(32, 2), np.arange(32) % 3)
+    list(train(model, split, task, None, replace(RECIPE, optimizer="adamw", frozen_tables=True), TrainLimits(1e9, 128)))
+    assert model[0].weight.equal(before[0].weight) and model[0].weight.requires_grad
+    assert not model[2].weight.equal(before[2].weight)
 
 
 def trained_weights():

@@ -10,7 +10,7 @@ from automc.surrogates import priors
 _SHARES = {3: 0.27, 2: 0.53, 1: 1.0}
 # Where a setting can be changed either way, one more round, a short one, brings it nearer to the goal's bound.
 _SHARES_WITH_AN_ADJUSTMENT = {4: 0.27, 3: 0.42, 2: 0.72, 1: 1.0}
-_OVERHEADS_IN_A_ROUND = 6
+_OVERHEADS_IN_A_ROUND = 4
 _MOST_PARENTS = 2
 
 

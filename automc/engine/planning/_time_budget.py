@@ -101,7 +101,7 @@ class TimeBudget:
         return min(ACTOR_START_SECONDS + share * (left + explored + finishing) - explored, left)
 
     def may_explore_for(self, seconds: float, parallel: int, wanted: int) -> bool:
-        """Trials so slow that even the extended share would not hold the `wanted` number leave that time to training."""
+        """Trials so slow that even the extended share would not hold `wanted` of them leave that time to training."""
         lacking = wanted - len(self.history.attempts)
         extended = 0 < lacking * seconds / parallel < 1.5 * self.exploring_seconds_left(extended=True)
         return seconds <= self.exploring_seconds_left(extended)

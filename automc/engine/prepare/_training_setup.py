@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from automc.core import Choice, Range
+from automc.data import TokenSplit
 from automc.engine.planning import acts_before_training
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.prepare._references import teacher_file
@@ -24,6 +25,9 @@ _FRAGILE_LR_SCALE = 0.1
 _LARGE_MODEL_PARAMS, _PARAMS_FOR_AN_EXAMPLE = 1_000_000, 200
 # Such a model sees only thousands of examples, and at a low rate it needs many steps.
 _SMALL_BATCH = 16
+# A text encoder's rate is inversely proportional to its width: 4e-4 for MiniLM, and 2e-4 for BERT.
+_TEXT_LR_SCALE_BY_WIDTH, _HIGHEST_TEXT_LR_SCALE = 160, 0.5
+_TOKENS_IN_A_BATCH, _FEWEST_TEXTS = 512, 4
 _INT8_SPEEDUP_FOR_A_TEACHER = 1.1
 _WORKER_BYTES = 1.2e9
 # The original, its file and sessions, the student, its gradients and the optimizer's state.
@@ -50,32 +54,45 @@ def set_up_training(
         teacher = teacher_file(inputs, baseline, features, int8_layers if is_faster else ())
         part = config.train.batch_size // config.train.accumulate
         frozen_norms = should_freeze_bn(original.model, original.inputs(max(min(part, workload.sample_size), 2)))
-    usual_optimizer = optimizer_of(config, original.model, max(baseline.metrics.macs, 1))
-    optimizer, batch_size, is_fragile = usual_optimizer, config.train.batch_size, False
-    # A model that `pretrain` made has just shown that it can take the usual rates.
-    if baseline.pretrained and not inputs.trained_here:
-        is_fragile = is_transformer(original.model)
-        if teacher and config.space and _outgrows_its_data(workload, frozen_norms):
-            is_fragile = True
-            if "batch_size" not in config.train.model_fields_set:
-                batch_size = _SMALL_BATCH
-            if config.train.optimizer == "auto":
-                optimizer = "adamw"
-    setup = TrainingSetup(
+    setup = usual = TrainingSetup(
         teacher=teacher,
         features=features,
-        optimizer=optimizer,
-        lr_scale=_FRAGILE_LR_SCALE if is_fragile else 1.0,
-        batch_size=batch_size,
+        optimizer=optimizer_of(config, original.model, max(baseline.metrics.macs, 1)),
+        lr_scale=1.0,
+        batch_size=config.train.batch_size,
         frozen_norms=frozen_norms,
         memory=inputs.data.memory,
     )
-    # A run goes on as it began, and release 0.2.0 took fewer models for fragile.
-    usual = replace(setup, optimizer=usual_optimizer, batch_size=config.train.batch_size)
-    for candidate in (setup, replace(usual, lr_scale=1.0), replace(usual, lr_scale=_FRAGILE_LR_SCALE)):
+    # A model that `pretrain` made has just shown that it can take the usual rates.
+    if baseline.pretrained and not inputs.trained_here:
+        setup = _for_a_pretrained_model(usual, workload)
+    # A run goes on as it began, and release 0.2.0 had only the last two.
+    for candidate in (setup, usual, replace(usual, lr_scale=_FRAGILE_LR_SCALE)):
         rates = _searched_rates(candidate)
         if all(rates.low <= rate <= rates.high for rate in earlier_rates):
             return candidate
+    return setup
+
+
+def _for_a_pretrained_model(usual: TrainingSetup, workload: Workload) -> TrainingSetup:
+    config, original = workload.config, workload.original
+    recovers = usual.teacher and config.space
+    widths = [min(layer.inputs, layer.outputs) for layer in workload.structure.layers.values() if layer.over_sequence]
+    if recovers and isinstance(original.train, TokenSplit) and is_transformer(original.model) and widths:
+        scale = min(_TEXT_LR_SCALE_BY_WIDTH / max(widths), _HIGHEST_TEXT_LR_SCALE)
+        tokens = float(original.train.lengths.float().mean())
+        batch_size = min(max(round(_TOKENS_IN_A_BATCH / tokens), _FEWEST_TEXTS), usual.batch_size)
+        setup = replace(usual, lr_scale=scale, is_text_encoder=True)
+    elif recovers and _outgrows_its_data(workload, usual.frozen_norms):
+        setup, batch_size = replace(usual, lr_scale=_FRAGILE_LR_SCALE), _SMALL_BATCH
+    elif is_transformer(original.model):
+        return replace(usual, lr_scale=_FRAGILE_LR_SCALE)
+    else:
+        return usual
+    if "batch_size" not in config.train.model_fields_set:
+        setup = replace(setup, batch_size=batch_size)
+    if config.train.optimizer == "auto":
+        setup = replace(setup, optimizer="adamw")
     return setup
 
 

@@ -17,6 +17,7 @@ from automc.core import Feature, PruningPlan
 from automc.engine.planning import Placement, TrialRequest
 from automc.engine.trial._training_settings import device_of, held_out_error, limits_of, recipe_of, validator
 from automc.engine.trial._workload import ModelAndData, Workload
+from automc.graph import count_macs
 from automc.models import forward, load_weights, save_weights
 from automc.policies.methods import hooks_for_training
 from automc.runtimes import Session
@@ -28,6 +29,10 @@ _LEAST_SECONDS = 0.5
 _VALIDATION_TO_SCORING = 2.0
 # Of a fine-tune's time, for each of the two looks at held-out examples.
 _HELD_OUT_SHARE = 0.01
+# A few layers cannot match a deep encoder's every token. At the full weight, DistilBERT ended further from its answers.
+_TEXT_FEATURE_WEIGHT = 0.1
+# An encoder that has lost less than this share of its MACs has more to forget than to learn, and takes shorter steps.
+_DEEP_CUT, _LEAST_SHARE_OF_THE_RATE = 0.5, 0.25
 
 
 class FineTuner:
@@ -100,10 +105,17 @@ class FineTuner:
         frozen, is_fragile = setup.frozen_norms and config.methods.distill, setup.lr_scale < 1
         kept = {module: feature.kept(plan) for module, feature in setup.features.items()}
         channel_axis = next((feature.axis for feature in setup.features.values()), 1)
+        distillation = Distillation(config.methods.temperature, kept, channel_axis)
+        if setup.is_text_encoder and config.methods.distill:
+            distillation = replace(distillation, feature_weight=_TEXT_FEATURE_WEIGHT)
+            recipe = replace(recipe, frozen_tables=True)
+            if workload.config.train.lr is None:
+                cut = 1 - count_macs(model, data.timed(2)) / max(workload.baseline.metrics.macs, 1)
+                recipe = replace(recipe, lr=recipe.lr * min(max(cut / _DEEP_CUT, _LEAST_SHARE_OF_THE_RATE), 1.0))
         return replace(
             recipe,
             batch_size=max(recipe.batch_size, workers),
-            distillation=Distillation(config.methods.temperature, kept, channel_axis),
+            distillation=distillation,
             half=self._half,
             hooks=hooks_for_training(model),
             device=self._device,

@@ -22,8 +22,6 @@ from automc.runtimes import LatencyTimer, Runner, check_free_axes, runtime_of
 
 CALIBRATION_EXAMPLES = {"repaired": 64, "short": 128, "long": 256}
 _TIMING_SECONDS = {"repaired": 0.25, "short": 0.5, "long": 1.0}
-# A large model is refitted on few examples while many policies are tried, and on more once one is chosen.
-_SMALL_SAMPLE, _LONG_SAMPLE = 100, 160
 _RANKING_SHARE = 0.15
 _LONGEST_ERROR, _LONGEST_TRACEBACK = 2000, 8000
 
@@ -118,9 +116,8 @@ class TrialRunner:
         self, variant: ModelAndData, assignment: Assignment, scheme: Scheme
     ) -> tuple[Pruner, dict[str, Ranking]]:
         workload, request, policy = self._workload, assignment.request, assignment.request.policy
-        method, size = self._config.fixed(policy.overrides).methods.prune, workload.sample_size
-        if request.fidelity == "long" and size < _SMALL_SAMPLE:
-            size = min(_LONG_SAMPLE, len(variant.train))
+        method = self._config.fixed(policy.overrides).methods.prune
+        size = workload.long_sample_size if request.fidelity == "long" else workload.sample_size
         key = json.dumps([request.parent, size, method, repr(scheme), shaping(policy.overrides), policy.settings])
         if self._last_pruner is None or self._last_pruner[0] != key:
             self._last_pruner = None

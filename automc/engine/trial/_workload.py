@@ -34,6 +34,8 @@ SERVING_FOLDER = "hf"
 
 # The larger the model, the fewer examples a refit and an estimate take.
 _SAMPLE_AT_ONE_MAC, _FEWEST_IN_A_SAMPLE, _MOST_IN_A_SAMPLE = 1.2e6, 32, 1024
+# A large model is refitted on few examples while many policies are tried, and on more once one is chosen.
+_SMALL_SAMPLE, _LONG_SAMPLE, _TOKENS_IN_A_LONG_SAMPLE = 100, 160, 6144
 _ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
 
 
@@ -144,6 +146,8 @@ class TrainingSetup:
     frozen_norms: bool
     memory: int
     """The bound on the teacher's remembered answers."""
+    is_text_encoder: bool = False
+    """Whether it is a pretrained transformer of texts, which is distilled in a way of its own."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +172,15 @@ class Workload:
         """The examples that a refit takes."""
         affordable = int(_SAMPLE_AT_ONE_MAC / max(self.baseline.metrics.macs, 1) ** 0.5)
         return min(max(affordable, _FEWEST_IN_A_SAMPLE), _MOST_IN_A_SAMPLE, len(self.original.train))
+
+    @property
+    def long_sample_size(self) -> int:
+        """The examples that the refit before a long fine-tune takes."""
+        train = self.original.train
+        if self.sample_size >= _SMALL_SAMPLE:
+            return self.sample_size
+        wanted = _TOKENS_IN_A_LONG_SAMPLE // train.length if isinstance(train, TokenSplit) else _LONG_SAMPLE
+        return min(max(wanted, self.sample_size), len(train))
 
     @property
     def estimate_size(self) -> int:
