@@ -132,6 +132,16 @@ def test_a_padding_mask_is_one_row_and_no_shape_is_computed_between_the_layers()
     assert all(node.input[1] in graph.constants for node in graph.nodes if node.op_type == "Reshape")
 
 
+def test_a_mask_whose_length_is_computed_stays_right():
+    class Cut(Encoder):
+        def forward(self, ids):
+            return super().forward(ids[:, : ids.shape[1] // 2 + 1])
+
+    model, batch = Cut(eager, padding).eval(), texts(3, 12)
+    graph = export_float(model, texts(1, 7), ExportSpec(free_axes=((0, 1),)))
+    assert distance(Session(with_int8(graph, ["places"], batch)).predict(batch)[0], model(batch)) < 0.01
+
+
 @pytest.mark.parametrize("keys", [{"runtime": "openvino"}, {"runtime": "litert"}, {"runtime": "cuda"}, {"opset": 17}])
 def test_other_targets_get_only_standard_operators(keys):
     target = TargetConfig(**keys)

@@ -83,9 +83,12 @@ def _trace_back(
 def _padding_fill(graph: OnnxGraph, name: str, real: str, nodes: list[NodeProto]) -> np.float32 | None:
     """What a mask holds for padding, if it holds just that and zeros, for every head and query alike."""
     slots = {slot.name: slot for slot in graph.inputs}
+    lengths = {size: _SAMPLE_LENGTH for each in slots for size in graph.shape(each) or () if isinstance(size, str)}
     slots[real] = helper.make_value_info(real, graph.types[real])
     shapes = {each: graph.shape(each) or () for each in slots}
-    lengths = {size: _SAMPLE_LENGTH for shape in shapes.values() for size in shape if isinstance(size, str)}
+    # Such as `sequence + 1`, for which no sample can be made.
+    if any(isinstance(size, str) and size not in lengths for size in shapes[real]):
+        return None
     if isinstance(batch := shapes[real][0], str):
         lengths[batch] = _SAMPLE_BATCH
     feed: dict[str, NDArray[Any]] = {}

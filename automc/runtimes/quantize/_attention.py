@@ -43,7 +43,8 @@ class _Fuser(Builder):
     def fuse(self, join: NodeProto) -> bool:
         turn = self._writer(join.input[0], "Transpose")
         mixing = turn and attributes(turn).get("perm") == _HEADS_FIRST and self._writer(turn.input[0], "MatMul")
-        if not mixing or not (softmax := self._softmax(mixing.input[0])):
+        softmax = mixing and self._writer(mixing.input[0], "Softmax")
+        if not (mixing and softmax) or attributes(softmax).get("axis", -1) not in (-1, 3):
             return False
         scores, mask = softmax.input[0], None
         if masking := self._writer(scores, "Add"):
@@ -74,14 +75,6 @@ class _Fuser(Builder):
     def _writer(self, name: str, operator: str) -> NodeProto | None:
         node = self._writers.get(name)
         return node if node and node.op_type == operator else None
-
-    def _softmax(self, name: str) -> NodeProto | None:
-        """PyTorch may guard it against a text that is all padding, for which the operator gives no NaN either."""
-        guard = self._writer(name, "Where")
-        if guard and (test := self._writer(guard.input[0], "IsNaN")) and test.input[0] == guard.input[2]:
-            name = guard.input[2]
-        node = self._writer(name, "Softmax")
-        return node if node and attributes(node).get("axis", -1) in (-1, 3) else None
 
     def _unscaled(self, name: str) -> tuple[str, float]:
         """The tensor that this one is a constant multiple of, and the factor."""
