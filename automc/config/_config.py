@@ -58,7 +58,7 @@ class Config(Section):
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     """Of the split, the training and the controller."""
     task: Annotated[str, AfterValidator(_known_task), Field(json_schema_extra=_list_tasks)] = "classification"
-    """One of the [tasks](tasks.md), or code for an `automc.Task`."""
+    """One of the [tasks](tasks.md), or code for an `automc.Task`. A library's model may bring its own default."""
     metric: Annotated[str, AfterValidator(_known_metric), Field(json_schema_extra=_list_metrics)] | None = None
     """One of the task's metrics. By default, its first."""
     model: ModelConfig | None = None

@@ -42,7 +42,7 @@ class ImageConfig(Section):
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour."""
     resize: Literal["crop", "stretch", "letterbox"] = "crop"
-    """How an image gets that shape. Detection stretches by default."""
+    """How an image gets that shape. Detection and segmentation stretch by default."""
     crop: Annotated[Positive, Field(le=1)] = 1.0
     """The share of each side that is kept, about the centre."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
@@ -113,7 +113,7 @@ class DataConfig(Section):
     tokenizer: Text | None = None
     """For a model of your own: a hub name, a folder or a `tokenizer.json`."""
     max_length: Annotated[Whole, Field(ge=4)] | None = None
-    """Longer texts are cut to this many tokens. By default the tokenizer's limit, up to 512."""
+    """Longer texts are cut to this many tokens. By default a sentence encoder's limit, or the tokenizer's up to 512."""
     group: Text | None = None
     """A column whose rows stay together in the default split."""
     classes: (

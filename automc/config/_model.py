@@ -18,4 +18,4 @@ class ModelConfig(Section):
     decode: Reference | None = None
     """For a detector of your own: code that turns its outputs into boxes, scores and labels."""
     nms_iou: Annotated[Positive, Field(le=1)] = 0.45
-    """The overlap beyond which a box of `decode`'s suppresses a weaker one of its class."""
+    """The overlap beyond which a box of `decode`'s suppresses a weaker one of its class. 0.7 for a YOLO."""

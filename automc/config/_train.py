@@ -36,13 +36,13 @@ class TrainConfig(Section):
     workers: CountOrAuto = "auto"
     """For each trial. `auto` is one, and for the long fine-tune one on each GPU, or else on each node."""
     epochs: Annotated[NonNegative | Literal["auto"], expecting("a number from 0, or auto")] = "auto"
-    """For each trial. `auto` follows the time left, and 0 never trains."""
+    """For each trial but a search's long fine-tune. `auto` follows the time left, and 0 never trains."""
     batch_size: Count = 64
     """The global batch, whatever the number of workers. If not set, fewer for a text encoder or a large image model."""
     optimizer: Literal["auto", "muon", "sgd", "adam", "adamw"] = "auto"
     """Or `muon`, `sgd`, `adam`, `adamw`."""
     lr: Positive | None = None
-    """By default a range that suits the optimizer is searched; if that is searched too, the middle of its range."""
+    """By default a range that suits the optimizer is searched. A searched optimizer takes the middle of its range."""
     weight_decay: NonNegative = 1e-4
     """Decoupled, except for `sgd` and `adam`."""
     stop: StopConfig = StopConfig()
