@@ -261,8 +261,9 @@ def test_what_a_broken_store_missed_is_sent_later(folder, trials, tmp_path):
     broken, mended = (MlflowLog(uri, folder.path, "net", None) for _ in range(2))
     mended.start({}, trials[:1])
     assert "lacks part of this search" in broken.finish(Summary(status="failed"), PATIENCE)
-    (tmp_path / "store").unlink()
-    (tmp_path / "store").symlink_to(folder.path.parent)
+    # In one step: the other log may still be trying, and would make a folder in the gap.
+    (tmp_path / "link").symlink_to(folder.path.parent)
+    (tmp_path / "link").replace(tmp_path / "store")
     mended.record(trials[1])
     assert mended.finish(Summary(status="failed"), PATIENCE) is None
     assert len(read(mended.run)[2]) == 2
