@@ -41,7 +41,8 @@ def find_branches(calls: list[Call]) -> list[Branch]:
     for call in filter(_is_residual_sum, calls):
         sides = [(value, _serving_only(value, call)) for value in call.inputs]
         (shortcut, beside), (end, members) = sorted(sides, key=lambda side: len(_layers(side[1])))
-        if not _layers(members):  # As in a rotary embedding, which may lie inside a branch.
+        # Rotary embeddings and relative positions may lie inside a branch, and have no layer that reads the input.
+        if not _layers([step for step in members if step.outputs[0].live]):
             continue
         sums.add(call)
         if len(_layers(members)) == len(_layers(beside)) or not sums.isdisjoint(members):
@@ -107,11 +108,13 @@ def _last_layer(end: Value) -> str | None:
 def _whole_modules(inside: list[Call], calls_in: Counter[str]) -> tuple[str, ...]:
     """`calls_in` counts all the calls that each module makes."""
     branch_calls_in = Counter(name for call in inside for name in set(call.scope))
+    # A table of relative positions, which all blocks share, does not belong to the last of them that is left.
+    on_the_input = {name for call in inside if call.outputs[0].live for name in call.scope}
     modules = []
     for call in inside:
         own = next((name for name in call.scope if branch_calls_in[name] == calls_in[name]), None)
         if own is None and layer_of(call):
             return ()
-        if own is not None and any(value.stored for value in call.inputs):
+        if own is not None and own in on_the_input and any(value.stored for value in call.inputs):
             modules.append(own)
     return tuple(dict.fromkeys(modules))

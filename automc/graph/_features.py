@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Mapping
 from math import prod
+from typing import Any
 
 import numpy as np
+from torch.utils._pytree import tree_leaves
 
 from automc.core import Feature
 from automc.graph._blocks import Branch
@@ -14,7 +16,7 @@ from automc.graph._trace import Call, Trace, Value
 _LAST_STAGES = 2
 
 
-def find_features(trace: Trace, branches: list[Branch], channels: ChannelMap) -> dict[str, Feature]:
+def find_features(trace: Trace, branches: list[Branch], channels: ChannelMap, example: Any) -> dict[str, Feature]:
     """The modules that end a convolutional network's last stages, or a transformer's middle and last blocks.
 
     A stage is a run of feature maps of one size. The insides of residual branches do not count: they may be removed.
@@ -34,6 +36,8 @@ def find_features(trace: Trace, branches: list[Branch], channels: ChannelMap) ->
         found = channels.of(value)
         if found is None or value.is_output or value.producer in in_branches:
             continue
+        if not _can_be_cached(value, found.axis, example):
+            continue
         if not (tensor := tensors.get(channels.roots(found.ids).tobytes())):
             continue
         if found.axis == 1 and prod(value.shape[2:]) > 1:
@@ -45,6 +49,15 @@ def find_features(trace: Trace, branches: list[Branch], channels: ChannelMap) ->
     if ends_in_hidden_states:
         return dict([hidden_states[(len(hidden_states) - 1) // 2], hidden_states[-1]])
     return dict(_stage_end(maps, trace.calls) for maps in list(stages.values())[-_LAST_STAGES:])
+
+
+def _can_be_cached(value: Value, channel_axis: int, example: Any) -> bool:
+    """A teacher's outputs are stored by example, and those for texts by token, so these axes must come first."""
+    inputs = tree_leaves(example)
+    mask = example.get("attention_mask") if isinstance(example, Mapping) else None
+    if mask is not None and all(each.shape == mask.shape for each in inputs):
+        return value.shape[:channel_axis] == tuple(mask.shape)
+    return value.shape[0] == len(inputs[0])
 
 
 def _stage_end(maps: list[tuple[str, Value, Feature]], calls: list[Call]) -> tuple[str, Feature]:

@@ -77,7 +77,7 @@ class Trace(NamedTuple):
     returned: dict[str, list[Value]]
     """The tensor that each module returned, each time that it ran."""
     paired: set[str]
-    """The modules that return a pair, as attention does with its weights."""
+    """The modules that return a pair, as attention does with its weights, or a tuple that leaves the second out."""
     shapes: list[tuple[int, ...]]
     """Those of the model's outputs."""
 
@@ -121,7 +121,7 @@ def _scopes(model: nn.Module, recorder: "_Recorder") -> Iterator[None]:
         name = scope.pop()
         if isinstance(output, Tensor):
             recorder.returned.setdefault(name, []).append(recorder.value(output))
-        elif isinstance(output, tuple) and len(output) == 2:
+        elif isinstance(output, tuple) and len(output) in (1, 2):
             recorder.paired.add(name)
 
     with ExitStack() as hooks:

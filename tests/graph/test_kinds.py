@@ -64,10 +64,10 @@ def test_attention_with_rotary_positions_is_a_block():
     assert list(analyse(built(nets.GroupedQueries), images(2)).blocks) == ["attention"]
 
 
-def text_model(kind):
+def text_model(kind, **settings):
     sizes = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
     sizes["hidden_dim" if kind == "distilbert" else "intermediate_size"] = 24
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
     return transformers.AutoModelForSequenceClassification.from_config(config).eval(), {"input_ids": tokens()}
 
 
@@ -94,6 +94,32 @@ def test_a_transformers_width_is_a_group_and_its_hidden_states_outlive_all_block
     _, *hidden = forward(pruned, example, structure.features)
     assert [each.shape[-1] for each in hidden] == [14, 14]
     assert {(each.axis, each.kept(plan)) for each in structure.features.values()} == {(-1, (1, 2, 3, 4, *range(6, 16)))}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "last_layer"),
+    [
+        ("mpnet", {}, "attn.o"),
+        (
+            "deberta-v2",
+            {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "norm_rel_ebd": "layer_norm"},
+            "dense",
+        ),
+    ],
+)
+@torch.no_grad()
+def test_attention_with_relative_positions_is_a_block(kind, settings, last_layer):
+    model, example = text_model(kind, initializer_range=0.5, **settings)
+    structure = analyse(model, example)
+    attention = {name: block for name, block in structure.blocks.items() if "attention" in name}
+    assert (len(structure.blocks), len(attention)) == (4, 2)
+    first, last = attention
+    assert last in analyse(apply_plan(model, structure.plan({}, [first])), example).blocks
+    pruned = apply_plan(model, structure.plan({}, attention))
+    for name, parameter in model.named_parameters():
+        if "attention" in name and name.rpartition(".")[0].endswith(last_layer):
+            parameter.zero_()
+    torch.testing.assert_close(forward(pruned, example), forward(model, example))
 
 
 def test_a_mean_over_channels_is_followed_in_a_norm_and_nowhere_else():
@@ -212,6 +238,34 @@ def test_the_layers_alone_are_those_of_the_whole_structure():
     model = built(nets.ResNet)
     quick, whole = find_layers_only(model, images(2)), analyse(model, images(2))
     assert (quick.layers, quick.branch_ends, quick.groups, quick.blocks) == (whole.layers, whole.branch_ends, {}, {})
+
+
+class TextNet(nn.Module):
+    """A convolution over the tokens, or a residual layer with the batch first or second."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.layout, self.table, self.head = layout, nn.Embedding(20, 8), nn.Linear(8, 3)
+        self.body = nn.Conv1d(8, 8, 1) if layout == (0, 2, 1) else ResidualLinear()
+
+    def forward(self, input_ids, attention_mask):
+        states = self.body(self.table(input_ids).permute(self.layout)).permute(self.layout)
+        return self.head((states * attention_mask[..., None]).mean(1))
+
+
+class ResidualLinear(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + self.layer(x)
+
+
+@pytest.mark.parametrize(("layout", "features"), [((0, 1, 2), ["body"]), ((1, 0, 2), []), ((0, 2, 1), [])])
+def test_a_texts_features_have_the_batch_first_and_the_tokens_second(layout, features):
+    example = {"input_ids": tokens(), "attention_mask": torch.ones_like(tokens())}
+    assert list(analyse(TextNet(layout).eval(), example).features) == features
 
 
 def test_features_lie_on_the_trunk_and_not_in_one_of_several_heads():
