@@ -51,6 +51,14 @@ def test_a_checkpoint_with_another_head_is_refused_by_name(tmp_path, architectur
         build(config, BuildOptions(task=task))
 
 
+def test_a_masked_language_model_is_refused_with_the_task_that_takes_its_encoder(tmp_path):
+    original, config = saved(tmp_path, "RobertaForMaskedLM", **SIZES, vocab_size=9)
+    with pytest.raises(InputError, match=r"is a RobertaForMaskedLM, .* set `task: embedding`"):
+        build_model(config)
+    inputs, encoder = {"input_ids": torch.tensor([[0, 5, 2]])}, build(config, BuildOptions(task="embedding")).model
+    torch.testing.assert_close(predict(encoder, inputs), [original.roberta(**inputs).last_hidden_state])
+
+
 def test_a_new_head_needs_training(tmp_path):
     original, config = saved(tmp_path, "ViTForImageClassification", **VIT, num_labels=5)
     config = config.model_copy(update={"args": {"num_labels": 3}})

@@ -89,8 +89,10 @@ def _choose_head(name: str, config: Any, options: BuildOptions, args: dict[str, 
         )
     supported = ", ".join(f"*{ending}" for head in heads for ending in head.architectures)
     for_task = f" for `task: {options.task}`" if options.task else ""
+    is_pretraining = architecture.endswith(("ForMaskedLM", "ForPreTraining"))
+    as_encoder = "For its encoder alone, set `task: embedding`. " if is_pretraining else ""
     raise InputError(
-        f"{found}, which is not supported{for_task}. Of its kind, `hf:` takes {supported}. "
+        f"{found}, which is not supported{for_task}. Of its kind, `hf:` takes {supported}. {as_encoder}"
         "To train a new classifier on it, set `pretrain` or `space: none`"
     )
 
