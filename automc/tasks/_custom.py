@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ class Custom(Task):
     """Adapts a user's `automc.Task` to the engine's interface."""
 
     out_of_100 = False
-    _unlabelled = False
+    _unlabelled = _reads_texts = False
 
     def __init__(self, custom: CustomTask, batch_size: int) -> None:
         if not custom._has("score") and not custom._has("evaluate"):
@@ -34,12 +34,14 @@ class Custom(Task):
         return self.has_loss or self.own_training is not None
 
     def configure(self, config: Config, model: nn.Module) -> None:
-        self._unlabelled = config.data.unlabelled
+        self._unlabelled, self._reads_texts = config.data.unlabelled, bool(config.data.text)
 
     def setup(self, model: nn.Module, inputs: Any) -> None:
         with torch.no_grad():
             leaves, self._nesting = tree_flatten(call(model, inputs))
         self._is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
+        outputs = (leaf for leaf in leaves if isinstance(leaf, Tensor))
+        self._per_token = [at for at, each in enumerate(outputs) if self._has_tokens(each, inputs)]
 
     def check(self, outputs: list[Tensor], targets: Any, classes: int) -> None:
         """Checks nothing: only the user's own code can tell whether the targets fit."""
@@ -50,6 +52,16 @@ class Custom(Task):
 
     def loss(self, outputs: list[Tensor], targets: Any) -> Tensor:
         return self._call("loss", self._nested(outputs), _as_given(targets))
+
+    def training_step(
+        self, model: nn.Module, inputs: Any, targets: Any, features: Collection[str]
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """Tokens' vectors are zero at padding, as in the teacher's cache, so that distillation learns nothing there."""
+        outputs, loss = super().training_step(model, inputs, targets, features)
+        for at in self._per_token:
+            if self._has_tokens(outputs[at], inputs):
+                outputs[at] = outputs[at].masked_fill(inputs["attention_mask"].unsqueeze(2) == 0, 0)
+        return outputs, loss
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
         if self._custom._has("divergence"):
@@ -73,6 +85,9 @@ class Custom(Task):
     def standard_error(self, outputs: list[Tensor], targets: Any) -> float:
         """The jackknife's, or 0 where only the user's `evaluate` can score."""
         return self._jackknife_error(outputs, targets, torch.arange(len(outputs[0]))) if self.can_estimate else 0.0
+
+    def _has_tokens(self, output: Tensor, inputs: Any) -> bool:
+        return self._reads_texts and output.ndim == 3 and output.shape[:2] == inputs["attention_mask"].shape
 
     def _nested(self, outputs: list[Tensor]) -> Any:
         tensors = (output.float() if output.dtype in (torch.bfloat16, torch.float16) else output for output in outputs)

@@ -62,7 +62,7 @@ class IdentityTargets(TargetFormat):
         if len(sizes) < 4 or (sizes > 1).sum() < 2:
             raise InputError(
                 "To set whole identities aside, the training data needs four, and two examples each of two of them. "
-                "Give data.validation"
+                "Give data.validation, or data.label=none if the labels are no identities"
             )
         shuffled = np.random.default_rng(seed % 2**32).permutation(len(sizes))
         paired, single = shuffled[sizes[shuffled] > 1], shuffled[sizes[shuffled] == 1]

@@ -8,6 +8,8 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from scipy.stats import kendalltau, spearmanr
@@ -115,6 +117,52 @@ def test_entity_f1_is_that_of_each_words_first_piece_in_conll_and_in_json_lines(
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
     for each in (file, "names.jsonl", "numbers.jsonl"):
         assert 50 < score_of(folder, each) == pytest.approx(200 * counts["both"] / counts["all"])
+
+
+def test_conll_is_recognised_past_bare_document_marks_and_comments(cases):
+    folder, file, _ = cases["token_classification"]
+    body = (folder / file).read_text().partition("\n")[2]
+    for name in ("marked.txt", "eng.testa"):
+        (folder / name).write_text(f"-DOCSTART-\n\n# id 1{body}")
+        np.testing.assert_array_equal(*(prepared(folder, each)[2].validation.labels for each in (name, file)))
+
+
+def test_numbered_tags_take_the_names_that_their_parquet_file_gives_them(cases):
+    folder, file, found = cases["token_classification"]
+    names = texts.TAGS[::-1]
+    rows = [{"tokens": words, "ner_tags": list(map(names.index, true))} for words, _, true in found]
+    features = {
+        "tokens": {"feature": {"dtype": "string", "_type": "Value"}, "_type": "Sequence"},
+        "ner_tags": {"feature": {"names": names, "_type": "ClassLabel"}, "_type": "Sequence"},
+    }
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.Table.from_pylist(rows, metadata=metadata), folder / "hub.parquet")
+    np.testing.assert_array_equal(*(prepared(folder, each)[2].validation.labels for each in ("hub.parquet", file)))
+
+
+def test_tags_without_names_draw_a_warning(cases):
+    placeholders = [f"LABEL_{at}" for at in range(len(texts.TAGS))]
+    data = prepared(*cases["token_classification"][:2], label="none", classes=placeholders)[2]
+    assert "every word counts as an entity" in data.warnings[0]
+
+
+def test_a_reranker_without_labels_takes_a_test_set(cases):
+    folder, file, _ = cases["reranking"]
+    task, model, data = prepared(folder, file, label="none", test=str(folder / file))
+    with torch.no_grad():
+        labels, statistics = task.label(partial(predict, model), data.test)
+    assert task.score(statistics, labels) == 100
+
+
+@pytest.mark.parametrize("label", ["relevance", "none"])
+@torch.no_grad()
+def test_a_rerankers_error_weighs_the_same_in_a_batch_of_passages_that_score_alike(cases, label):
+    task, model, data = prepared(*cases["reranking"][:2], label=label)
+    (scores,) = task.statistics(partial(predict, model), data.validation)
+    if label != "none":
+        task.check_labels([scores], data.validation.targets)
+    for batch in (scores, scores.sort(0).values[100:104]):
+        assert task.divergence([batch + scores.std(correction=0)], [batch]) == pytest.approx(3.5, rel=1e-4)
 
 
 def test_entities_are_read_from_iobes_and_from_tags_without_a_prefix():
@@ -289,6 +337,35 @@ def test_a_model_and_a_task_of_ones_own_take_a_tokenizer_and_no_labels(cases, to
     assert (score, list(inputs.files)) == (pytest.approx(-2), ["tokenizer.json"])
 
 
+def test_a_task_of_ones_own_is_not_distilled_at_padding(cases):
+    config = config_of(*cases["embedding"][:2], label="none", text="sentence1")
+    inputs = load_inputs(config, UserObjects(task=Closeness()))
+    task, model, split, rows = inputs.task, inputs.original.model, inputs.data.train, torch.arange(8)
+    batch, targets = split.batch(rows)
+    assert not batch["attention_mask"].all()
+    # As the teacher's are cached: computed without padding, and then padded with zeros.
+    unpadded = split.answered_by(partial(predict, model), rows)
+    assert task.divergence(task.training_step(model, batch, targets, ())[0], unpadded) < 1e-8
+
+
+class Wrapper(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs):
+        return self.model(**inputs).logits
+
+
+@pytest.mark.parametrize("tokenizer", ["tiny", "tiny/tokenizer.json"])
+def test_a_cross_encoder_of_ones_own_is_told_its_two_texts_apart(cases, tokenizer):
+    folder, file, _ = cases["reranking"]
+    _, model, wanted = prepared(folder, file)
+    data = dict.fromkeys(("train", "validation"), str(folder / file)) | {"tokenizer": str(folder / tokenizer)}
+    found = load_inputs(load_config({"task": "reranking", "data": data}), UserObjects(Wrapper(model))).data
+    np.testing.assert_equal(found.train.arrays, wanted.train.arrays)
+
+
 def test_texts_are_tokenized_as_transformers_does(cases):
     folder, file, _ = cases["reranking"]
     rows = [line.split(",")[:2] for line in (folder / file).read_text().splitlines()[1:]]
@@ -304,6 +381,7 @@ SQUAD = '{"data": [{"paragraphs": [{"context": "w1 w2", "qas": [{"id": "q7", "qu
     ("name", "file", "content", "message"),
     [
         ("token_classification", "a.conll", "w1 O\n\nw2 B-CAR\n", "from line 3: the tag 'B-CAR' is not one of"),
+        ("token_classification", "a.txt", "w1 O\n\n" * 10 + "w2\n", "from line 21: the tag '' is not one of"),
         ("token_classification", "a.jsonl", '{"tokens": ["w1", "w2"], "tags": ["O"]}', "2 words need as many tags"),
         ("question_answering", "a.json", '{"rows": []}', "not laid out as SQuAD is"),
         ("question_answering", "a.json", "{}\n{}", "is not JSON"),

@@ -1,5 +1,6 @@
 """Parquet, with columns of numbers, texts or encoded images."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,7 +38,19 @@ def read_parquet(path: Path) -> Table:
 
     # pandas stores an index that is not a plain range as a column.
     names = [name for name in schema.names if not name.startswith("__index_level_")]
-    return Table(path, names, rows, chunks, lambda row: f"{path}, row {row}", pictures if images else None)
+    return Table(
+        path, names, rows, chunks, lambda row: f"{path}, row {row}", pictures if images else None, _tag_names(schema)
+    )
+
+
+def _tag_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Those of each list of ClassLabel, in a file that Hugging Face's datasets wrote."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        items = {name: each.get("feature", {}) for name, each in features.items() if isinstance(each, dict)}
+        return {name: list(map(str, item["names"])) for name, item in items.items() if "names" in item}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return {}
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """The interface that every format of table is read through."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -27,6 +27,8 @@ class Table:
     locate: Callable[[int], str]
     """It may read the file again, so it is for errors only."""
     pictures: Callable[[], Iterator[Picture]] | None = None
+    tag_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For columns that hold lists of numbers, what the file says that the numbers stand for."""
 
     def columns_named(self, name: str) -> list[str]:
         """Letter case counts only where two columns differ in nothing else."""

@@ -1,9 +1,10 @@
 """Words and their tags: from CoNLL, from a table with lists of both, or from plain text."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby
+from functools import partial
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +24,10 @@ UNTAGGED = -100
 """The target of every token but a word's first. PyTorch's losses pass over it."""
 
 _CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
-_LINES_TO_JUDGE_BY = 100
+# CoNLL-2003's own files end in .txt, or in .train, .testa and .testb.
+_PERHAPS_CONLL_SUFFIXES = (".txt", ".tsv", ".train", ".dev", ".test", ".testa", ".testb")
+_COMMENTS = ("# id", "# sent_id", "# text", "# newdoc")
+_LINES_TO_JUDGE_BY, _TAGGED_SHARE = 100, 0.9
 _TAG = re.compile(r"O|[BIESLU]-\S+")
 _WORD = re.compile(r"\w+|[^\w\s]")
 
@@ -54,25 +58,40 @@ class TagTargets(TextTargets):
 
     def read_table(self, path: Path, key: str, config: DataConfig) -> Table:
         suffix = path.suffix.lower()
-        if suffix in _CONLL_SUFFIXES or (suffix in (".txt", ".tsv") and self._is_conll(path)):
+        if suffix in _CONLL_SUFFIXES or (suffix in _PERHAPS_CONLL_SUFFIXES and self._is_conll(path)):
             return _read_conll(path, config.text[0] if config.text else "tokens", config.label[0])
         table = super().read_table(path, key, config)
         words = table.columns_named(config.text[0]) if config.text else []
+        # A data set and a model seldom number the same tags alike.
+        converters: dict[str, Callable[[Any], Any]] = {
+            name: partial(_as_tags, dict(enumerate(tags)))
+            for name, tags in table.tag_names.items()
+            if set(tags) <= set(self.tags)
+        }
+        converters |= dict.fromkeys(words, _as_words)
 
         def chunks(wanted: Sequence[str]) -> Iterator[Sequence[Any]]:
             for chunk in table.chunks(wanted):
                 named = zip(wanted, chunk, strict=True)
-                yield [list(map(_as_words, cells)) if name in words else cells for name, cells in named]
+                yield [list(map(converters[name], cells)) if name in converters else cells for name, cells in named]
 
         return replace(table, chunks=chunks)
 
     def _is_conll(self, path: Path) -> bool:
-        """CoNLL-2003's own files end in .txt."""
-        rows = [_fields(line) for line in stripped_lines(path) if line][:_LINES_TO_JUDGE_BY]
-        return all(len(row) > 1 and (row[-1] in self.tags or _TAG.fullmatch(row[-1])) for row in rows)
+        """A few lines without a tag do not make it plain text. They are reported when it is read."""
+        rows = list(islice((row for _, row in _conll_rows(path) if row), _LINES_TO_JUDGE_BY))
+        tagged = [row for row in rows if len(row) > 1 and (row[-1] in self.tags or _TAG.fullmatch(row[-1]))]
+        return len(tagged) >= _TAGGED_SHARE * len(rows)
 
     def encode(self, examples: Mapping[str, Examples], settings: InputSettings) -> EncodedData:
-        return replace(super().encode(examples, settings), classes=self.tags)
+        encoded = replace(super().encode(examples, settings), classes=self.tags)
+        if not all(tag.startswith("LABEL_") for tag in self.tags):
+            return encoded
+        warning = (
+            "The model's tags have no names, so every word counts as an entity, and the score hides those that are "
+            "lost. List the tags in the order of its outputs in data.classes."
+        )
+        return replace(encoded, warnings=(*encoded.warnings, warning))
 
     def encode_split(self, examples: Examples, tokenizer: Tokenizer) -> tuple[dict[str, np.ndarray], Any]:
         (texts,) = examples.texts
@@ -112,6 +131,10 @@ def _as_words(cell: Any) -> Any:
     return Words.joining(cell) if is_words else cell
 
 
+def _as_tags(names: Mapping[int, str], cell: Any) -> Any:
+    return [names.get(tag, tag) if isinstance(tag, int) else tag for tag in cell] if isinstance(cell, list) else cell
+
+
 def _word_spans(text: str, tagged: bool) -> np.ndarray:
     """Tags go with what spaces divide. In plain text, punctuation stands apart too."""
     if isinstance(text, Words):
@@ -123,14 +146,16 @@ def _fields(line: str) -> list[str]:
     return line.split("\t") if "\t" in line else [field for field in line.split(" ") if field]
 
 
+def _conll_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The number and the fields of each line that is no comment. One between sentences has none."""
+    for number, line in enumerate(stripped_lines(path), 1):
+        if not line.startswith(_COMMENTS):
+            yield number, [] if line.startswith("-DOCSTART-") else _fields(line)
+
+
 def _read_conll(path: Path, text: str, label: str) -> Table:
     """A word on each line with its tag last, and an empty line after each sentence."""
-    lines = (
-        (number, [] if line.startswith("-DOCSTART-") else _fields(line))
-        for number, line in enumerate(stripped_lines(path), 1)
-        if not line.startswith(("# id", "# sent_id", "# text", "# newdoc"))
-    )
-    sentences = [list(rows) for filled, rows in groupby(lines, lambda line: bool(line[1])) if filled]
+    sentences = [list(rows) for filled, rows in groupby(_conll_rows(path), lambda line: bool(line[1])) if filled]
     columns: dict[str, list[Any]] = {text: [Words.joining([row[0] for _, row in each]) for each in sentences]}
     if any(len(row) > 1 for each in sentences for _, row in each):
         columns[label] = [[row[-1] if len(row) > 1 else "" for _, row in each] for each in sentences]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from automc.config import DataConfig
 from automc.core import InputError, Tokens, first_line
 from automc.models.huggingface._checkpoint_files import find_file
 from automc.models.huggingface._head import hub_args, transformers
@@ -29,13 +30,16 @@ _TEXTS_AT_ONCE = 2048
 class Tokenizer:
     """Turns texts into a model's inputs, truncated and padded on the right."""
 
-    def __init__(self, key: str, name: str, args: dict[str, Any], model: nn.Module, max_length: int | None) -> None:
+    def __init__(self, key: str, name: str, args: dict[str, Any], model: nn.Module, data: DataConfig) -> None:
         """`key` is the config's key that gave the `name`."""
+        max_length, has_pairs = data.max_length, len(data.text) == 2
         self._name, self._args, self._chosen_length = name, args, max_length
         self._loaded, self._pipeline = _load(key, name, args), pipeline_of(model) or SentencePipeline()
         self._backend = self._loaded.backend_tokenizer
         self._backend.no_padding()
-        self._names = _input_names(model, self._loaded.model_input_names)
+        # A tokenizer.json alone does not say which inputs it gives.
+        gives_types = "token_type_ids" in self._loaded.model_input_names or (has_pairs and Path(name).is_file())
+        self._names = _input_names(model, gives_types, has_pairs)
         limit = min(self._loaded.model_max_length, _positions(model) or self._loaded.model_max_length)
         if max_length and max_length > limit:
             raise InputError(f"data.max_length is {max_length}, but the model takes at most {limit} tokens")
@@ -144,7 +148,7 @@ def _load(key: str, name: str, args: dict[str, Any]) -> Any:
     return loaded
 
 
-def _input_names(model: nn.Module, offered: Sequence[str]) -> list[str]:
+def _input_names(model: nn.Module, gives_types: bool, has_pairs: bool) -> list[str]:
     parameters = signature(model.forward).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     if not takes_any and not {"input_ids", "attention_mask"} <= parameters.keys():
@@ -154,7 +158,9 @@ def _input_names(model: nn.Module, offered: Sequence[str]) -> list[str]:
         )
     takes_types = "token_type_ids" in parameters
     is_required = takes_types and parameters["token_type_ids"].default is parameters["token_type_ids"].empty
-    if is_required or (takes_types and "token_type_ids" in offered):
+    # A wrapper that names no argument passes them all on, and a pair's two texts differ only by their types.
+    passes_types_on = has_pairs and "input_ids" not in parameters
+    if is_required or (gives_types and (takes_types or passes_types_on)):
         return ["input_ids", "token_type_ids", "attention_mask"]
     return ["input_ids", "attention_mask"]
 

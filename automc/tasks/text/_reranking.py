@@ -7,7 +7,7 @@ from torch import Tensor
 from automc.core import AGREEMENT, InputError
 from automc.data import Split
 from automc.data.text import RelevanceTargets
-from automc.tasks._task import Predict, Task, as_columns, relative_error
+from automc.tasks._task import Predict, Task, as_columns
 
 _DEPTH = 10
 # The score surrogate expects a unit of divergence to cost about 14 points, and scores that are all noise cost 50.
@@ -21,12 +21,16 @@ class Reranking(Task):
     target_format = RelevanceTargets()
     can_estimate = False
     _most_relevant = 1.0
+    _variance = 1.0
 
     def check(self, outputs: list[Tensor], targets: Tensor, classes: int) -> None:
         if outputs[0].ndim > 2 or as_columns(outputs).shape[1] > 2:
             raise InputError(
                 f"A reranker gives one score, or two logits, but the output has the shape {tuple(outputs[0].shape)}"
             )
+        if self.metric == AGREEMENT and not targets[:, 1].any():
+            # The original has yet to score this split.
+            targets = torch.stack([targets[:, 0], torch.arange(len(targets))], 1)
         if not any(_can_be_ranked(targets[rows, 1]) for rows in _queries(targets)):
             raise InputError(
                 "Reranking needs a query with passages that differ in relevance, in each split. The query is the "
@@ -35,6 +39,12 @@ class Reranking(Task):
 
     def adapt(self, outputs: list[Tensor], targets: Tensor) -> None:
         self._most_relevant = float(targets[:, 1].max())
+        if self.metric == AGREEMENT:
+            self._variance = _variance(targets[:, 1])
+
+    def check_labels(self, statistics: list[Tensor], targets: Tensor) -> None:
+        """Refuses nothing. Where there are labels, this is the task's first sight of all the original's scores."""
+        self._variance = _variance(_scores(statistics))
 
     def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         """As if all were of one query, and each more relevant than the last."""
@@ -48,9 +58,11 @@ class Reranking(Task):
         return F.binary_cross_entropy_with_logits(_scores(outputs), (targets[:, 1] / self._most_relevant).clamp(0, 1))
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
-        """The logits' squared error, since a sigmoid would hide the order among the passages that are unlikely."""
-        ours, theirs = _scores(outputs), _scores(original)
-        return _DIVERGENCE_SCALE * relative_error([ours], [theirs]) if len(ours) > 1 else F.mse_loss(ours, theirs)
+        """The logits' squared error, since a sigmoid would hide the order among the passages that are unlikely.
+
+        It is a share of their variance on the validation set. That of a small batch may be next to nothing.
+        """
+        return _DIVERGENCE_SCALE * F.mse_loss(_scores(outputs), _scores(original)) / self._variance
 
     def score(self, outputs: list[Tensor], targets: Tensor) -> float:
         return float(_by_query(self.metric, outputs, targets).mean())
@@ -66,6 +78,10 @@ class Reranking(Task):
 def _scores(outputs: list[Tensor]) -> Tensor:
     columns = as_columns(outputs)
     return columns[:, 1] - columns[:, 0] if columns.shape[1] == 2 else columns[:, 0]
+
+
+def _variance(scores: Tensor) -> float:
+    return float(scores.var(correction=0)) or 1.0
 
 
 def _queries(targets: Tensor) -> Iterator[Tensor]:
