@@ -109,11 +109,11 @@ def check_against_source(config: ModelConfig, model: nn.Module, batch: Any) -> N
 
 def load_tokenizer(config: ModelConfig | None, model: nn.Module, data: DataConfig) -> Tokenizer:
     if data.tokenizer:
-        return Tokenizer("data.tokenizer", data.tokenizer, {}, model, data)
+        return Tokenizer("data.tokenizer", data.tokenizer, {}, model, data.max_length)
     hub = config and split_hub(config.source or "")
     if not config or not hub or hub[0] != "hf":
         raise InputError("data.text needs data.tokenizer, or the tokenizer that comes with an `hf:` model.source")
-    return Tokenizer("model.source", hub[1], config.args, model, data)
+    return Tokenizer("model.source", hub[1], config.args, model, data.max_length)
 
 
 def has_weights(config: ModelConfig) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from automc.config import DataConfig
 from automc.core import InputError, Tokens, first_line
 from automc.models.huggingface._checkpoint_files import find_file
 from automc.models.huggingface._head import hub_args, transformers
@@ -30,16 +29,16 @@ _TEXTS_AT_ONCE = 2048
 class Tokenizer:
     """Turns texts into a model's inputs, truncated and padded on the right."""
 
-    def __init__(self, key: str, name: str, args: dict[str, Any], model: nn.Module, data: DataConfig) -> None:
+    def __init__(self, key: str, name: str, args: dict[str, Any], model: nn.Module, max_length: int | None) -> None:
         """`key` is the config's key that gave the `name`."""
-        max_length, has_pairs = data.max_length, len(data.text) == 2
         self._name, self._args, self._chosen_length = name, args, max_length
         self._loaded, self._pipeline = _load(key, name, args), pipeline_of(model) or SentencePipeline()
         self._backend = self._loaded.backend_tokenizer
         self._backend.no_padding()
+        gives_types = "token_type_ids" in self._loaded.model_input_names
+        self._names = _input_names(model, gives_types, has_types=False)
         # A tokenizer.json alone does not say which inputs it gives.
-        gives_types = "token_type_ids" in self._loaded.model_input_names or (has_pairs and Path(name).is_file())
-        self._names = _input_names(model, gives_types, has_pairs)
+        self._names_for_pairs = _input_names(model, gives_types or Path(name).is_file(), has_types=True)
         limit = min(self._loaded.model_max_length, _positions(model) or self._loaded.model_max_length)
         if max_length and max_length > limit:
             raise InputError(f"data.max_length is {max_length}, but the model takes at most {limit} tokens")
@@ -103,10 +102,8 @@ class Tokenizer:
     def _inputs(self, fields: list[np.ndarray]) -> dict[str, np.ndarray]:
         places = {"input_ids": 0, "token_type_ids": 1, "attention_mask": 2}
         fills = (self._loaded.pad_token_id, self._loaded.pad_token_type_id, 0)
-        return {
-            name: _padded([each[places[name]] for each in fields], fills[places[name]], np.int64)
-            for name in self._names
-        }
+        names = self._names_for_pairs if fields[0][places["token_type_ids"]].any() else self._names
+        return {name: _padded([each[places[name]] for each in fields], fills[places[name]], np.int64) for name in names}
 
     def _tokens(self, encodings: Iterator[tuple[int, Any]], segment: int) -> Tokens:
         rows, fields, offsets = [], [], []
@@ -148,7 +145,8 @@ def _load(key: str, name: str, args: dict[str, Any]) -> Any:
     return loaded
 
 
-def _input_names(model: nn.Module, gives_types: bool, has_pairs: bool) -> list[str]:
+def _input_names(model: nn.Module, gives_types: bool, has_types: bool) -> list[str]:
+    """With `has_types`, they tell the two texts of a pair apart."""
     parameters = signature(model.forward).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     if not takes_any and not {"input_ids", "attention_mask"} <= parameters.keys():
@@ -158,8 +156,8 @@ def _input_names(model: nn.Module, gives_types: bool, has_pairs: bool) -> list[s
         )
     takes_types = "token_type_ids" in parameters
     is_required = takes_types and parameters["token_type_ids"].default is parameters["token_type_ids"].empty
-    # A wrapper that names no argument passes them all on, and a pair's two texts differ only by their types.
-    passes_types_on = has_pairs and "input_ids" not in parameters
+    # A wrapper that names no argument passes them all on.
+    passes_types_on = has_types and "input_ids" not in parameters
     if is_required or (gives_types and (takes_types or passes_types_on)):
         return ["input_ids", "token_type_ids", "attention_mask"]
     return ["input_ids", "attention_mask"]
