@@ -159,9 +159,9 @@ def is_library_instance(model: nn.Module, module: str, name: str) -> bool:
     return loaded is not None and isinstance(model, getattr(loaded, name))
 
 
-def import_extra(package: str, needed_by: str) -> Any:
-    """Imports an optional dependency."""
+def import_extra(package: str, extra: str, needed_by: str) -> Any:
+    """Imports an optional dependency, which comes with one of automc's extras."""
     try:
         return import_module(package)
     except ModuleNotFoundError:
-        raise InputError(f"model.source: {needed_by} needs {package}. Run `pip install {package}`") from None
+        raise InputError(f"model.source: {needed_by} needs an extra: pip install 'automc[{extra}]'") from None

@@ -9,7 +9,7 @@ class TimmAdapter(ModelAdapter):
     @staticmethod
     def build(name: str, options: BuildOptions, /, **args: Any) -> BuiltModel:
         args.setdefault("pretrained", options.download)
-        model = import_extra("timm", "a timm: model").create_model(name, **args)
+        model = import_extra("timm", "timm", "a timm: model").create_model(name, **args)
         chosen = {"aux_logits": model.aux_logits} if hasattr(model, "aux_logits") else {}
         published = getattr(model, "pretrained_cfg", {})
         # timm silently leaves out the checkpoint's classifier where the number of classes differs.

@@ -1,5 +1,7 @@
 """Models from timm, torchvision and Hugging Face, built small here so that nothing is downloaded."""
 
+import sys
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -57,6 +59,16 @@ def test_a_masked_language_model_is_refused_with_the_task_that_takes_its_encoder
         build_model(config)
     inputs, encoder = {"input_ids": torch.tensor([[0, 5, 2]])}, build(config, BuildOptions(task="embedding")).model
     torch.testing.assert_close(predict(encoder, inputs), [original.roberta(**inputs).last_hidden_state])
+
+
+@pytest.mark.parametrize(
+    ("source", "package", "extra"),
+    [("timm:resnet18", "timm", "timm"), ("hf:tiny", "transformers", "hf"), ("net.onnx", "onnx2torch", "onnx")],
+)
+def test_a_missing_library_is_named_by_its_extra(monkeypatch, source, package, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(InputError, match=rf"pip install 'automc\[{extra}\]'"):
+        build_model(ModelConfig(source=source))
 
 
 def test_a_new_head_needs_training(tmp_path):

@@ -48,7 +48,7 @@ def label_names(config: Any) -> tuple[str, ...] | None:
 
 
 def transformers() -> Any:
-    library = import_extra("transformers", "an hf: model")
+    library = import_extra("transformers", "hf", "an hf: model")
     library.logging.disable_progress_bar()
     return library
 

@@ -17,7 +17,7 @@ _QUANTIZED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Ma
 
 def convert(path: str) -> tuple[nn.Module, dict[str, tuple[int | str, ...]], list[str], dict[str, str]]:
     """The module, the shape of each input by name, the outputs' names, and the file's metadata."""
-    library, model = import_extra("onnx2torch", "an ONNX file"), _read(path)
+    library, model = import_extra("onnx2torch", "onnx", "an ONNX file"), _read(path)
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = {value.name: _declared_shape(value) for value in model.graph.input if value.name not in weights}
     if not inputs or not all(inputs.values()):

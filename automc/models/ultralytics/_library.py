@@ -32,7 +32,7 @@ def _contained_import() -> Iterator[None]:
 
 
 with _contained_import():
-    import_extra("ultralytics", "an ultralytics: model")
+    import_extra("ultralytics", "ultralytics", "an ultralytics: model")
     from ultralytics.nn.modules import Detect, RepConv, RepVGGDW, v10Detect
     from ultralytics.nn.tasks import DetectionModel, torch_safe_load
     from ultralytics.utils import DEFAULT_CFG
