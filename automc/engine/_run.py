@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 
 import torch
 
@@ -152,6 +153,7 @@ class Run:
             seconds_per_example=baseline.seconds_per_example,
             # Calibrating and quantizing add about half to an export.
             trial_seconds=1 + refit_seconds + 1.5 * baseline.export_seconds,
+            most_examples=(self._config.train.stop.steps or inf) * self._config.train.batch_size,
         )
 
     def _first_summary(self) -> Summary:

@@ -8,7 +8,7 @@ import pytest
 
 from automc.core import Origin, to_json
 from automc.engine.planning import FineTunePlanner, FixedPolicyPlanner, Placement
-from automc.engine.planning._surrogate import Surrogate
+from automc.engine.planning._surrogate import Candidate, Surrogate
 from tests.planning.simulator import SIZE, MadeUpModel, Simulation
 
 RANDOM = {"search": {"time": "5m", "controller": "random"}}
@@ -43,6 +43,21 @@ def test_cuts_and_settings_are_each_tried_alone_so_that_neither_hides_the_others
     untrained = [trial for trial in search.history.attempts if trial.fidelity == "repaired"]
     mixed = [trial for trial in untrained if trial.point["resolution"] < 224 and trial.policy.removed_blocks]
     assert fmean(surrogate.divergence(trial.point) / trial.divergence for trial in mixed) > 1.3
+
+
+def test_a_forecast_counts_on_no_more_steps_than_a_fine_tune_may_take():
+    model = MadeUpModel(0)
+    history, cut = Simulation(model, RANDOM).start().history, Candidate(model.space.plain_int8() | {"block0.kept": 0})
+    free, bound = (Surrogate(model.profile(), size, history) for size in (SIZE, replace(SIZE, most_examples=640)))
+    assert bound.score(cut, 100) == bound.score(cut, 1000) < free.score(cut, 100) < free.score(cut, 1000)
+
+
+def test_a_slow_start_still_leaves_several_trials_to_explore():
+    search = Simulation(MadeUpModel(0), {"search": {"time": "2m", "controller": "random"}}).start()
+    search.clock.enter("search")
+    search.now += 31
+    assert search.budget.exploring_seconds_left() < 0
+    assert sum(request.fidelity == "repaired" for request in search.search().requests) >= 6
 
 
 def test_a_probe_that_plain_int8_contradicts_keeps_no_layer_in_float():

@@ -1,6 +1,7 @@
 """What the planners know of a model and its data."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 from automc.core import Choice, Range
 from automc.search_spaces import CompressionSpace
@@ -19,6 +20,8 @@ class ProblemSize:
     """To score the baseline, on one core."""
     trial_seconds: float
     """An estimate for a trial without training, until one has run."""
+    most_examples: float = inf
+    """What `train.stop.steps` lets one fine-tune see."""
 
 
 @dataclass(frozen=True)

@@ -97,8 +97,8 @@ class Surrogate:
 
     def score(self, candidate: Candidate, core_seconds: float, divergence: float | None = None) -> float:
         """After so much training. `divergence` is that before it, where a trial has just measured it."""
-        examples = core_seconds * self._speed / self._training_work(candidate.point) + self._inherited(candidate)
-        fine_tune = self._fine_tune(candidate.point, examples)
+        examples = min(core_seconds * self._speed / self._training_work(candidate.point), self._size.most_examples)
+        fine_tune = self._fine_tune(candidate.point, examples + self._inherited(candidate))
         if divergence is not None:
             fine_tune = fine_tune._replace(divergence=divergence)
         drop = self._history.expected_drop(self._recovery(fine_tune))
