@@ -102,7 +102,8 @@ class Run:
             inputs.data.disk_cache,
         )
         distils = self._config.space is not None and self._config.always_distils and not inputs.task.own_training
-        self._history = TrialHistory(goal, baseline.hardware, self._measured.standard_error, distils)
+        labelled = not self._config.data.unlabelled
+        self._history = TrialHistory(goal, baseline.hardware, self._measured.standard_error, distils, labelled)
         self._budget = TimeBudget(
             self._config, self._size(), self._history, clock, torch.get_num_threads(), bool(self._space.choices)
         )

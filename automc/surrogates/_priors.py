@@ -6,8 +6,8 @@ Each number gives its meaning and then its source, which is one of these:
 - Judgement: a round figure that no measurement has been made for.
 - A paper, a file format, or a named measurement.
 
-A "deviation" is a standard deviation. Regression and reranking scale their divergences to suit `DROP_SCALE`, in their
-own files.
+A "deviation" is a standard deviation. Regression, reranking and tagging scale their divergences to suit `DROP_SCALE`,
+in their own files.
 """
 
 from typing import NamedTuple
@@ -73,6 +73,11 @@ DROP_SCALE, DROP_POWER = 14.0, 1.15
 """Points lost = scale × divergence ^ power. Regression scales its divergence to suit. CIFAR."""
 DROP_SCALE_DEVIATION, DROP_POWER_DEVIATION = 0.8, 0.12
 """Of their logarithms. CIFAR."""
+AGREEMENT_DROP_SCALE, AGREEMENT_DROP_POWER = 25.0, 0.65
+"""The same without labels, where no changed answer is a gain. Noise changes answers in proportion to its size, and
+the divergence by its square, so the power starts at a half. Judgement."""
+AGREEMENT_DROP_SCALE_DEVIATION, AGREEMENT_DROP_POWER_DEVIATION = 1.2, 0.25
+"""Of their logarithms, wide enough for a regression's agreement, whose power is 1. Judgement."""
 DROP_NOISE = 0.12
 """The deviation of a trial's drop about the curve, as a share of it. CIFAR."""
 DROP_ERROR, ESTIMATED_DROP_ERROR = 0.6, 2.0

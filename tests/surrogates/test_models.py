@@ -1,6 +1,8 @@
 import random
 
+import numpy as np
 import pytest
+from scipy.special import rel_entr, softmax
 
 from automc.surrogates import DivergenceModel, FineTune, RecoveryModel, ScoreDropModel
 
@@ -31,5 +33,20 @@ def test_recovery_learns_how_much_training_wins_back(scale):
 
 @pytest.mark.parametrize("true", [ScoreDropModel(5, 1.0), ScoreDropModel(25, 1.3)])
 def test_the_points_that_divergence_costs_come_from_the_trials(true):
-    fitted = ScoreDropModel.fit([(each, true(each), 0.2) for each in (0.05, 0.1, 0.2, 0.4, 0.8)])
+    fitted = ScoreDropModel().fitted([(each, true(each), 0.2) for each in (0.05, 0.1, 0.2, 0.4, 0.8)])
     assert fitted(0.15) == pytest.approx(true(0.15), rel=0.15)
+
+
+@pytest.mark.parametrize("spread", [1, 3, 10])
+def test_agreement_is_forecast_from_int8_and_one_ruined_model(spread):
+    draw = np.random.default_rng(0)
+    logits, noise = spread * draw.normal(size=(20_000, 4)), draw.normal(size=(20_000, 4))
+
+    def trial(size):
+        noisy = logits + size * spread * noise
+        divergence = rel_entr(softmax(logits, 1), softmax(noisy, 1)).sum(1).mean()
+        return divergence, 100 * (noisy.argmax(1) != logits.argmax(1)).mean(), 0.1
+
+    fitted = ScoreDropModel.of_agreement().fitted([trial(0.01), trial(0.5)])
+    divergence, drop, _ = trial(0.1)
+    assert fitted(divergence) == pytest.approx(drop, rel=0.2)

@@ -140,6 +140,17 @@ def test_numbered_tags_take_the_names_that_their_parquet_file_gives_them(cases):
     np.testing.assert_array_equal(*(prepared(folder, each)[2].validation.labels for each in ("hub.parquet", file)))
 
 
+@torch.no_grad()
+def test_a_taggers_divergence_is_for_each_word_of_an_entity(cases):
+    folder, file, found = cases["token_classification"]
+    task, model, data = prepared(folder, file)
+    (logits,) = task.statistics(partial(predict, model), data.validation)
+    words = logits[data.validation.targets >= 0]
+    total = torch.nn.functional.kl_div((words / 2).log_softmax(1), words.softmax(1), reduction="sum")
+    in_entities = sum(tag != "O" for _, _, true in found for tag in true)
+    assert task.divergence([words[None] / 2], [words[None]]) == pytest.approx(float(total) / in_entities, rel=1e-3)
+
+
 def test_tags_without_names_draw_a_warning(cases):
     placeholders = [f"LABEL_{at}" for at in range(len(texts.TAGS))]
     data = prepared(*cases["token_classification"][:2], label="none", classes=placeholders)[2]

@@ -15,7 +15,7 @@ _TRIALS_FOR_THE_DROP_MODEL = 100
 class TrialHistory:
     """The finished trials, judged against the goal: the best, and the Pareto front."""
 
-    def __init__(self, goal: Goal, hardware: str, standard_error: float, distils: bool) -> None:
+    def __init__(self, goal: Goal, hardware: str, standard_error: float, distils: bool, labelled: bool = True) -> None:
         """`standard_error` is the validation score's, or 0 where that is unknown."""
         self.goal, self.standard_error = goal, standard_error or goal.point
         self.distils = distils
@@ -28,7 +28,7 @@ class TrialHistory:
         self.checkpoint: Checkpoint | None = None
         """That of a long fine-tune which has not ended in a model."""
         self._hardware, self._last_number = hardware, BASELINE
-        self._drop_model = ScoreDropModel()
+        self._drop_model = self._drop_prior = ScoreDropModel() if labelled else ScoreDropModel.of_agreement()
 
     @property
     def attempts(self) -> list[Trial]:
@@ -116,9 +116,11 @@ class TrialHistory:
         scored = [trial for trial in scored if not trial.estimate] + [trial for trial in scored if trial.estimate][-1:]
         point, rows = self.goal.point, []
         for trial in scored[-_TRIALS_FOR_THE_DROP_MODEL:]:
-            error = self.standard_error * (priors.ESTIMATED_DROP_ERROR if trial.estimate else priors.DROP_ERROR)
+            # Without labels the baseline is perfect, and its error says nothing of a trial's.
+            error = max(self.standard_error, trial.standard_error or 0.0)
+            error *= priors.ESTIMATED_DROP_ERROR if trial.estimate else priors.DROP_ERROR
             rows.append((trial.divergence or 0.0, self.drop(trial) / point, error / point))
-        self._drop_model = ScoreDropModel.fit(rows)
+        self._drop_model = self._drop_prior.fitted(rows)
 
     def _choose(self, numbers: set[int]) -> None:
         if not numbers:

@@ -15,6 +15,7 @@ from automc.tasks.text._per_token import IGNORED, PerTokenTask, ignoring, kl_div
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)|([BIES])()")
 _NEAR_CHANCE = 10.0
+_LEAST_ENTITY_SHARE = 0.1
 
 
 def _tags(config: Config, model: nn.Module) -> tuple[str, ...]:
@@ -26,6 +27,7 @@ class TokenClassification(PerTokenTask):
 
     target_format = TagTargets()
     logit_outputs = 1
+    _entity_share = 1.0
 
     def text_format(self, config: Config, model: nn.Module) -> TagTargets:
         return TagTargets(_tags(config, model))
@@ -43,6 +45,11 @@ class TokenClassification(PerTokenTask):
                 f"but the model's output has the shape {tuple(outputs[0].shape)}"
             )
 
+    def adapt(self, outputs: list[Tensor], targets: Tensor) -> None:
+        in_entities = torch.tensor([tag != "O" for tag in self._tags])[targets[targets != UNTAGGED]]
+        if self.metric != "accuracy" and len(in_entities):
+            self._entity_share = max(float(in_entities.float().mean()), _LEAST_ENTITY_SHARE)
+
     def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
         return outputs[0].argmax(-1).masked_fill(outputs[0].amax(-1) == IGNORED, UNTAGGED)
 
@@ -56,9 +63,10 @@ class TokenClassification(PerTokenTask):
         return total / (targets != UNTAGGED).sum().clamp_min(1)
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
+        """The KL divergence for each word of an entity, since F1 counts only those, and most words are in none."""
         ours, theirs = outputs[0].float(), with_length(original[0].float(), outputs[0].shape[1])
         counted = ours[..., 0] != IGNORED
-        return kl_divergence(ours[counted], theirs[counted], temperature)
+        return kl_divergence(ours[counted], theirs[counted], temperature) / self._entity_share
 
     def reduce(self, outputs: list[Tensor], targets: Tensor) -> list[Tensor]:
         return [ignoring(outputs[0], targets == UNTAGGED)]
