@@ -19,7 +19,7 @@ from automc.data._targets import TargetFormat, no_labels
 from automc.data.encode._images import ImageFormat, ImageProblems, UnreadableImageError, opened
 from automc.data.encode._inputs import EncodedData, InputSettings, encode_images, encode_inputs, uncropped
 from automc.data.encode._labels import some
-from automc.data.readers._folder import images_in, printable, read_folder
+from automc.data.readers._folder import images_in, printable
 from automc.data.readers._layouts import IMAGE_FOLDERS, MASK_FOLDERS, subfolder
 from automc.data.readers._python import read_python
 from automc.data.readers._table import opened_as_text
@@ -31,6 +31,7 @@ IGNORED = -1
 _WHITE = 255
 _VALUES = 2**15
 _MASK_SUFFIX = re.compile(r"[_.-](mask|label|seg|segmentation|gt)$", re.IGNORECASE)
+_LAST_WORD = re.compile(r"[_.-][a-z][a-z0-9]*$", re.IGNORECASE)
 _VOC_LISTS = {"train": "train.txt", "validation": "val.txt", "test": "test.txt"}
 
 
@@ -84,39 +85,69 @@ class MaskTargets(TargetFormat):
 
 def _read(files: str | AnnotatedImages, name: str, unlabelled: bool) -> Examples:
     if isinstance(files, AnnotatedImages):
-        return _paired(Path(files.images), None if unlabelled else Path(files.annotations))
+        return _paired(Path(files.images), Path(files.annotations), unlabelled)
     root = Path(files)
     if not root.is_dir():
         raise InputError(f"data.{name}: segmentation takes {MaskTargets.description}, and {root} is no folder")
     images, masks = subfolder(root, IMAGE_FOLDERS), subfolder(root, MASK_FOLDERS)
+    if images is None:
+        # Without this, masks beside their images would be read as more images.
+        images, masks = root, root if any(_MASK_SUFFIX.search(path.stem) for path in images_in(root)) else None
     listed = root / "ImageSets/Segmentation" / _VOC_LISTS[name]
     stems = None
     if listed.parent.is_dir():
         with opened_as_text(listed) as file:
             stems = set(file.read().split())
-    return _paired(images or root, None if unlabelled or not images else masks, stems)
+    return _paired(images, masks, unlabelled, stems)
 
 
-def _paired(images: Path, masks: Path | None, stems: set[str] | None = None) -> Examples:
-    """Each image, or each whose name is in `stems`, with the mask of its name."""
-    if masks is None and stems is None:
-        return read_folder(images, unlabelled=True, may_lack_labels=True)
+def _paired(images: Path, masks: Path | None, unlabelled: bool, stems: set[str] | None = None) -> Examples:
+    """Each image, or each whose name is in `stems`, with the mask of its name. The two may share a folder."""
     paths = [path for path in images_in(images) if stems is None or path.stem in stems]
+    mask_paths = list(images_in(masks)) if masks and not unlabelled else []
+    if masks == images:
+        paths = [path for path in paths if not _MASK_SUFFIX.search(path.stem)]
+        mask_paths = [path for path in mask_paths if _MASK_SUFFIX.search(path.stem)]
     if missing := (stems or set()) - {path.stem for path in paths}:
         raise InputError(f"{images} lacks {len(missing)} of the listed images: {some(sorted(missing))}")
     examples = Examples(len(paths), {}, lambda row: printable(paths[row]), lambda: iter(paths))
-    if masks is None:
+    if masks is None or unlabelled:
         return examples
-    exact, suffixed = defaultdict(list), defaultdict(list)
-    for mask in images_in(masks):
-        key = str(mask.relative_to(masks).with_suffix(""))
-        exact[key].append(mask)
-        suffixed[_MASK_SUFFIX.sub("", key)].append(mask)
-    keys = [str(path.relative_to(images).with_suffix("")) for path in paths]
-    found = [exact.get(key) or suffixed[key] for key in keys]
-    if unpaired := [key for key, candidates in zip(keys, found, strict=True) if len(candidates) != 1]:
-        raise InputError(f"Each image needs one mask of its name in {masks}. {len(unpaired)} do not: {some(unpaired)}")
-    return replace(examples, targets=objects([mask for (mask,) in found]))
+    names, mask_names = _names(paths, images), _names(mask_paths, masks)
+    found = _matches(names, mask_names)
+    if unpaired := [name for name, places in zip(names, found, strict=True) if len(places) != 1]:
+        raise InputError(
+            f"Each image needs one mask of its name in {masks}, which holds {some(mask_names[:2]) or 'no images'}"
+            f"{', ...' if mask_names[2:] else ''}. {len(unpaired)} do not: {some(unpaired)}"
+        )
+    return replace(examples, targets=objects([mask_paths[place] for (place,) in found]))
+
+
+def _names(paths: list[Path], folder: Path) -> list[str]:
+    return [str(path.relative_to(folder).with_suffix("")) for path in paths]
+
+
+def _matches(names: list[str], mask_names: list[str]) -> list[list[int]]:
+    """For each image, the places of the masks that have its name, by the strictest comparison that finds any."""
+    comparisons = (
+        (names, mask_names),
+        (names, [_MASK_SUFFIX.sub("", name) for name in mask_names]),
+        (_without_common_ending(names), _without_common_ending(mask_names)),
+    )
+    found: list[list[int]] = [[] for _ in names]
+    for keys, mask_keys in comparisons:
+        places = defaultdict(list)
+        for place, key in enumerate(mask_keys):
+            places[key].append(place)
+        found = [earlier or places[key] for earlier, key in zip(found, keys, strict=True)]
+    return found
+
+
+def _without_common_ending(names: list[str]) -> list[str]:
+    """Drops the last words, where all names share them, such as Cityscapes' `_leftImg8bit`."""
+    while len(endings := {found and found[0] for found in map(_LAST_WORD.search, names)}) == 1 and all(endings):
+        names = [_LAST_WORD.sub("", name) for name in names]
+    return names
 
 
 def _resized_masks(examples: Examples, sizes: np.ndarray, form: ImageFormat, problems: ImageProblems) -> np.ndarray:

@@ -31,13 +31,13 @@ def assert_read(data, names):
     ("layout", "text"),
     [
         ("set/{kind}/{split}", "path: set\ntrain: images/train\nval: [images/val]\ntest:\nnames: {0: c, 1: no, 2: a}"),
-        ("{split}/{kind}", "train: ../train/images\nval: ../val/images\nnc: 3\nnames: [c, 'no', a]"),
+        ("{split}/{kind}", "train: ../train/images\nval: ../val/images\ntest: ../absent\nnames: [c, 'no', a]"),
         ("{kind}/{split}", "train: train.txt\nval: images/val\ntest: images/val\nnames: [c, 'no', a]"),
     ],
 )
 def test_a_data_yaml_gives_every_split(tmp_path, layout, text):
     write(tmp_path, layout)
-    (tmp_path / "train.txt").write_text("./images/train/a.b.png\nimages\\train\\empty.png\n")
+    (tmp_path / "train.txt").write_text("./images/train/a.b.png\ndata\\images\\train\\empty.png\n")
     (tmp_path / "data.yaml").write_text(text)
     data = load(task="detection", train=str(tmp_path / "data.yaml"))
     assert_read(data, ("c", "no", "a"))
@@ -69,6 +69,22 @@ def test_labels_follow_the_model_and_boxes_follow_a_letterbox(tmp_path):
     data = load_data(config, 0, BoxTargets(model_classes=tuple("zabc")), None, {"size": 32, "resize": "letterbox"})
     assert data.train.labels[0, 0].tolist() == [0.125, 0.375, 0.375, 0.625, 2, 0]
     assert load_data(config, 0, BoxTargets(4)).validation.labels[0, :, 4].tolist() == [3, 1]
+
+
+def test_only_classes_with_boxes_need_the_models_names_and_other_names_draw_a_warning(tmp_path):
+    write(tmp_path, rows={"train": "1 0.5 0.5 1 1", "val": "2 0.5 0.5 1 1"})
+    (tmp_path / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [pets, cat, dog]")
+    config = DataConfig(train=str(tmp_path / "data.yaml"))
+    data = load_data(config, 0, BoxTargets(model_classes=("cat", "dog")))
+    assert (data.train.labels[0, 0, 4], data.validation.labels[0, 0, 4], data.warnings) == (0, 1, ())
+    (warning,) = load_data(config, 0, BoxTargets(model_classes=("Pets", "dog", "kitten"))).warnings
+    assert "'cat' is taken for 'dog'" in warning
+
+
+def test_a_listed_image_that_is_missing_is_named(tmp_path):
+    (tmp_path / "train.txt").write_text("\n/content/images/a.png")
+    with pytest.raises(InputError, match=r"train.txt, line 2: there is no file /content/images/a.png"):
+        load(task="detection", train=str(tmp_path / "train.txt"))
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,26 @@ def test_masks_as_tools_save_them(tmp_path, name, mode):
 
 
 @pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{}.tif", "{}_mask.tif"),
+        ("images/ulm_{}_leftImg8bit.png", "masks/ulm_{}_gtFine_labelTrainIds.png"),
+        ("images/{}.png", "masks/{}_L.png"),
+    ],
+)
+def test_masks_are_paired_as_data_sets_name_them(tmp_path, image, mask):
+    masks = random_masks((0, 1, 2))
+    for at, values in enumerate(masks):
+        for name, content in ((image, values + 1), (mask, values)):
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            Image.fromarray(np.uint8(content)).save(tmp_path / name.format(at))
+    split = read(str(tmp_path)).train
+    assert np.array_equal(split.labels, masks)
+    assert np.array_equal(pixels(split)[..., 0], masks + 1)
+    assert len(read(str(tmp_path), label="none").train) == len(masks)
+
+
+@pytest.mark.parametrize(
     ("values", "settings", "labels"),
     [
         ((0, 255), {}, (0, 1)),

@@ -39,10 +39,14 @@ def read_annotated(config: DataConfig) -> dict[str, Examples]:
 
 
 def _other_splits(path: Path, config: DataConfig) -> dict[str, Examples]:
-    """The splits that a data.yaml lists and the config leaves out, unless they repeat another or have no labels."""
+    """The splits that a data.yaml lists and the config leaves out, unless they repeat another or have no labels.
+
+    Many list a test set that does not come with the data.
+    """
     dataset, splits, seen = read_data_yaml(path), {}, []
     for name, entries in dataset.entries.items():
-        if name not in config.files() and entries not in seen:
+        is_absent = name == "test" and not any(map(dataset.locate, entries))
+        if name not in config.files() and entries not in seen and not is_absent:
             found = dataset.read(name)
             if found.labelled or config.unlabelled or name == "validation":
                 splits[name] = found

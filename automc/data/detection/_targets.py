@@ -8,7 +8,7 @@ import numpy as np
 
 from automc.config import DataConfig
 from automc.core import InputError
-from automc.data._examples import Annotation, Examples
+from automc.data._examples import Annotation, Category, Examples
 from automc.data._targets import TargetFormat, no_labels
 from automc.data.detection._boxes import PADDING, mirror, shift
 from automc.data.detection._categories import Labels, number_categories
@@ -39,8 +39,7 @@ class BoxTargets(TargetFormat):
             if found.annotations and not any(each.boxes for each in found.annotations):
                 raise InputError(f"The {name} data has no boxes")
         listed = settings.config.classes
-        names = {category.name for found in examples.values() for category in found.categories}
-        if not listed and names <= set(self.model_classes):
+        if not listed and _used_names(examples) <= set(self.model_classes):
             listed = self.model_classes
         labels, classes = number_categories(examples, listed, self.outputs)
         image = settings.config.image.with_defaults(uncropped(settings.image_defaults))
@@ -54,7 +53,8 @@ class BoxTargets(TargetFormat):
             return _boxes(annotations, labels, sizes, form) if annotations else no_labels(examples)[name]
 
         encoded = encode_images(examples, image, settings.memory, targets_of)
-        return replace(encoded, classes=classes, warnings=(*encoded.warnings, *_empty_boxes(examples)))
+        renamed = [] if listed else _renamed(classes, self.model_classes)
+        return replace(encoded, classes=classes, warnings=(*encoded.warnings, *_empty_boxes(examples), *renamed))
 
     def shifted(self, labels: np.ndarray, right: np.ndarray, down: np.ndarray, height: int, width: int) -> np.ndarray:
         return shift(labels, right / width, down / height)
@@ -82,6 +82,23 @@ def _boxes(annotations: Sequence[Annotation], labels: Labels, sizes: np.ndarray,
         for row, box in zip(rows, annotation.boxes, strict=False):
             row[:] = *(box.corners * scale + offset), labels[box.category], box.flag
     return targets
+
+
+def _used_names(splits: Mapping[str, Examples]) -> set[str]:
+    """Those of the categories that have boxes. Roboflow's COCO files also declare one for the data set itself."""
+    boxes = (box for found in splits.values() for each in found.annotations or () for box in each.boxes)
+    return {box.category.name for box in boxes if isinstance(box.category, Category)}
+
+
+def _renamed(classes: Sequence[int | str], model_classes: Sequence[str]) -> list[str]:
+    """A warning, if the data and the model both name their classes, and differently."""
+    for label, (ours, theirs) in enumerate(zip(classes, model_classes, strict=False)):
+        if str(ours).casefold() not in (str(label), theirs.casefold()):
+            return [
+                f"The data's classes are matched with the model's by their order, so {ours!r} is taken for {theirs!r}. "
+                "If that is wrong, list the data's in the model's order, in data.classes."
+            ]
+    return []
 
 
 def _empty_boxes(splits: Mapping[str, Examples]) -> list[str]:

@@ -12,7 +12,7 @@ from automc.data.detection._boxes import PLAIN, checked_corners
 from automc.data.readers._folder import images_in, printable
 from automc.data.readers._table import opened_as_text
 
-_KEYS = {"train": ("train",), "validation": ("val", "validation"), "test": ("test",)}
+_KEYS = {"train": ("train",), "validation": ("val", "validation", "valid"), "test": ("test",)}
 _MOST_CLASSES = 100_000
 # Tools round coordinates a little beyond the image.
 _SLACK = 0.01
@@ -32,15 +32,17 @@ class YoloDataset:
     def read(self, split: str) -> Examples:
         if split not in self.entries:
             raise InputError(f"data.{split}: {self.path} has no `{_KEYS[split][0]}`")
-        images = [image for entry in self.entries[split] for image in listed_images(self._locate(entry))]
+        images = []
+        for entry in self.entries[split]:
+            if (place := self.locate(entry)) is None:
+                raise InputError(f"{self.path}: there is no {self.root / entry}. Set its `path` to the data's folder")
+            images += listed_images(place)
         return read_yolo(images, list(map(label_file, images)), self.names, self.has_keypoints)
 
-    def _locate(self, entry: str) -> Path:
+    def locate(self, entry: str) -> Path | None:
         # Roboflow writes `../train/images` for a folder that lies beside the file.
-        for place in (self.root / entry, self.path.parent / entry, self.path.parent / entry.removeprefix("../")):
-            if place.exists():
-                return place
-        raise InputError(f"{self.path}: there is no {self.root / entry}. Set its `path` to the data's folder")
+        places = (self.root / entry, self.path.parent / entry, self.path.parent / entry.removeprefix("../"))
+        return next(filter(Path.exists, places), None)
 
 
 def read_data_yaml(path: Path) -> YoloDataset:
@@ -71,7 +73,16 @@ def listed_images(path: Path) -> list[Path]:
     if path.is_dir():
         return list(images_in(path))
     with opened_as_text(path) as file:
-        return [path.parent / line.strip().replace("\\", "/") for line in file if line.strip()]
+        names = {line: text.strip().replace("\\", "/") for line, text in enumerate(file, 1) if text.strip()}
+    return [_listed_image(name, path, line) for line, name in names.items()]
+
+
+def _listed_image(name: str, listed: Path, line: int) -> Path:
+    # Darknet and CVAT write `data/images/a.jpg` for an `images` that lies beside the list.
+    places = (listed.parent / name, listed.parent / name.removeprefix("data/"))
+    if image := next(filter(Path.is_file, places), None):
+        return image
+    raise InputError(f"{listed}, line {line}: there is no file {places[0]}")
 
 
 def label_file(image: Path) -> Path:
