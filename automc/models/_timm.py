@@ -25,9 +25,9 @@ class TimmAdapter(ModelAdapter):
         from timm.data import resolve_model_data_config
 
         found = resolve_model_data_config(model, args)
-        channels, size, _ = found["input_size"]
+        channels, height, width = found["input_size"]
         return {
-            "size": args.get("img_size", size),
+            "size": args.get("img_size", height if height == width else [height, width]),
             "channels": channels,
             "mean": found["mean"][:channels],
             "std": found["std"][:channels],

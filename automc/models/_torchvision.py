@@ -61,4 +61,5 @@ class TorchvisionAdapter(ModelAdapter):
 
 def _chosen_args(model: nn.Module) -> dict[str, Any]:
     """The arguments that torchvision sets by itself when it loads weights."""
-    return {name: getattr(model, name) for name in ("transform_input", "aux_logits") if hasattr(model, name)}
+    chosen = {name: getattr(model, name) for name in ("transform_input", "aux_logits") if hasattr(model, name)}
+    return chosen | ({"aux_loss": True} if getattr(model, "aux_classifier", None) else {})

@@ -106,6 +106,15 @@ def test_a_detectors_boxes_are_those_of_its_own_processor(tmp_path):
     torch.testing.assert_close([each[0] for each in found], [wanted[key] for key in ("boxes", "scores", "labels")])
 
 
+def test_a_segmenter_gives_its_own_logits(tmp_path):
+    stages = {key: [1] for key in ("depths", "sr_ratios", "num_attention_heads", "mlp_ratios", "patch_sizes")}
+    settings = stages | {"num_encoder_blocks": 1, "hidden_sizes": [8], "strides": [2], "decoder_hidden_size": 8}
+    original, config = saved(tmp_path, "SegformerForSemanticSegmentation", **settings)
+    model, images = build_model(config), torch.randn(1, 3, 16, 16)
+    assert adapter_of(model).task == "segmentation"
+    torch.testing.assert_close(predict(model, images), [original(images).logits])
+
+
 def settings_with(processor, folder, written=None):
     model, config = saved(folder, "ViTForImageClassification", **VIT)
     processor.save_pretrained(folder)
@@ -158,3 +167,14 @@ def test_torchvision_with_other_classes_needs_training(tmp_path, monkeypatch):
     model = build(config, TRAINING).model
     assert torch.equal(model.features[0].weight, original.features[0].weight)
     assert model(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
+
+
+def test_a_torchvision_segmenter_is_rebuilt_with_the_auxiliary_head_that_its_weights_bring(monkeypatch):
+    def get_model(name, weights, aux_loss=False, **_):
+        heads = [torch.nn.Conv2d(3, 2, 1) for _ in range(1 + bool(weights or aux_loss))]
+        return torchvision.models.segmentation.FCN(torch.nn.Identity(), *heads)
+
+    monkeypatch.setattr(torchvision.models, "get_model", get_model)
+    built = build(ModelConfig(source="torchvision:fcn_resnet50"), BuildOptions())
+    rebuilt = build_model(ModelConfig(source="torchvision:fcn_resnet50", args=built.chosen_args), download=False)
+    assert rebuilt.state_dict().keys() == built.model.state_dict().keys()

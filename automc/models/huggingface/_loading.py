@@ -120,6 +120,7 @@ def _takes_images(config: Any) -> bool:
         *auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
         *auto.MODEL_FOR_IMAGE_MAPPING_NAMES,
         *auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES,
+        *auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES,
     }
 
 

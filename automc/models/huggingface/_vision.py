@@ -63,6 +63,16 @@ class ImageDetectorAdapter(HeadAdapter):
         return ["logits", "pred_boxes"]
 
 
+class ImageSegmenterAdapter(HeadAdapter):
+    """Gives each class's logits for each pixel, or for a coarser grid, as SegFormer does."""
+
+    name = "semantic_segmentation"
+    auto_class = "AutoModelForSemanticSegmentation"
+    architectures = ("ForSemanticSegmentation",)
+    tasks = ("segmentation",)
+    task = "segmentation"
+
+
 def _decode_queries(classes: int, logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """DETR and YOLOS add a class for no object to a softmax; their successors have a sigmoid for each class."""
     probabilities = logits.softmax(-1)[..., :classes] if logits.shape[-1] > classes else logits.sigmoid()
@@ -71,5 +81,10 @@ def _decode_queries(classes: int, logits: Tensor, boxes: Tensor) -> tuple[Tensor
     return torch.cat([centres - sides / 2, centres + sides / 2], -1), scores, labels
 
 
-VISION_HEADS: tuple[type[HeadAdapter], ...] = (ImageClassifierAdapter, ImageEmbeddingAdapter, ImageDetectorAdapter)
+VISION_HEADS: tuple[type[HeadAdapter], ...] = (
+    ImageClassifierAdapter,
+    ImageEmbeddingAdapter,
+    ImageDetectorAdapter,
+    ImageSegmenterAdapter,
+)
 """The classifier comes first."""
