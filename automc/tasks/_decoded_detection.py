@@ -9,10 +9,12 @@ from automc.core import InputError
 from automc.data import BoxTargets
 from automc.models import adapter_of
 from automc.tasks._coco import MOST_DETECTIONS
-from automc.tasks._detection import Detection, Detections, box_errors
+from automc.tasks._detection import Detection, Detections, box_errors, mismatch
 from automc.tasks._task import relative_error
 
 _LOWEST_SCORE, _MOST_CANDIDATES = 0.001, 3000
+# Before NMS an object has about ten candidates.
+_MATCHED_CANDIDATES = 300
 
 
 class DecodedDetection(Detection):
@@ -65,8 +67,14 @@ class DecodedDetection(Detection):
         return found[..., :4], found[..., 4], found[..., 5].long()
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
-        """Most cells are empty, so those where the original sees something count again, as decoded."""
-        (boxes, scores, labels), (true_boxes, true_scores, true_labels) = map(self._candidates, (outputs, original))
+        """Most cells are empty, so those where the original sees something count again, as decoded.
+
+        At another image size the cells do not correspond, so the best candidates are matched instead.
+        """
+        ours, theirs = self._candidates(outputs), self._candidates(original)
+        if [each.shape for each in outputs] != [each.shape for each in original]:
+            return mismatch(_best(*ours), _best(*theirs))
+        (boxes, scores, labels), (true_boxes, true_scores, true_labels) = ours, theirs
         weights = true_scores.square()
         errors = (scores - true_scores).square() + weights * box_errors(boxes, true_boxes).tanh()
         errors = errors + (weights * (labels != true_labels)).detach()
@@ -76,3 +84,8 @@ class DecodedDetection(Detection):
         outputs = [output.float() if output.is_floating_point() else output for output in outputs]
         boxes, scores, labels = self._decode(*outputs) if self._decode else outputs
         return boxes, scores, labels.long()
+
+
+def _best(boxes: Tensor, scores: Tensor, labels: Tensor) -> Detections:
+    scores, places = scores.topk(min(_MATCHED_CANDIDATES, scores.shape[1]))
+    return boxes.take_along_dim(places[..., None], 1), scores, labels.gather(1, places)

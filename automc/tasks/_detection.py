@@ -46,3 +46,18 @@ def box_errors(ours: Tensor, theirs: Tensor) -> Tensor:
     """The squared shifts of the edges, in units of the box's own sides. At 1 the two have little in common."""
     sides = (theirs[..., 2:] - theirs[..., :2]).clamp_min(0.01)
     return ((ours - theirs) / torch.cat([sides, sides], -1)).square().sum(-1)
+
+
+def mismatch(ours: Detections, theirs: Detections) -> Tensor:
+    """A divergence between two sets of boxes in any order, in which each is compared with the most similar other."""
+    return _unmatched(ours, theirs) + _unmatched(theirs, ours)
+
+
+def _unmatched(ours: Detections, theirs: Detections) -> Tensor:
+    """The share of their boxes' squared scores that the most similar box of ours does not account for."""
+    missed = theirs[1].new_zeros(())
+    for boxes, scores, labels, true_boxes, true_scores, true_labels in zip(*ours, *theirs, strict=True):
+        unlike = box_errors(boxes[:, None], true_boxes).tanh().where(labels[:, None] == true_labels, 1.0)
+        errors = (scores[:, None] - true_scores).square() + true_scores.square() * unlike
+        missed = missed + errors.amin(0).minimum(true_scores.square()).sum()
+    return missed / theirs[1].detach().square().sum().clamp_min(1e-3)

@@ -9,7 +9,7 @@ from automc.config import Config
 from automc.core import InputError
 from automc.data import CROWD, BoxTargets, has_targets
 from automc.models import TorchvisionDetectorAdapter, watching
-from automc.tasks._detection import Detection, Detections, box_errors
+from automc.tasks._detection import Detection, Detections, mismatch
 from automc.tasks._task import relative_error
 
 
@@ -54,8 +54,7 @@ class TorchvisionDetection(Detection):
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
         if not outputs[-1].is_floating_point():
-            ours, theirs = self.detections(outputs), self.detections(original)
-            return _unmatched(ours, theirs) + _unmatched(theirs, ours)
+            return mismatch(self.detections(outputs), self.detections(original))
         stages = [_dense(*outputs[at : at + 2], *original[at : at + 2]) for at in range(0, len(original), 2)]
         return relative_error(outputs, original) + torch.stack(stages).sum()
 
@@ -70,13 +69,3 @@ def _dense(logits: Tensor, offsets: Tensor, true_logits: Tensor, true_offsets: T
     objects = 1 - theirs[..., 0].exp()
     shifted = (objects * (offsets.float() - true_offsets).square().mean(-1)).sum()
     return (F.kl_div(ours, theirs, reduction="sum", log_target=True) + shifted) / (objects.sum() + len(logits))
-
-
-def _unmatched(ours: Detections, theirs: Detections) -> Tensor:
-    """The share of their boxes' squared scores that the most similar box of ours does not account for."""
-    missed = torch.zeros(())
-    for boxes, scores, labels, true_boxes, true_scores, true_labels in zip(*ours, *theirs, strict=True):
-        unlike = box_errors(boxes[:, None], true_boxes).tanh().where(labels[:, None] == true_labels, 1.0)
-        errors = (scores[:, None] - true_scores).square() + true_scores.square() * unlike
-        missed += errors.amin(0).minimum(true_scores.square()).sum()
-    return missed / theirs[1].square().sum().clamp_min(1e-3)

@@ -15,6 +15,10 @@ class YoloDetection(DecodedDetection):
 
     learns_from_labels = True
 
+    def setup(self, model: nn.Module, inputs: Any) -> None:
+        super().setup(model, inputs)
+        self._grid = UltralyticsAdapter(model).grid(inputs)
+
     def training_step(
         self, model: nn.Module, inputs: Any, targets: Any, features: Collection[str]
     ) -> tuple[list[Tensor], Tensor | None]:
@@ -35,6 +39,8 @@ class YoloDetection(DecodedDetection):
         """
         if len(original) == 1:
             return super().divergence(outputs, original, temperature)
+        if outputs[0].shape != original[0].shape:
+            return super().divergence([self._grid.predictions(*outputs)], [self._grid.predictions(*original)])
         (sides, logits), (true_sides, true_logits) = ([each.float() for each in pair] for pair in (outputs, original))
         scores = true_logits.sigmoid()
         classes = F.binary_cross_entropy_with_logits(logits, scores, reduction="none")

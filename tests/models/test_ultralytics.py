@@ -9,7 +9,7 @@ import torch
 
 from automc.config import ModelConfig
 from automc.core import ExportSpec, InputError
-from automc.models import adapter_of, build_model, predict
+from automc.models import adapter_of, build_model, forward, predict
 from automc.runtimes import export_float, serialise
 from automc.tasks import YoloDetection
 
@@ -74,6 +74,17 @@ def test_training_takes_the_librarys_own_loss_and_a_divergence_that_is_zero_for_
         task.divergence(changed, outputs) > 0
         for changed in ([2 * outputs[0], outputs[1]], [outputs[0], outputs[1] + 1])
     )
+
+
+def test_a_model_on_a_smaller_image_is_compared_with_the_original(tmp_path):
+    model, task = build_model(checkpoint(tmp_path / "best.pt", "yolov8n.yaml")[1]), YoloDetection("map")
+    images, smaller = torch.rand(1, 3, 64, 128), torch.rand(1, 3, 32, 64, requires_grad=True)
+    task.setup(model, images)
+    logits = forward(model, smaller)
+    torch.testing.assert_close([adapter_of(model).grid(images).predictions(*logits)], predict(model, smaller))
+    divergence = task.divergence(logits, forward(model, images))
+    torch.testing.assert_close(divergence, task.divergence(predict(model, smaller), predict(model, images)))
+    assert torch.autograd.grad(divergence, smaller)[0].any()
 
 
 def test_other_files_and_models_are_refused(tmp_path):

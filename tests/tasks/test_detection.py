@@ -58,3 +58,15 @@ def test_overlapping_boxes_of_one_class_are_suppressed_and_pixels_are_refused():
     assert task.divergence(outputs, outputs) == 0
     with pytest.raises(InputError, match="fractions"):
         task.check([320 * boxes + 9, *outputs[1:]], torch.zeros(1, 1, 6), 2)
+
+
+def test_candidates_from_another_grid_are_matched_with_the_originals():
+    boxes, task = torch.tensor([[[0, 0, 0.5, 0.5], [0.5, 0.5, 1, 1], [0, 0.5, 0.5, 1]]]), DecodedDetection("map")
+    original = [boxes, torch.tensor([[0.9, 0.0, 0.8]]), torch.tensor([[0, 0, 1]])]
+    fewer = [each[:, [2, 0]] for each in original]
+    assert task.divergence(fewer, original) == 0
+    assert (
+        0
+        < task.divergence([fewer[0] + 0.02, *fewer[1:]], original)
+        < task.divergence([*fewer[:2], 1 - fewer[2]], original)
+    )

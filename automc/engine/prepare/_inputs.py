@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from automc.config import Config, DataConfig, load_code
+from automc.config import Config, DataConfig, height_and_width, load_code
 from automc.core import Choice, InputError, ModelFile, UserObjects, first_line
 from automc.data import Data, Split, load_data
 from automc.engine.prepare._identity import identity_of, normalisation_identity
@@ -70,7 +71,7 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
         image_defaults=image_defaults,
         tokenizer=tokenizer,
     )
-    data = _load_data(config, load)
+    data = _load_data(config, task, load)
     original = _in_a_layout_that_works(ModelAndData(model, data.train, data.validation), data.warnings)
     if loaded.section:
         check_against_source(loaded.section, model, original.inputs(2))
@@ -100,13 +101,21 @@ def preprocess(picture: Image, settings: dict[str, Any]) -> Tensor:
     return data.validation.sample(1)[0][0]
 
 
-def _load_data(config: Config, load: Callable[[DataConfig], Data]) -> Data:
+def _load_data(config: Config, task: Task, load: Callable[[DataConfig], Data]) -> Data:
     """Where the image size is searched, images are decoded at the largest."""
     sizes = next((each for each in config.hyperparameters() if each.name == "data.image.size"), None)
     if sizes is None or config.data.image.size is None:
         return load(config.data)
-    largest = max(sizes.options) if isinstance(sizes, Choice) else int(sizes.high)
+    options = sizes.options if isinstance(sizes, Choice) else (int(sizes.high),)
+    heights, widths = zip(*map(height_and_width, options), strict=True)
+    largest = max(options) if all(isinstance(each, int) for each in options) else [max(heights), max(widths)]
     data = load(config.fixed({sizes.name: largest}).data)
+    # Each size is stretched from the largest, which keeps a crop or a letterbox only at the same proportions.
+    keeps_shape = data.preprocessing.get("resize") in ("crop", "letterbox") or task.predicts_boxes
+    if keeps_shape and len(set(map(Fraction, heights, widths))) > 1:
+        raise InputError(
+            "data.image.size: the choices must have the same proportions, for a detector, a crop or a letterbox"
+        )
     splits: dict[str, Any] = {name: getattr(data, name) for name in ("train", "validation", "test")}
     return replace(data, **{name: split and split.resized(config.data.image.size) for name, split in splits.items()})
 

@@ -23,6 +23,7 @@ from automc.core import (
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import scheme_of
 from automc.graph import analyse, find_layers_only
+from automc.models import adapter_of
 from automc.policies.methods import MethodContext, build_space, check_settings
 from automc.policies.quantization import FEWEST_TABLE_BITS, TABLE_BITS, packable_tables
 from automc.runtimes import OnnxGraph, quantizable_layers, runtime_of
@@ -66,7 +67,8 @@ def find_space(
     context = MethodContext(
         config, allowed, scheme, costs, structure, excluded, model, example, task=inputs.task, other_weights=others
     )
-    space = build_space(replace(context, sample=inputs.original.inputs, free_axes=bool(inputs.data.free_axes)))
+    free_axes = bool(inputs.data.free_axes) or any(adapter_of(model).dynamic_axes(example).values())
+    space = build_space(replace(context, sample=inputs.original.inputs, free_axes=free_axes))
     return replace(space, other_weights={name: count for name, count in others.items() if name not in excluded})
 
 

@@ -1,6 +1,4 @@
 from collections.abc import Callable
-from functools import partial
-from math import sqrt
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ from torch import Tensor, nn
 
 from automc.core import InputError, first_line
 from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, is_library_instance
+from automc.models.ultralytics._grid import Grid
 
 _DEFAULT_SIZE = 640
 
@@ -89,8 +88,10 @@ class UltralyticsAdapter(ModelAdapter):
         return found if isinstance(found, dict) else found[1]  # In eval mode the decoded boxes come first.
 
     def decoder(self, batch: Tensor) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-        height, width = batch.shape[2:]
-        return partial(_decode, height, width, sum(height * width / stride**2 for stride in self.model.stride.tolist()))
+        return self.grid(batch).decode
+
+    def grid(self, batch: Tensor) -> Grid:
+        return Grid(batch.shape[2], batch.shape[3], tuple(self.model.stride.tolist()))
 
     def input_names(self, batch: Any) -> list[str]:
         return ["images"]
@@ -125,13 +126,3 @@ def _checkpoint_file(name: str) -> str:
             f"model.source: {name} is neither a file nor a model that ultralytics publishes, such as yolo11n"
         )
     return _library.attempt_download_asset(Path(torch.hub.get_dir()) / "checkpoints" / published, progress=False)
-
-
-def _decode(height: int, width: int, cells: float, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`output` is [batch, 4 + classes, cells]: centres and sides in pixels, then each class's probability."""
-    # Where the image size is searched, the number of cells tells the size.
-    pixels = output.new_tensor([width, height]) * sqrt(output.shape[2] / cells)
-    rows = output.transpose(1, 2)
-    centres, sides = rows[..., :2] / pixels, rows[..., 2:4] / pixels
-    scores, labels = rows[..., 4:].max(-1)
-    return torch.cat([centres - sides / 2, centres + sides / 2], -1), scores, labels

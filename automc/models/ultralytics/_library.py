@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from automc.models._adapter import import_extra
+from automc.models.ultralytics._grid import expected_distances
 
 
 @contextmanager
@@ -60,15 +61,14 @@ class YoloDetector(DetectionModel):
 
 
 class _ExpectedDistance(nn.Module):
-    """The mean of each box side's distribution. The library's own is a fixed convolution, which would be compressed."""
+    """Stands in for the library's DFL module, which is a fixed convolution and would be compressed."""
 
     def __init__(self, bins: int) -> None:
         super().__init__()
         self.bins = bins
 
     def forward(self, logits: Tensor) -> Tensor:
-        probabilities = logits.float().reshape(logits.shape[0], 4, self.bins, -1).softmax(2)
-        return (probabilities * torch.arange(self.bins, device=logits.device)[:, None]).sum(2)
+        return expected_distances(logits, self.bins)
 
 
 def is_supported(model: object) -> bool:

@@ -1,11 +1,13 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 
-from automc.config import default_of
-from automc.core import Choice, Policy
+from automc.config import default_of, height_and_width
+from automc.core import Choice, InputError, Policy, first_line
 from automc.models import forward
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, MethodContext
 from automc.policies.methods._sensitivity import SensitivityMeter
@@ -44,6 +46,13 @@ class InputSize(CompressionMethod[_SizeChoice]):
             sizes = searched.options
         else:
             sizes = tuple(np.linspace(searched.low, searched.high, _SIZES_IN_A_RANGE).round().astype(int).tolist())
+        failures = _failures(context, sizes)
+        if failures and isinstance(searched, Choice):
+            raise InputError(
+                f"{_KEY}: the model fails at {failures[0][0]}: {failures[0][1]}. "
+                "For a vision transformer, use space.resolution"
+            )
+        sizes = tuple(size for size in sizes if size not in [failed for failed, _ in failures])
         if not all(isinstance(size, int) for size in sizes):
             return []  # Rectangles have no one order, so they are left to the controller.
         baseline = default_of(searched)
@@ -55,5 +64,19 @@ class InputSize(CompressionMethod[_SizeChoice]):
         images: Any = F.interpolate(meter.inputs, (option, option), mode="bilinear", antialias=True)
         try:
             return meter.of_outputs(forward(meter.model, images))
-        except Exception:  # A model that takes only one size may raise anything. A trial would name the cause.
+        except Exception:  # Dense outputs, or a task's own divergence, may take only one size.
             return UNMEASURED
+
+
+@torch.no_grad()
+def _failures(context: MethodContext, sizes: Sequence[Any]) -> list[tuple[Any, str]]:
+    """The sizes that the model cannot take, each with the cause. Searched arguments may build a model that can."""
+    if any(each.name.startswith("model.args.") for each in context.config.hyperparameters()):
+        return []
+    failures = []
+    for size in sizes:
+        try:
+            forward(context.model, F.interpolate(context.example, height_and_width(size)))
+        except Exception as error:  # A model that takes only some sizes may raise anything.
+            failures.append((size, first_line(error)))
+    return failures
