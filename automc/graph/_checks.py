@@ -156,10 +156,13 @@ class Checker:
             return [tuple(output.shape) for output in forward(model, self._example)]
 
     def _counts(self, group: Group) -> dict[str, int]:
-        """The attributes of the module around a group's layer that may state its number of heads, or their size."""
-        if group.unit == 1:
-            return {}
+        """The attributes of the module around a group's layer that may state its width, or its heads and their size."""
         owner = group.name.rpartition(".")[0]
+        numbers = {name: each for name, each in vars(self._model.get_submodule(owner)).items() if type(each) is int}
+        if group.unit == 1:
+            # As in torchvision's ViT, which reshapes its patches to `hidden_dim`.
+            stated = group.normalised and numbers.get("hidden_dim") == group.width
+            return {f"{owner}.hidden_dim".lstrip("."): group.width} if stated else {}
         totals = {rows.size for rows in group.readers.values()}
         heads = {group.width}
         # Grouped queries have several heads for each of the group's.
@@ -167,8 +170,8 @@ class Checker:
         heads |= {rows.size // smallest for rows in group.producers.values() if rows.shape[1] % smallest == 0}
         return {
             f"{owner}.{name}".lstrip("."): value
-            for name, value in vars(self._model.get_submodule(owner)).items()
-            if type(value) is int and (value in totals or (value in heads and name.endswith(("head", "heads"))))
+            for name, value in numbers.items()
+            if value in totals or (value in heads and name.endswith(("head", "heads")))
         }
 
     def _identities(self, blocks: Mapping[Branch, Block]) -> list[Branch]:

@@ -5,12 +5,13 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 import transformers
 from torch import nn
 
 from automc.core import Structure, from_json, to_json
 from automc.graph import analyse, apply_plan, count_macs, find_layers_only
-from automc.models import forward
+from automc.models import forward, make_callable, normalise
 from tests import nets
 from tests.graph.test_structure import assert_pruning_equals_masking
 from tests.nets import built, images, unit
@@ -75,10 +76,16 @@ def vit():
     return timm.models.VisionTransformer(8, 4, num_classes=3, embed_dim=16, depth=2, num_heads=4).eval(), images(2)
 
 
+def torchvision_vit():
+    model = torchvision.models.VisionTransformer(8, 4, 2, 4, 16, 32, num_classes=3).eval()
+    return normalise(make_callable(model), images(2), True, False).model, images(2)
+
+
 @pytest.mark.parametrize(
     ("build", "table"),
     [
         (vit, "cls_token"),
+        (torchvision_vit, "encoder.pos_embedding"),
         (lambda: text_model("bert"), "bert.embeddings.position_embeddings.weight"),
         (lambda: text_model("distilbert"), "distilbert.embeddings.word_embeddings.weight"),
     ],
