@@ -20,7 +20,7 @@ from automc.data.encode._images import ImageFormat, ImageProblems, UnreadableIma
 from automc.data.encode._inputs import EncodedData, InputSettings, encode_images, encode_inputs, uncropped
 from automc.data.encode._labels import some
 from automc.data.readers._folder import images_in, printable
-from automc.data.readers._layouts import IMAGE_FOLDERS, MASK_FOLDERS, subfolder
+from automc.data.readers._layouts import IMAGE_FOLDERS, MASK_FOLDERS, VOC_LISTS, subfolder
 from automc.data.readers._python import read_python
 from automc.data.readers._table import opened_as_text
 from automc.data.storage._store import require_memory
@@ -29,10 +29,10 @@ IGNORED = -1
 """The label of a pixel that counts in no loss and no score."""
 
 _WHITE = 255
+_BOTH_WAYS = {frozenset({1}), frozenset({_WHITE})}
 _VALUES = 2**15
 _MASK_SUFFIX = re.compile(r"[_.-](mask|label|seg|segmentation|gt)$", re.IGNORECASE)
 _LAST_WORD = re.compile(r"[_.-][a-z][a-z0-9]*$", re.IGNORECASE)
-_VOC_LISTS = {"train": "train.txt", "validation": "val.txt", "test": "test.txt"}
 
 
 class MaskTargets(TargetFormat):
@@ -70,10 +70,11 @@ class MaskTargets(TargetFormat):
             encoded = encode_inputs(examples, no_labels(examples) | masks, settings)
 
         labelled = {name: split for name, split in encoded.splits.items() if split.labelled}
-        values = {int(value) for split in labelled.values() for mask in split.labels for value in np.unique(mask)}
-        table = _label_table(values - {IGNORED}, config)
+        held = [set(np.unique(mask).tolist()) - {IGNORED} for split in labelled.values() for mask in split.labels]
+        table = _label_table(set().union(*held), config)
         splits = {name: replace(split, labels=table[split.labels]) for name, split in labelled.items()}
-        return replace(encoded, splits=encoded.splits | splits, classes=config.classes or ())
+        warnings = encoded.warnings + _mixed_foregrounds(held, config)
+        return replace(encoded, splits=encoded.splits | splits, classes=config.classes or (), warnings=warnings)
 
     def shifted(self, labels: np.ndarray, right: np.ndarray, down: np.ndarray, height: int, width: int) -> np.ndarray:
         return translate(labels[..., None], right, down, IGNORED)[..., 0]
@@ -93,7 +94,7 @@ def _read(files: str | AnnotatedImages, name: str, unlabelled: bool) -> Examples
     if images is None:
         # Without this, masks beside their images would be read as more images.
         images, masks = root, root if any(_MASK_SUFFIX.search(path.stem) for path in images_in(root)) else None
-    listed = root / "ImageSets/Segmentation" / _VOC_LISTS[name]
+    listed = root / "ImageSets/Segmentation" / VOC_LISTS[name]
     stems = None
     if listed.parent.is_dir():
         with opened_as_text(listed) as file:
@@ -208,6 +209,16 @@ def _values(mask: Any, height: int, width: int) -> np.ndarray:
     if values.dtype.kind not in "biuf" or not (values.max() < _VALUES and (values % 1 == 0).all()):
         raise UnreadableImageError(f"a mask must hold whole numbers below {_VALUES}. ToTensor divides them by 255")
     return np.maximum(values.astype(np.int32), IGNORED)
+
+
+def _mixed_foregrounds(held: list[set[int]], config: DataConfig) -> tuple[str, ...]:
+    """A warning, if 255 seems to mean in some masks what 1 does in the others. `held` has each mask's values."""
+    if config.ignore_index is not None or {frozenset(values - {0}) for values in held if values - {0}} != _BOTH_WAYS:
+        return ()
+    return (
+        "Some masks hold 1 and others 255, and none holds both. Pixels of 255 are ignored. "
+        "If they are the foreground too, save all the masks alike.",
+    )
 
 
 def _label_table(values: set[int], config: DataConfig) -> np.ndarray:

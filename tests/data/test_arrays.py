@@ -39,6 +39,8 @@ def test_two_npy_files_or_one_without_labels(tmp_path):
     assert len(load(train=files["inputs"], label="none").validation) == 1
     with pytest.raises(InputError, match="holds no labels"):
         load(train=files["inputs"])
+    with pytest.raises(InputError, match="labels must be in a"):
+        load(train=files | {"labels": "y.csv"})
 
 
 def test_eight_bit_images_are_pictures_and_other_arrays_are_used_as_they_are(tmp_path):

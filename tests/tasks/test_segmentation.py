@@ -109,6 +109,11 @@ def test_each_value_gets_its_label(tmp_path, values, settings, labels):
     assert read(write(tmp_path, np.array([[values]])), **settings).train.labels.tolist() == [[list(labels)]]
 
 
+def test_a_foreground_that_is_1_in_some_masks_and_255_in_others_draws_a_warning(tmp_path):
+    assert "none holds both" in read(write(tmp_path, np.array([[[0, 1]], [[0, 255]]]))).warnings[0]
+    assert not read(write(tmp_path, np.array([[[0, 1]], [[1, 255]]]))).warnings
+
+
 def test_crop_and_flip_move_the_mask_with_the_image(tmp_path):
     split = read(write(tmp_path, random_masks((0, 1, 2), (40, 16, 24))), augment=["crop", "flip"]).train
     images, masks = split.batch(torch.arange(40), torch.Generator().manual_seed(0))

@@ -10,8 +10,7 @@ from automc.data._examples import Examples
 from automc.data.detection._coco import read_coco
 from automc.data.detection._voc import read_voc
 from automc.data.detection._yolo import class_names, label_file, listed_images, read_data_yaml, read_yolo
-
-_LISTS = {"train": "train.txt", "validation": "val.txt", "test": "test.txt"}
+from automc.data.readers._layouts import VOC_LISTS
 
 
 def read_annotated(config: DataConfig) -> dict[str, Examples]:
@@ -28,7 +27,7 @@ def read_annotated(config: DataConfig) -> dict[str, Examples]:
         if _is_whole_voc(written[first]) and written[first] == written[second]:
             raise InputError(
                 f"data.{first} and data.{second} would hold the same images. "
-                f"List each one's in ImageSets/Main/{_LISTS[first]} and {_LISTS[second]}, or leave data.{second} out"
+                f"List them in ImageSets/Main/{VOC_LISTS[first]} and {VOC_LISTS[second]}, or leave data.{second} out"
             )
     # Where YOLO's classes have no names, a split knows only the numbers up to its own highest.
     if all(category.name == str(category.id) for found in splits.values() for category in found.categories):
@@ -72,7 +71,7 @@ def _read(files: str | AnnotatedImages, name: str, config: DataConfig) -> Exampl
     if _is_data_yaml(files):
         return read_data_yaml(path).read(name)
     if _is_voc(path):
-        listed = path / "ImageSets/Main" / _LISTS[name] if _has_lists(path) else None
+        listed = path / "ImageSets/Main" / VOC_LISTS[name] if _has_lists(path) else None
         return read_voc(path / "Annotations", path / "JPEGImages", listed)
     if path.is_dir() and _holds_xml(path):
         return read_voc(path, path)

@@ -16,6 +16,7 @@ from automc.config import AnnotatedImages, DataConfig
 from automc.core import InputError
 from automc.data.storage._store import require_memory
 
+_SUFFIXES = (".npy", ".npz")
 _INPUTS = ("x", "inputs", "input", "images", "image", "features", "data", "arr_0")
 _TARGETS = ("label", "labels", "y", "targets", "target", "masks", "mask", "arr_1")
 _SPLITS = {"train": "train", "val": "validation", "valid": "validation", "validation": "validation", "test": "test"}
@@ -41,7 +42,7 @@ class ArrayDataset:
 
 def holds_arrays(config: DataConfig) -> bool:
     paths = (each.images if isinstance(each, AnnotatedImages) else each for each in config.files().values())
-    return all(Path(path).suffix.lower() in (".npy", ".npz") for path in paths)
+    return all(Path(path).suffix.lower() in _SUFFIXES for path in paths)
 
 
 def open_arrays(config: DataConfig) -> dict[str, ArrayDataset]:
@@ -84,6 +85,8 @@ def _open(files: str | AnnotatedImages, split: str, config: DataConfig) -> Array
 
 def _load(path: Path, split: str) -> dict[str, np.ndarray]:
     """By name. From a file of several splits, such as `x_train` and `x_test`, only this one's, as `x`."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"data.{split}: beside arrays, the labels must be in a .npy or .npz file too, not {path}")
     with _reading(path):
         if path.suffix.lower() == ".npy":
             return {"": np.lib.format.open_memmap(path, mode="r")}

@@ -9,6 +9,7 @@ from automc.data.readers._folder import images_in, visible
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 MASK_FOLDERS = ("masks", "mask", "segmentationclass", "labels", "annotations")
+VOC_LISTS = {"train": "train.txt", "validation": "val.txt", "test": "test.txt"}
 
 _SPLIT_FOLDERS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _PAIRED_FOLDERS = ({"input", "target"}, {"inputs", "targets"}, {"lr", "hr"})
