@@ -57,6 +57,8 @@ class ModelAdapter:
     """The default for `model.nms_iou`."""
     free_batch = True
     """Whether an exported file can take a batch of any size."""
+    may_branch = True
+    """Whether Python code of the user's may choose a path by the data."""
     needs_training_mode = False
     """Whether the model gives its loss only in training mode."""
 

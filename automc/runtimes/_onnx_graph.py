@@ -91,6 +91,14 @@ class OnnxGraph:
                 found[name].append(node)
         return found
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Gives inputs, outputs and the nodes' results other names."""
+        for slot in (*self.inputs, *self.outputs):
+            slot.name = names.get(slot.name, slot.name)
+        for node in self.nodes:
+            rename_operands(node, names)
+            node.output[:] = [names.get(name, name) for name in node.output]
+
     def set_nodes(self, nodes: Sequence[NodeProto]) -> None:
         """Makes `nodes` the graph, less whatever no output needs."""
         needed, live = set(self.output_names), []

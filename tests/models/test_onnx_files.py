@@ -10,9 +10,10 @@ from onnx import TensorProto, helper
 from torch import nn
 
 from automc.config import ModelConfig
-from automc.core import InputError
+from automc.core import ExportSpec, InputError
 from automc.graph import analyse
 from automc.models import build_model, check_against_source, predict
+from automc.runtimes import Session, lines_that_read_data, serialise, simplified, trace
 
 pytest.importorskip("onnx2torch")
 
@@ -54,6 +55,20 @@ def test_a_file_becomes_layers_that_take_any_batch(tmp_path, opset, free):
     structure = analyse(model, images)
     assert len(structure.layers) == 5
     assert any(group.width == 24 for group in structure.groups.values())
+
+
+def test_a_files_numbered_names_are_kept_and_its_reshapes_are_not_taken_for_branches(tmp_path):
+    original, images = Net().eval(), torch.randn(1, 3, 8, 8)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(original, (images,), tmp_path / "net.onnx", opset_version=17, dynamo=False)
+    names = [slot.name for slot in onnx.load(tmp_path / "net.onnx").graph.output]
+    assert all(name.isdigit() for name in names)
+    model = build_model(ModelConfig(source=str(tmp_path / "net.onnx")))
+    graph, lines = trace(model, images, ExportSpec(free_batch=False))
+    assert graph.output_names == names
+    assert lines_that_read_data(model, images, lines) == []
+    found = Session(serialise(simplified(graph, model))).predict(images)
+    torch.testing.assert_close(found, list(original(images)), atol=1e-5, rtol=1e-4)
 
 
 def test_a_conversion_that_differs_from_the_file_is_refused(tmp_path):

@@ -35,6 +35,9 @@ class OnnxModel(nn.Module):
 class OnnxAdapter(ModelAdapter):
     """A converted ONNX file. The compressed file keeps its names, its free axes and its metadata."""
 
+    # The converted operators do read tensors, but for their shapes and axes.
+    may_branch = False
+
     def __init__(self, model: OnnxModel) -> None:
         super().__init__(model)
         self.free_batch = _fixed_batch(model) is None

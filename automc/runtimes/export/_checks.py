@@ -101,7 +101,7 @@ def _other_sizes(model: nn.Module, batch: Any, spec: ExportSpec) -> Iterator[tup
 
 def lines_that_read_data(model: nn.Module, batch: Any, traced: Collection[CodeLine]) -> list[CodeLine]:
     """The lines where tracing made a constant of a tensor that held values, and not just sizes."""
-    if not traced:
+    if not traced or not adapter_of(model).may_branch:
         return []
     with torch.no_grad(), _ValueReads() as reads:
         predict(model, batch)

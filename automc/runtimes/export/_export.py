@@ -26,6 +26,7 @@ ONNX_SIZE_LIMIT = 2**31 - 1
 BATCH = "batch"
 _USUAL = ExportSpec()
 _LONGEST_CAUSE = 300
+_NUMBERED = "numbered_"
 
 
 class CodeLine(NamedTuple):
@@ -123,13 +124,16 @@ def _slot(name: str, tensor: Tensor, free: dict[int, str]) -> onnx.ValueInfoProt
 def _with_torchscript(flat: _Flat, tensors: tuple[Tensor, ...], axes: dict[str, Any], **settings: Any) -> OnnxGraph:
     """The older exporter, which is several times faster. The weights stay out of its file, and so are not copied."""
     file: Any = io.BytesIO()
+    # It refuses a number as a name, though that is what it calls an output that was given none.
+    spelled = {name: f"{_NUMBERED}{name}" if name.isdigit() else name for name in axes}
+    settings |= {key: [spelled[name] for name in settings[key]] for key in ("input_names", "output_names")}
     with _blaming_the_model():
         torch.onnx.export(
             flat,
             tensors,
             file,
             dynamo=False,
-            dynamic_axes=axes,
+            dynamic_axes={spelled[name]: labels for name, labels in axes.items()},
             export_params=False,
             keep_initializers_as_inputs=True,
             do_constant_folding=False,
@@ -138,6 +142,8 @@ def _with_torchscript(flat: _Flat, tensors: tuple[Tensor, ...], axes: dict[str, 
     graph, state = OnnxGraph.of(onnx.load_from_string(file.getvalue())), flat.state_dict()
     graph.constants |= {slot.name: state[slot.name].numpy() for slot in graph.inputs if slot.name in state}
     graph.inputs = [slot for slot in graph.inputs if slot.name not in state]
+    for name in filter(str.isdigit, axes):
+        graph.rename({name: f"/{name}", spelled[name]: name})
     return graph
 
 
