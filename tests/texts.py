@@ -23,7 +23,7 @@ def tokenizer():
 
 def saved(folder, kind, **settings):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
-    config = transformers.BertConfig(**sizes, vocab_size=len(VOCABULARY), initializer_range=0.15, **settings)
+    config = transformers.BertConfig(**sizes | settings, vocab_size=len(VOCABULARY), initializer_range=0.15)
     torch.manual_seed(0)
     model = getattr(transformers, kind)(config).eval()
     model.save_pretrained(folder / "tiny")

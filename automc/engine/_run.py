@@ -50,7 +50,7 @@ from automc.tracking import MlflowLog, Progress
 
 _STRUCTURE_SHARE, _STRUCTURE_SHARE_IN_APPLY = 0.1, 0.5
 """The most that finding the structure may take of the time that is left."""
-_PASSES_IN_A_REFIT = 10
+_PASSES_IN_A_REFIT, _PASSES_IN_A_LARGE_REFIT = 10, 2
 _LEAST_WAIT_FOR_MLFLOW = 30.0
 
 
@@ -145,7 +145,8 @@ class Run:
 
     def _size(self) -> ProblemSize:
         workload, baseline = self._workload, self._workload.baseline
-        refit_seconds = _PASSES_IN_A_REFIT * workload.sample_size * baseline.seconds_per_example
+        passed = max(_PASSES_IN_A_REFIT * workload.sample_size, _PASSES_IN_A_LARGE_REFIT * workload.refit_size("short"))
+        refit_seconds = passed * baseline.seconds_per_example
         return ProblemSize(
             train_examples=len(workload.original.train),
             validation_examples=len(workload.original.validation),

@@ -2,7 +2,8 @@
 
 from automc.policies._exporter import Exporter
 from automc.policies._pruner import Pruned, Pruner
-from automc.policies.importance import RANKINGS, Ranking
+from automc.policies.importance import RANKINGS, Ranking, by_fisher, measure_fisher
+from automc.policies.pruning import bfloat16_products
 from automc.policies.quantization import convert, restore
 
 __all__ = [
@@ -11,6 +12,9 @@ __all__ = [
     "Pruned",
     "Pruner",
     "Ranking",
+    "bfloat16_products",
+    "by_fisher",
     "convert",
+    "measure_fisher",
     "restore",
 ]

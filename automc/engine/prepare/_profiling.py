@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
-from automc.data import spread_rows
+import torch
+
+from automc.data import spread_rows, take
 from automc.engine.planning import Clock, ModelProfile
 from automc.engine.prepare._space import method_options
 from automc.engine.prepare._training_setup import searched_hyperparameters
 from automc.engine.trial._workload import Workload
-from automc.policies import Ranking
-from automc.policies.methods import Sensitivities, SensitivityMeter, measure_sensitivities
+from automc.policies import Ranking, by_fisher, measure_fisher
+from automc.policies.methods import Sensitivities, SensitivityMeter, measure_sensitivities, softened_divergence
 from automc.reward import Goal
 from automc.runtimes import LatencyTimer, runtime_of
 from automc.search_spaces import CompressionSpace
@@ -20,6 +23,7 @@ from automc.tracking import Progress
 
 # The most that each may take of the time that is left.
 _TABLE_SHARE, _RANKING_SHARE, _SENSITIVITY_SHARE = 0.05, 0.08, 0.12
+_FISHER_SHARE, _TOKENS_IN_A_FISHER_BATCH = 0.05, 1024
 _ROWS_TO_TRUST = 2
 """For each unknown of a layer's refit."""
 
@@ -70,14 +74,26 @@ class Profiler:
 
     def _ranking(self, workload: Workload, method: str, out_of_time: Callable[[], bool]) -> dict[str, Ranking]:
         def rank() -> _Rankings:
+            known = self._by_fisher(workload, out_of_time) if method == "reconstruct" else {}
             groups = workload.original.rank(
-                method, workload.structure, workload.task, workload.sample_size, out_of_time
+                method, workload.structure, workload.task, workload.sample_size, out_of_time, known
             )
             return _Rankings(groups, not out_of_time())
 
         found = Cache().fetch(_Rankings, [*self._structure_key(workload), method], rank, lambda each: each.complete)
         self.hurried |= not found.complete
         return found.groups
+
+    def _by_fisher(self, workload: Workload, out_of_time: Callable[[], bool]) -> dict[str, Ranking]:
+        """For a wide text encoder, whose probes could not afford a sample that its refit needs."""
+        if not (count := workload.wide_sample_size):
+            return {}
+        model, structure, sample = workload.original.model, workload.structure, workload.original.inputs(count)
+        parts = min(max(sample["attention_mask"].numel() // _TOKENS_IN_A_FISHER_BATCH, 1), count)
+        batches = (take(sample, rows) for rows in torch.arange(count).tensor_split(parts))
+        divergence = partial(softened_divergence, workload.task)
+        factors = measure_fisher(model, structure, batches, divergence, self._clock.deadline(_FISHER_SHARE))
+        return by_fisher(model, structure, factors, out_of_time)
 
     def _latency_table(self, workload: Workload, space: CompressionSpace) -> LatencyTable:
         self._progress.phase("Timing each layer")
@@ -112,4 +128,5 @@ class Profiler:
         return found
 
     def _structure_key(self, workload: Workload) -> list[str]:
-        return [*self._key, repr({name: group.width for name, group in workload.structure.groups.items()})]
+        widths = {name: group.width for name, group in workload.structure.groups.items()}
+        return [*self._key, repr(widths), str(workload.wide_sample_size)]

@@ -34,6 +34,8 @@ _WORKER_BYTES = 1.2e9
 _MODEL_COPIES = 16
 # Each layer's output, as it is kept again after its normalisation and its activation.
 _BYTES_FOR_AN_ACTIVATION = 12
+# A wide encoder's refit remembers about a third of its layers' outputs, in float.
+_BYTES_FOR_A_REFIT_TARGET = 1.5
 
 
 def set_up_training(
@@ -129,6 +131,7 @@ def trial_bytes(workload: Workload) -> int:
     activations = sum(each.outputs * prod(each.positions) * each.repeats for each in workload.structure.layers.values())
     batch_size = training.batch_size if training else settings.batch_size
     total += _BYTES_FOR_AN_ACTIVATION * activations * batch_size / settings.accumulate
+    total += _BYTES_FOR_A_REFIT_TARGET * activations * workload.wide_sample_size
     if training and training.teacher:
         total += Teacher(Session(training.teacher), original.train, training.memory, len(training.features)).nbytes
     if workload.config.cluster.storage:

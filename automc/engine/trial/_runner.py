@@ -3,6 +3,7 @@
 import json
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from time import monotonic, time
 
@@ -16,7 +17,7 @@ from automc.engine.trial._mistakes import find_mistakes
 from automc.engine.trial._workload import ModelAndData, Workload, scheme_of
 from automc.graph import analyse, apply_plan, count_macs, count_params
 from automc.models import save_weights
-from automc.policies import Exporter, Pruner, Ranking, convert
+from automc.policies import Exporter, Pruner, Ranking, bfloat16_products, convert
 from automc.policies.methods import replay, with_settings
 from automc.runtimes import LatencyTimer, Runner, check_free_axes, runtime_of
 
@@ -109,7 +110,8 @@ class TrialRunner:
         if self._config.space is None:
             return apply_plan(model, PruningPlan()), done
         pruner, rankings = self._pruner(replace(variant, model=model), assignment, scheme)
-        pruned = pruner.apply(request.policy, rankings, will_train=request.fidelity != "repaired")
+        with self._refit_precision():
+            pruned = pruner.apply(request.policy, rankings, will_train=request.fidelity != "repaired")
         return pruned.model, done.then(pruned.plan)
 
     def _pruner(
@@ -117,7 +119,7 @@ class TrialRunner:
     ) -> tuple[Pruner, dict[str, Ranking]]:
         workload, request, policy = self._workload, assignment.request, assignment.request.policy
         method = self._config.fixed(policy.overrides).methods.prune
-        size = workload.long_sample_size if request.fidelity == "long" else workload.sample_size
+        size = workload.refit_size(request.fidelity)
         key = json.dumps([request.parent, size, method, repr(scheme), shaping(policy.overrides), policy.settings])
         if self._last_pruner is None or self._last_pruner[0] != key:
             self._last_pruner = None
@@ -128,11 +130,22 @@ class TrialRunner:
                 structure = analyse(variant.model, variant.inputs(2))
             if assignment.start and rankings:
                 end = monotonic() + _RANKING_SHARE * request.seconds
+                # These came from more examples than there is time for again.
+                inherited = {
+                    name: ranking.after(assignment.start.manifest.surgery, workload.structure.groups[name])
+                    for name, ranking in rankings.items()
+                    if ranking.predicts_divergence and name in structure.groups
+                }
                 rankings = variant.rank(
-                    method, structure, workload.task, workload.sample_size, lambda: monotonic() > end
+                    method, structure, workload.task, workload.sample_size, lambda: monotonic() > end, inherited
                 )
-            self._last_pruner = key, Pruner(variant.model, structure, sample, scheme), rankings
+            with self._refit_precision():
+                self._last_pruner = key, Pruner(variant.model, structure, sample, scheme), rankings
         return self._last_pruner[1:]
+
+    def _refit_precision(self) -> AbstractContextManager[None]:
+        """Only an encoder of tokens is sure to have no input that needs all its digits."""
+        return bfloat16_products() if self._workload.wide_sample_size else nullcontext()
 
     def _fine_tune(
         self, model: nn.Module, plan: PruningPlan, request: TrialRequest, trial: Trial, deadline: float

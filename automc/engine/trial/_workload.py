@@ -14,6 +14,7 @@ from automc.core import (
     Artifact,
     ExportSpec,
     Feature,
+    Fidelity,
     Manifest,
     Metrics,
     ModelFile,
@@ -36,6 +37,9 @@ SERVING_FOLDER = "hf"
 _SAMPLE_AT_ONE_MAC, _FEWEST_IN_A_SAMPLE, _MOST_IN_A_SAMPLE = 1.2e6, 32, 1024
 # A large model is refitted on few examples while many policies are tried, and on more once one is chosen.
 _SMALL_SAMPLE, _LONG_SAMPLE, _TOKENS_IN_A_LONG_SAMPLE = 100, 160, 6144
+# A text encoder's layer of so many inputs is ranked and refitted well only on tens of thousands of tokens. One float
+# pass over them, on one core, may take a share of the search's time.
+_WIDE_LAYER, _WIDE_PASS_SHARE, _FEWEST_WIDE_TOKENS, _MOST_WIDE_TOKENS = 2048, 0.035, 4096, 24_576
 _ESTIMATE_MACS, _FEWEST_FOR_AN_ESTIMATE = 2.5e10, 256
 
 
@@ -79,9 +83,19 @@ class ModelAndData:
         return replace(self, train=sized(self.train, overrides), validation=sized(self.validation, overrides))
 
     def rank(
-        self, method: str, structure: Structure, task: Task, count: int, out_of_time: Callable[[], bool] = lambda: False
+        self,
+        method: str,
+        structure: Structure,
+        task: Task,
+        count: int,
+        out_of_time: Callable[[], bool] = lambda: False,
+        known: Mapping[str, Ranking] | None = None,
     ) -> dict[str, Ranking]:
-        """Each group's channels in order of importance, judged on about `count` examples."""
+        """Each group's channels in order of importance, judged on about `count` examples, unless it is `known`."""
+        if known:
+            others = {name: group for name, group in structure.groups.items() if name not in known}
+            found = self.rank(method, replace(structure, groups=others), task, count, out_of_time) if others else {}
+            return {**known, **found}
         # A wide linear layer has more inputs than a sample of short sequences has positions.
         linear = (layer for layer in structure.layers.values() if layer.over_sequence)
         needed = max((layer.inputs // prod(layer.positions) for layer in linear), default=0)
@@ -169,15 +183,27 @@ class Workload:
 
     @property
     def sample_size(self) -> int:
-        """The examples that a refit takes."""
+        """The examples that a probe, a ranking or a quick refit takes."""
         affordable = int(_SAMPLE_AT_ONE_MAC / max(self.baseline.metrics.macs, 1) ** 0.5)
         return min(max(affordable, _FEWEST_IN_A_SAMPLE), _MOST_IN_A_SAMPLE, len(self.original.train))
 
     @property
-    def long_sample_size(self) -> int:
-        """The examples that the refit before a long fine-tune takes."""
+    def wide_sample_size(self) -> int:
+        """The texts that a wide text encoder, such as BERT, is ranked on. For any other model, 0."""
+        train, layers = self.original.train, self.structure.layers.values()
+        if not isinstance(train, TokenSplit) or all(layer.inputs < _WIDE_LAYER for layer in layers):
+            return 0
+        affordable = train.length * _WIDE_PASS_SHARE * self.config.search.time / self.baseline.seconds_per_example
+        # Coarse steps, so that the noise of timing seldom misses the cache.
+        tokens = _FEWEST_WIDE_TOKENS * max(round(affordable / _FEWEST_WIDE_TOKENS), 1)
+        return min(max(min(tokens, _MOST_WIDE_TOKENS) // train.length, self.sample_size), len(train))
+
+    def refit_size(self, fidelity: Fidelity) -> int:
+        """The examples that a trial's refit takes."""
         train = self.original.train
-        if self.sample_size >= _SMALL_SAMPLE:
+        if wide := self.wide_sample_size:
+            return wide if fidelity == "long" or self.config.train.epochs == 0 else max(wide // 3, self.sample_size)
+        if fidelity != "long" or self.sample_size >= _SMALL_SAMPLE:
             return self.sample_size
         wanted = _TOKENS_IN_A_LONG_SAMPLE // train.length if isinstance(train, TokenSplit) else _LONG_SAMPLE
         return min(max(wanted, self.sample_size), len(train))

@@ -1,13 +1,14 @@
 """The order in which a group's channels are pruned, and the simplest way to choose it: by magnitude."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from automc.core import Group, Structure
+from automc.core import Group, PruningPlan, Structure
 
 Loss = Callable[[list[Tensor]], Tensor]
 """The task's loss against the true targets of the whole sample, for outputs shaped like the model's."""
@@ -20,6 +21,18 @@ class Ranking:
     order: tuple[int, ...]
     losses: tuple[float, ...]
     """The method's own measure of what is lost, once each channel and those before it are gone."""
+    predicts_divergence: bool = False
+    """Whether `losses` are sensitivities as they stand, so that no probe has to scale them."""
+
+    def after(self, plan: PruningPlan, group: Group) -> "Ranking":
+        """That of the channels which a plan leaves of the group, under their new numbers."""
+        kept = plan.kept.get(f"{group.name}.weight", {}).get(0)
+        if kept is None:
+            return self
+        channels = np.flatnonzero(np.isin(group.producers[group.name][:, 0], kept))
+        numbers = {channel: number for number, channel in enumerate(channels.tolist())}
+        order = tuple(numbers[channel] for channel in self.order if channel in numbers)
+        return replace(self, order=order, losses=self.losses[-len(order) :])
 
 
 def by_magnitude(

@@ -84,7 +84,7 @@ def rank_by_readers(
     or if time has run out. A layer that runs several times is judged by its first call.
     """
     rankings = {name: magnitude(model, structure, group) for name, group in structure.groups.items()}
-    usable = {name for name in refittable(structure) if _fits(structure.layers[name])}
+    usable = {name for name in refittable(structure) if is_invertible(structure.layers[name])}
     readers_of = {name: sorted(usable & group.readers.keys()) for name, group in structure.groups.items()}
     # For each layer, the groups that it reads and that are not ranked yet.
     waiting: dict[str, list[str]] = {}
@@ -113,7 +113,8 @@ def rank_by_readers(
     return rankings
 
 
-def _fits(layer: Layer) -> bool:
+def is_invertible(layer: Layer) -> bool:
+    """Whether the covariance of its inputs is small enough to invert."""
     return layer.weights(layer.inputs, 1) <= _MOST_UNKNOWNS
 
 

@@ -1,6 +1,6 @@
 """Ranks channels by the reconstruction error that their removal leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -34,7 +34,8 @@ def by_reconstruction(
     with ExitStack() as hooks:
         for name in structure.layer_norms:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(note, name)))
-        return rank_by_readers(model, structure, inputs, _ChannelReader, partial(_eliminate, norm_losses), out_of_time)
+        rank = partial(eliminate, norm_losses=norm_losses)
+        return rank_by_readers(model, structure, inputs, _ChannelReader, rank, out_of_time)
 
 
 class _ChannelReader(Reader):
@@ -63,10 +64,11 @@ def _norm_losses(inputs: Tensor) -> Tensor:
     return (squares / squares.sum(1, keepdim=True).clamp_min(1e-20)).var(0, correction=0) / 4
 
 
-def _eliminate(norm_losses: dict[str, Tensor], group: Group, readers: list[_ChannelReader]) -> Ranking:
+def eliminate(group: Group, readers: Sequence[Reader], norm_losses: Mapping[str, Tensor] | None = None) -> Ranking:
+    """Backward elimination: the order in which channels go, if the readers are refitted after each."""
     fits = [_Fit(reader, group) for reader in readers]
     through_norms = torch.zeros(group.width)
-    for name, losses_by_channel in norm_losses.items():
+    for name, losses_by_channel in (norm_losses or {}).items():
         if (rows := group.tensors.get((f"{name}.weight", 0))) is not None:
             through_norms += losses_by_channel[rows].sum(1)
     count = -(-group.width // MOST_ROUNDS)

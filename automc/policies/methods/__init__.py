@@ -11,7 +11,7 @@ from automc.policies.methods._registry import (
     replay,
     with_settings,
 )
-from automc.policies.methods._sensitivity import Sensitivities, SensitivityMeter
+from automc.policies.methods._sensitivity import Sensitivities, SensitivityMeter, softened_divergence
 
 __all__ = [
     "METHODS",
@@ -25,5 +25,6 @@ __all__ = [
     "hooks_for_training",
     "measure_sensitivities",
     "replay",
+    "softened_divergence",
     "with_settings",
 ]

@@ -54,16 +54,16 @@ class ChannelPruning(CompressionMethod[WidthChoice]):
                 probes.append(Probe(4, choice, widths[0]))
         return probes
 
+    def measure(self, choice: WidthChoice, option: int, meter: SensitivityMeter) -> float:
+        if option != REMOVED and meter.rankings[choice.layer].predicts_divergence:
+            return _ranking_loss(meter, choice, option)
+        return super().measure(choice, option, meter)
+
     def sensitivities(self, choices: Sequence[WidthChoice], measured: Measured, meter: SensitivityMeter) -> Prices:
         """The other widths follow the ranking's own measure of loss, through the measured ones."""
-
-        def loss(choice: WidthChoice, width: int) -> float:
-            losses = meter.rankings[choice.layer].losses
-            return max(losses[len(losses) - width - 1], LEAST_DIVERGENCE)
-
         rates = {
             choice.name: {
-                width: measured[choice.name, width] / loss(choice, width)
+                width: measured[choice.name, width] / _ranking_loss(meter, choice, width)
                 for width in choice.narrower
                 if (choice.name, width) in measured
             }
@@ -78,12 +78,17 @@ class ChannelPruning(CompressionMethod[WidthChoice]):
             known, own = rates[choice.name] or {1: usual_rate}, dict.fromkeys(choice.options, 0.0)
             for width in choice.narrower:
                 log_rate = np.interp(width, list(known), np.log(list(known.values())))
-                own[width] = loss(choice, width) * float(np.exp(log_rate))
+                own[width] = _ranking_loss(meter, choice, width) * float(np.exp(log_rate))
             if choice.block:
                 removal = measured.get((choice.name, REMOVED), usual_removal)
                 own = {width: min(divergence, removal) for width, divergence in own.items()} | {REMOVED: removal}
             found[choice.name] = own
         return found
+
+
+def _ranking_loss(meter: SensitivityMeter, choice: WidthChoice, width: int) -> float:
+    losses = meter.rankings[choice.layer].losses
+    return max(losses[len(losses) - width - 1], LEAST_DIVERGENCE)
 
 
 def _lies_within(structure: Structure, name: str, block: Block) -> bool:

@@ -70,6 +70,9 @@ class SensitivityMeter:
     def of_outputs(self, outputs: list[Tensor]) -> float:
         """The divergence of a changed model's outputs for `inputs`, or for the first of them."""
         original = [output[: len(outputs[0])] for output in self._original]
-        temperature = priors.SENSITIVITY_TEMPERATURE
-        divergence = self.task.divergence(outputs, original, temperature).nan_to_num(100.0)
-        return max(float(divergence) / temperature, LEAST_DIVERGENCE)
+        return max(float(softened_divergence(self.task, outputs, original).nan_to_num(100.0)), LEAST_DIVERGENCE)
+
+
+def softened_divergence(task: Task, outputs: list[Tensor], original: list[Tensor]) -> Tensor:
+    """The divergence that sensitivities are measured in."""
+    return task.divergence(outputs, original, priors.SENSITIVITY_TEMPERATURE) / priors.SENSITIVITY_TEMPERATURE

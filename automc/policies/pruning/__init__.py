@@ -11,7 +11,7 @@ from automc.policies.pruning._capture import (
     rows_at,
 )
 from automc.policies.pruning._prefix_cache import PrefixCache
-from automc.policies.pruning._reconstructor import Reconstructor, sample_positions
+from automc.policies.pruning._reconstructor import Reconstructor, bfloat16_products, sample_positions
 
 __all__ = [
     "Affine",
@@ -19,6 +19,7 @@ __all__ = [
     "PrefixCache",
     "Reconstructor",
     "StopCapture",
+    "bfloat16_products",
     "capture_layers",
     "finite_rows",
     "grid_of",

@@ -37,6 +37,8 @@ _ROWS_FOR_EACH_UNKNOWN = 12
 _FEWEST_ROWS = 2048
 _LARGEST_PRODUCT = 3e10
 """Bounds rows × unknowns², the work of one layer's fit."""
+# The layer that ends a transformer's branch makes up for the whole cut, so it gets the rows, and the others few.
+_LARGEST_PRODUCT_AT_A_BRANCH_END, _MOST_TOKENS_ELSEWHERE = 2.5e11, 4608
 # The rows of one example are far from independent, so beside a small sample the existing weights also count as about
 # this many examples. Tokens are of several kinds, and a fit to the common ones misleads a rare one, as a class token.
 _PRIOR_EXAMPLES, _PRIOR_SEQUENCES, _LARGE_SAMPLE = 8, 32, 256
@@ -45,8 +47,24 @@ _PRIOR_EXAMPLES, _PRIOR_SEQUENCES, _LARGE_SAMPLE = 8, 32, 256
 def sample_positions(capture: LayerCapture) -> Positions:
     """As many random positions as a fit of this layer should see, in random order."""
     unknowns = capture.layer.weights(capture.layer.inputs, 1)
-    rows = max(min(_ROWS_FOR_EACH_UNKNOWN * unknowns, int(_LARGEST_PRODUCT / unknowns**2)), _FEWEST_ROWS)
+    most = _LARGEST_PRODUCT / unknowns**2
+    if capture.layer.over_sequence and capture.shortcut is not None:
+        most = _LARGEST_PRODUCT_AT_A_BRANCH_END / unknowns**2
+    elif capture.layer.over_sequence:
+        most = min(most, _MOST_TOKENS_ELSEWHERE)
+    rows = max(min(_ROWS_FOR_EACH_UNKNOWN * unknowns, int(most)), _FEWEST_ROWS)
     return _random_positions(grid_of(capture.output, capture.channel_axis), rows)
+
+
+@contextmanager
+def bfloat16_products() -> Iterator[None]:
+    """A context in which matrix products round their factors to bfloat16, where the CPU has it, but sum in float32."""
+    backend = torch.backends.mkldnn.matmul
+    before, backend.fp32_precision = backend.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        backend.fp32_precision = before
 
 
 def _random_positions(grid: torch.Size, count: int) -> Positions:
