@@ -33,6 +33,8 @@ _HELD_OUT_SHARE = 0.01
 _TEXT_FEATURE_WEIGHT = 0.1
 # An encoder that has lost less than this share of its MACs has more to forget than to learn, and takes shorter steps.
 _DEEP_CUT, _LEAST_SHARE_OF_THE_RATE = 0.5, 0.25
+# A wide one starts from a refit so close that the full rate ruins it: halved, BERT gained at 1e-5 and lost at 3e-5.
+_DEEP_WIDE_CUT, _WIDE_RATE_POWER, _LEAST_WIDE_SHARE = 0.8, 5, 0.04
 
 
 class FineTuner:
@@ -111,7 +113,7 @@ class FineTuner:
             recipe = replace(recipe, frozen_tables=True)
             if workload.config.train.lr is None:
                 cut = 1 - count_macs(model, data.timed(2)) / max(workload.baseline.metrics.macs, 1)
-                recipe = replace(recipe, lr=recipe.lr * min(max(cut / _DEEP_CUT, _LEAST_SHARE_OF_THE_RATE), 1.0))
+                recipe = replace(recipe, lr=recipe.lr * _share_of_the_rate(cut, bool(workload.wide_sample_size)))
         return replace(
             recipe,
             batch_size=max(recipe.batch_size, workers),
@@ -138,6 +140,13 @@ class FineTuner:
             )
             self._teacher = Teacher(model, workload.original.train, setup.memory, len(setup.features))
         return self._teacher
+
+
+def _share_of_the_rate(cut: float, is_wide: bool) -> float:
+    """For a text encoder that has lost this share of its MACs."""
+    if is_wide:
+        return min(max((cut / _DEEP_WIDE_CUT) ** _WIDE_RATE_POWER, _LEAST_WIDE_SHARE), 1.0)
+    return min(max(cut / _DEEP_CUT, _LEAST_SHARE_OF_THE_RATE), 1.0)
 
 
 class _OnDevice:
