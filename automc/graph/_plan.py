@@ -18,7 +18,8 @@ class Skipped(nn.Module):
         super().__init__()
         self.returns = returns
 
-    def forward(self, x: Tensor, *_args: Any, **_kwargs: Any) -> Tensor | tuple[Tensor, None]:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, None]:
+        x = args[0] if args else next(each for each in kwargs.values() if isinstance(each, Tensor))
         first, _, second = self.returns.partition(", ")
         x = torch.zeros_like(x) if first == "zero" else x
         return (x, None) if second else x

@@ -57,6 +57,8 @@ class ModelAdapter:
     """The default for `model.nms_iou`."""
     free_batch = True
     """Whether an exported file can take a batch of any size."""
+    has_own_names = False
+    """Whether its outputs' names stand, even for a task that would name them."""
     may_branch = True
     """Whether Python code of the user's may choose a path by the data."""
     needs_training_mode = False

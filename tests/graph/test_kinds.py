@@ -282,3 +282,10 @@ def test_features_lie_on_the_trunk_and_not_in_one_of_several_heads():
 
     model = Composed(function, trunk=unit(3, 8), boxes=unit(8, 4), scores=unit(8, 2))
     assert list(analyse(model, images(2)).features) == ["trunk"]
+
+
+def test_a_branch_that_is_called_by_keyword_is_a_block():
+    model = Composed(lambda self, x: x + self.branch(input=x), branch=nn.Sequential(nn.Conv2d(3, 3, 1))).eval()
+    structure, example = analyse(model, images(2)), images(2)
+    assert len(structure.blocks) == 1
+    assert torch.equal(apply_plan(model, structure.plan({}, structure.blocks))(example), example)

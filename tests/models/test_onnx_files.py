@@ -13,7 +13,7 @@ from automc.config import ModelConfig
 from automc.core import ExportSpec, InputError
 from automc.graph import analyse
 from automc.models import build_model, check_against_source, predict
-from automc.runtimes import Session, lines_that_read_data, serialise, simplified, trace
+from automc.runtimes import Session, export_float, lines_that_read_data, serialise, simplified, trace
 
 pytest.importorskip("onnx2torch")
 
@@ -57,6 +57,21 @@ def test_a_file_becomes_layers_that_take_any_batch(tmp_path, opset, free):
     assert any(group.width == 24 for group in structure.groups.values())
 
 
+def test_a_free_batch_stays_free_where_sizes_are_read_after_a_reshape(tmp_path):
+    class Tokens(Net):
+        def forward(self, x):
+            rows = x.reshape(x.shape[0], -1, 12)
+            rows = torch.cat([self.token.expand(rows.shape[0], -1, -1), rows], 1)
+            rows = rows[:, None, 1:].squeeze(1)
+            return self.head(rows.reshape(rows.shape[0], 16, 12))
+
+    original, images, path = Tokens().eval(), torch.randn(3, 3, 8, 8), tmp_path / "net.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(original, (images,), path, input_names=["x"], dynamic_axes={"x": {0: "n"}}, dynamo=False)
+    graph = export_float(build_model(ModelConfig(source=str(path))), images[:1])
+    torch.testing.assert_close(Session(serialise(graph)).predict(images), [original(images)], atol=1e-5, rtol=1e-4)
+
+
 def test_a_files_numbered_names_are_kept_and_its_reshapes_are_not_taken_for_branches(tmp_path):
     original, images = Net().eval(), torch.randn(1, 3, 8, 8)
     with warnings.catch_warnings(action="ignore"):
@@ -90,6 +105,17 @@ def test_every_operator_that_stops_the_conversion_is_named(tmp_path):
     config = saved(tmp_path / "a.onnx", helper.make_node("Trilu", ["x"], ["t"]), helper.make_node("Sinh", ["t"], ["y"]))
     with pytest.raises(InputError, match=r"cannot convert these operators of .*: Trilu, Sinh$"):
         build_model(config)
+
+
+def test_a_part_of_a_shape_is_exported_as_that_part(tmp_path):
+    nodes = (
+        helper.make_node("Shape", ["x"], ["batch"], end=1),
+        helper.make_node("Constant", [], ["rest"], value_ints=[1, 1]),
+        helper.make_node("Concat", ["batch", "rest"], ["shape"], axis=0),
+        helper.make_node("Expand", ["x", "shape"], ["y"]),
+    )
+    model, inputs = build_model(saved(tmp_path / "a.onnx", *nodes)), torch.randn(3, 4, 4)
+    torch.testing.assert_close(Session(serialise(export_float(model, inputs[:1]))).predict(inputs), [inputs])
 
 
 def test_a_nodes_name_stays_text(tmp_path):

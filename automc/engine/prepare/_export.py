@@ -70,7 +70,7 @@ def export_faithfully(inputs: Inputs) -> Exported:
         free_batch=adapter.free_batch,
         free_axes=inputs.data.free_axes,
         opset=target.opset,
-        output_names=inputs.task.output_names,
+        output_names=() if adapter.has_own_names else inputs.task.output_names,
         int8=runtime_of(target).int8_format,
     )
     faults: list[Fault] = []

@@ -35,6 +35,7 @@ class OnnxModel(nn.Module):
 class OnnxAdapter(ModelAdapter):
     """A converted ONNX file. The compressed file keeps its names, its free axes and its metadata."""
 
+    has_own_names = True
     # The converted operators do read tensors, but for their shapes and axes.
     may_branch = False
 
@@ -95,7 +96,7 @@ def _support_converter() -> None:
 
     # Its operators read this while they are exported, and write the same nodes for every opset from 13.
     vars(symbolic_helper).setdefault("_export_onnx_opset_version", OPSET)
-    warnings.filterwarnings("ignore", "Using a non-tuple sequence")
+    warnings.filterwarnings("ignore", "Using a non-tuple sequence|Truncating the start/stop/step")
 
 
 def _fixed_batch(model: OnnxModel) -> int | None:

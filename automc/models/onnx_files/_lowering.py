@@ -5,36 +5,15 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import torch
 from onnx import ModelProto, NodeProto, helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
-from torch import Tensor, nn
+from torch import nn
+
+from automc.models.onnx_files import _operators
 
 _NEWEST_OPSET = 17
 """That which onnx2torch knows. Later ones mostly add types; what they changed besides is undone here."""
-
-
-class _ConcatOverBatch(nn.Module):
-    """A concatenation with constants that have a batch of one, such as a class token."""
-
-    def __init__(self, axis: int, batched: int) -> None:
-        super().__init__()
-        self.axis, self.batched = axis, batched
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        rows = tensors[self.batched].shape[0]
-        return torch.cat([tensor.expand(rows, *[-1] * (tensor.ndim - 1)) for tensor in tensors], self.axis)
-
-
-class _Chunk(nn.Module):
-    """A split into equal parts."""
-
-    def __init__(self, parts: int, axis: int) -> None:
-        super().__init__()
-        self.parts, self.axis = parts, axis
-
-    def forward(self, tensor: Tensor) -> tuple[Tensor, ...]:
-        return tensor.chunk(self.parts, self.axis)
+_TO_THE_END = 2**31 - 1
 
 
 def lower(model: ModelProto, fixed_batch: int | None) -> tuple[ModelProto, dict[str, nn.Module]]:
@@ -47,6 +26,13 @@ def lower(model: ModelProto, fixed_batch: int | None) -> tuple[ModelProto, dict[
             graph.as_linear(node)
         elif node.op_type == "Reshape":
             graph.free_reshape(node, fixed_batch)
+        elif node.op_type == "Shape" and node.attribute:
+            start, end = _pop_attribute(node, "start", 0), _pop_attribute(node, "end", None)
+            graph.replacements[node.name] = _operators.SomeSizes(start, end)
+        elif node.op_type in ("Slice", "Squeeze"):
+            graph.free_selection(node)
+        elif node.op_type == "Expand":
+            graph.free_expand(node)
         elif node.op_type == "Concat" and fixed_batch == 1:
             graph.free_concat(node)
         elif node.op_type == "Split":
@@ -121,6 +107,7 @@ class _Graph:
         """A constant shape would fix the batch size, and the width of the layer before."""
         _pop_attribute(node, "allowzero", 0)  # It matters only for empty tensors.
         if node.input[1] not in self._constants:
+            self.replacements[node.name] = _operators.Reshape()
             return
         shape, source = self._constants[node.input[1]].tolist(), self._shapes.get(node.input[0])
         # Inference loses track after some shape arithmetic. The result is checked against the file.
@@ -132,13 +119,34 @@ class _Graph:
         elif fixed_batch and shape and -1 not in shape:
             shape[0] = -1
         node.input[1] = self._add_constant(self.model, f"{node.name}/shape", np.array(shape, np.int64))
+        self.replacements[node.name] = _operators.Reshape(shape)
+
+    def free_expand(self, node: NodeProto) -> None:
+        if node.input[1] not in self._constants:
+            self.replacements[node.name] = _operators.Expand()
+
+    def free_selection(self, node: NodeProto) -> None:
+        if len(node.input) < 2 or not set(node.input[1:]) <= self._constants.keys():
+            return
+        operands = [self._constants[name].reshape(-1).tolist() for name in node.input[1:]]
+        if node.op_type == "Squeeze":
+            self.replacements[node.name] = _operators.Squeeze(operands[0])
+            return
+        starts, ends, *optional = operands
+        axes = optional[0] if optional else range(len(starts))
+        steps = optional[1] if optional[1:] else [1] * len(starts)
+        if min(steps) > 0:
+            ends = [None if end >= _TO_THE_END else end for end in ends]
+            self.replacements[node.name] = _operators.Slice(
+                dict(zip(axes, map(slice, starts, ends, steps), strict=True))
+            )
 
     def free_concat(self, node: NodeProto) -> None:
         constants = [self._constants[name] for name in node.input if name in self._constants]
         axis = helper.get_node_attr_value(node, "axis")
         if constants and axis % constants[0].ndim and all(len(each) == 1 for each in constants):
             live = next(at for at, name in enumerate(node.input) if name not in self._constants)
-            self.replacements[node.name] = _ConcatOverBatch(axis, live)
+            self.replacements[node.name] = _operators.ConcatOverBatch(axis, live)
 
     def plain_split(self, node: NodeProto) -> None:
         """Equal parts need no sizes, and then stay equal when they are pruned."""
@@ -147,7 +155,7 @@ class _Graph:
             del node.input[1]
         if len(node.input) == 1 and not any(each.name == "split" for each in node.attribute):
             axis = next((each.i for each in node.attribute if each.name == "axis"), 0)
-            self.replacements[node.name] = _Chunk(len(node.output), axis)
+            self.replacements[node.name] = _operators.Chunk(len(node.output), axis)
 
     def axes_as_attribute(self, node: NodeProto) -> None:
         _pop_attribute(node, "noop_with_empty_axes", 0)
