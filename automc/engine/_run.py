@@ -168,7 +168,7 @@ class Run:
             hardware=workload.baseline.hardware,
             left_whole=workload.structure.left_whole if config.space else {},
             timed=describe_timing(config, workload.original, workload.task),
-            left_float=left_float(self._graph, self._int8_layers(), workload.baseline.spec.int8),
+            left_float=self._left_float(),
             standard_error=error if workload.baseline.pretrained and error else None,
             higher_is_better=workload.task.higher_is_better,
             out_of_100=workload.task.out_of_100,
@@ -232,6 +232,14 @@ class Run:
 
     def _int8_layers(self) -> set[str]:
         return (self._applied or self._space.policy(self._space.unpruned(int8=True))).int8
+
+    def _left_float(self) -> dict[str, str]:
+        """The graph is the original's, so it still has the blocks that an applied policy removes."""
+        blocks = self._applied.removed_blocks if self._applied else ()
+        removed = {layer for block in blocks for layer in self._workload.structure.blocks[block].layers}
+        reasons = left_float(self._graph, self._int8_layers(), self._workload.baseline.spec.int8)
+        inside = tuple(f"{block}." for block in blocks)
+        return {name: why for name, why in reasons.items() if name not in removed and not name.startswith(inside)}
 
     def _retime_after_a_move(self) -> None:
         history = self._history

@@ -120,10 +120,11 @@ def test_few_bits_and_removed_blocks_work_over_sequences(reviews):
     blocks = [f"distilbert.transformer.layer.{name}" for name in ("0.attention", "1.attention", "1.ffn")]
     policy = {"format": 1, "removed_blocks": blocks}
     (reviews / "policy.json").write_text(json.dumps(policy))
-    call("apply", "text.yaml", "--policy", "policy.json", "train.epochs=0", "output=cut")
+    call("apply", "text.yaml", "--policy", "policy.json", "--bits", "8", "train.epochs=0", "output=cut")
     call("apply", "text.yaml", "--bits", "4", "space.activation_bits=[6]", "train.epochs=0", "output=few")
     cut, few = summary_of(reviews / "cut"), summary_of(reviews / "few")
     assert cut["best"]["macs"] < 0.3 * cut["baseline"]["macs"]
+    assert not [name for name in cut["left_float"] if "layer." in name]
     assert few["best"]["score"] > 95
 
 
