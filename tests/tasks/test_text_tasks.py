@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 import re
+import shutil
 from collections import Counter
 from functools import partial
 
@@ -11,18 +12,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 import torch
+import transformers
 from scipy.stats import kendalltau, spearmanr
 from sklearn.metrics import ndcg_score
 from sklearn.neighbors import NearestNeighbors
 from torch import nn
 
 import automc
-from automc.config import load_config
+from automc.config import DataConfig, load_config
 from automc.core import InputError, UserObjects
-from automc.data import take
+from automc.data import Examples, take
+from automc.data.text import UNTAGGED, TagTargets
+from automc.data.text._tags import _word_spans
 from automc.engine.prepare._inputs import load_inputs
-from automc.models import forward, predict
+from automc.models import Tokenizer, forward, predict
 from automc.tasks._embedding import neighbours_kept
 from automc.tasks.text._token_classification import _entities
 from tests import texts
@@ -127,6 +132,39 @@ def test_conll_is_recognised_past_bare_document_marks_and_comments(cases):
         np.testing.assert_array_equal(*(prepared(folder, each)[2].validation.labels for each in (name, file)))
 
 
+def test_the_numbers_before_conlls_words_are_not_taken_for_them(tmp_path):
+    for lines, words in (("1 w1 O|2 w2 O||1 w3 O", ["w1 w2", "w3"]), ("1 CD O|w2 NN O||1 CD O", ["1 w2", "1"])):
+        (tmp_path / "a.conll").write_text(lines.replace("|", "\n"))
+        table = TagTargets(("O",)).read_table(tmp_path / "a.conll", "data.train", DataConfig())
+        assert list(table.chunks(["tokens"])) == [[words]]
+
+
+def tokenizer_of(folder, backend, model):
+    backend.save(str(folder / "tokenizer.json"))
+    return Tokenizer("data.tokenizer", str(folder / "tokenizer.json"), {}, model, None)
+
+
+@pytest.mark.parametrize("kind", ["Metaspace", "ByteLevel"])
+def test_a_words_tag_goes_to_its_first_piece_even_if_that_is_only_a_space(tmp_path, kind):
+    space, words = "▁" if kind == "Metaspace" else "Ġ", ["b", "a", "b", "ab", "ba"]
+    vocabulary = {piece: at for at, piece in enumerate(["<pad>", space, "a", "b", f"{space}a"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [(space, "a")]))
+    backend.pre_tokenizer = getattr(tokenizers.pre_tokenizers, kind)()
+    backend.post_processor = tokenizers.processors.ByteLevel(trim_offsets=kind == "ByteLevel")
+    examples = Examples(1, {"tags": ["0 1 2 3 4"]}, str, texts=([" ".join(words)],))
+    _, (found,) = TagTargets(tuple(texts.TAGS)).encode_split(examples, tokenizer_of(tmp_path, backend, Bag()))
+    word_ids = backend.encode(words, is_pretokenized=True).word_ids
+    assert found.tolist() == [word if word_ids.index(word) == at else UNTAGGED for at, word in enumerate(word_ids)]
+
+
+@pytest.mark.parametrize(
+    "words", [["Ada", "'", "s", " ", "cafe\u0301", "."], ["我", "在", "IBM", "工", "作", "。"], ["भारत", " ", "में"]]
+)
+def test_plain_text_is_cut_into_words_in_any_script(words):
+    text = "".join(words)
+    assert [text[start:end] for start, end in _word_spans(text, tagged=False)] == [w for w in words if w != " "]
+
+
 def test_numbered_tags_take_the_names_that_their_parquet_file_gives_them(cases):
     folder, file, found = cases["token_classification"]
     names = texts.TAGS[::-1]
@@ -138,6 +176,8 @@ def test_numbered_tags_take_the_names_that_their_parquet_file_gives_them(cases):
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     pq.write_table(pa.Table.from_pylist(rows, metadata=metadata), folder / "hub.parquet")
     np.testing.assert_array_equal(*(prepared(folder, each)[2].validation.labels for each in ("hub.parquet", file)))
+    with pytest.raises(InputError, match="is not one of the model's"):
+        prepared(folder, "hub.parquet", classes=[tag.replace("LOC", "ORG") for tag in texts.TAGS])
 
 
 @torch.no_grad()
@@ -209,6 +249,13 @@ def test_a_question_may_have_no_answer_only_where_some_have_none(cases):
     assert task.score([logits, logits], targets) == 0
     task.adapt([logits, logits], targets)
     assert task.score([logits, logits], targets) == 100
+
+
+@pytest.mark.parametrize(("text", "start", "answers"), [("", -1, ()), ("w2", "3", ("w2",))])
+def test_an_empty_answer_is_none_and_an_offset_may_be_quoted(cases, text, start, answers):
+    folder = cases["question_answering"][0]
+    (folder / "one.json").write_text(SQUAD % json.dumps([{"text": text, "answer_start": start}]))
+    assert prepared(folder, "one.json")[2].validation.labels["question"][0].answers == answers
 
 
 @pytest.mark.parametrize("name", texts.CASES)
@@ -304,7 +351,7 @@ def test_neighbours_are_reported_beside_spearman(cases):
 def test_a_checkpoints_prompt_pooling_and_dense_layer_are_used(tmp_path):
     model = texts.saved(tmp_path, "BertForMaskedLM").bert
     modes = ["lasttoken", "max", "cls", "weightedmean", "mean_sqrt_len_tokens"]
-    prompts = {"prompts": {"query": "w1 w2 "}, "default_prompt_name": "query"}
+    prompts = {"prompts": {"query": "w1 w2 "}, "default_prompt_name": "query", "truncate_dim": 12}
     dense = texts.save_modules(tmp_path, {"pooling_mode": modes, "include_prompt": False}, prompts)
     lines = texts.sentences(20, 0, most=60)
     (tmp_path / "plain.txt").write_text("\n".join(lines))
@@ -315,10 +362,35 @@ def test_a_checkpoints_prompt_pooling_and_dense_layer_are_used(tmp_path):
         weights = torch.arange(4.0, len(tokens) + 4)
         pooled = [tokens[-1], tokens.amax(0), tokens[0], weights @ tokens / weights.sum()]
         wanted.append(dense(torch.cat([*pooled, tokens.sum(0) / len(tokens) ** 0.5])).tanh())
-    wanted = nn.functional.normalize(torch.stack(wanted))
+    wanted = nn.functional.normalize(torch.stack(wanted))[:, :12]
     _, loaded, data = prepared(tmp_path, "plain.txt")
-    torch.testing.assert_close(data.validation.targets, wanted)
+    torch.testing.assert_close(data.validation.targets, nn.functional.normalize(wanted))
     torch.testing.assert_close(forward(loaded, data.train.batch(torch.arange(20))[0])[0], wanted)
+
+
+def test_a_sentence_encoder_need_not_name_its_architecture_and_must_not_be_another_kind_of_model(tmp_path):
+    texts.saved(tmp_path, "BertModel")
+    texts.save_modules(tmp_path, {"pooling_mode_cls_token": True})
+    (tmp_path / "plain.txt").write_text("\n".join(texts.sentences(8, 0)))
+    stated = tmp_path / "tiny/config.json"
+    stated.write_text(json.dumps(json.loads(stated.read_text()) | {"architectures": None}))
+    assert prepared(tmp_path, "plain.txt")[0].metric == "neighbours"
+    texts.save_modules(tmp_path, {"pooling_mode_cls_token": True}, {"model_type": "CrossEncoder"})
+    with pytest.raises(InputError, match="is a CrossEncoder made of modules"):
+        prepared(tmp_path, "plain.txt")
+
+
+def test_a_cross_encoder_is_served_with_its_own_activation(cases, tmp_path):
+    folder, file, _ = cases["reranking"]
+    shutil.copytree(folder / "tiny", tmp_path / "tiny")
+    files = {
+        "modules.json": b'[{"path": "", "type": "sentence_transformers.base.modules.transformer.Transformer"}]',
+        "config_sentence_transformers.json": b'{"activation_fn": "torch.nn.modules.linear.Identity"}',
+    }
+    for name, content in files.items():
+        (tmp_path / "tiny" / name).write_bytes(content)
+    served = load_inputs(config_of(tmp_path, str(folder / file))).files
+    assert {name: served[f"hf/{name}"].read() for name in files} == files
 
 
 class Bag(nn.Module):
@@ -377,6 +449,26 @@ def test_a_cross_encoder_of_ones_own_is_told_its_two_texts_apart(cases, tokenize
     np.testing.assert_equal(found.train.arrays, wanted.train.arrays)
 
 
+def test_the_inputs_do_not_depend_on_the_first_text(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"<pad>": 0, "a": 1}, []))
+    tokenizer = tokenizer_of(tmp_path, backend, Wrapper(Bag()))
+    # This tokenizer drops what it does not know, and adds no separator.
+    for second in ("a", "?"):
+        assert "token_type_ids" in tokenizer(["a", "a"], [second, "a"])
+    assert "token_type_ids" not in tokenizer(["a"])
+
+
+def test_a_tokenizer_is_served_with_settings_that_transformers_4_reads(tmp_path):
+    saved = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=texts.tokenizer().backend_tokenizer, pad_token="[PAD]", extra_special_tokens=["[E1]"]
+    )
+    saved.save_pretrained(tmp_path)
+    files = Tokenizer("data.tokenizer", str(tmp_path), {}, Bag(), None).original_files()
+    settings = json.loads(files["tokenizer_config.json"])
+    assert (settings["tokenizer_class"], settings["additional_special_tokens"]) == ("PreTrainedTokenizerFast", ["[E1]"])
+    assert "extra_special_tokens" not in settings
+
+
 def test_texts_are_tokenized_as_transformers_does(cases):
     folder, file, _ = cases["reranking"]
     rows = [line.split(",")[:2] for line in (folder / file).read_text().splitlines()[1:]]
@@ -402,6 +494,7 @@ SQUAD = '{"data": [{"paragraphs": [{"context": "w1 w2", "qas": [{"id": "q7", "qu
         ("reranking", "a.txt", "w1 w2\n", "takes 2 column"),
         ("embedding", "a.csv", "left,right\nw1,w2\n", "Set data.text"),
         ("embedding", "a.csv", "sentence1,sentence2,score\nw1,w2,1\nw3,w4,1\n", "pairs whose scores differ"),
+        ("embedding", "a.csv", "sentence1,sentence2,score\n", "no examples"),
         ("embedding", "a.txt", "\n \n", "is empty"),
     ],
 )

@@ -69,13 +69,15 @@ def _answers(cell: Any, examples: Examples, row: int) -> list[tuple[int, str]]:
     context = examples.texts[1][row]
     try:
         if isinstance(cell, dict):
-            stated = list(zip(cell["answer_start"], cell["text"], strict=True))
+            stated = list(zip(map(int, cell["answer_start"]), cell["text"], strict=True))
         else:
-            stated = [(each["answer_start"], each["text"]) for each in cell]
+            stated = [(int(each["answer_start"]), each["text"]) for each in cell]
         # An offset that is wrong, as many in translated sets are, gives way to the text's first place.
         found = [(at if at >= 0 and context.startswith(text, at) else context.find(text), text) for at, text in stated]
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         raise InputError(f"{examples.locate(row)}: answers need `text` and `answer_start`, not {cell!r:.60}") from None
+    # Some files mark a question that has no answer with an empty one.
+    found = [(at, text) for at, text in found if text.strip()]
     if found and found[0][0] < 0:
         raise InputError(f"{examples.locate(row)}: the answer {found[0][1]!r:.60} is not in the context")
     return found

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import Any, Self
+from unicodedata import category
 
 import numpy as np
 
@@ -29,7 +30,8 @@ _PERHAPS_CONLL_SUFFIXES = (".txt", ".tsv", ".train", ".dev", ".test", ".testa", 
 _COMMENTS = ("# id", "# sent_id", "# text", "# newdoc")
 _LINES_TO_JUDGE_BY, _TAGGED_SHARE = 100, 0.9
 _TAG = re.compile(r"O|[BIESLU]-\S+")
-_WORD = re.compile(r"\w+|[^\w\s]")
+# Thai, Lao, kana and Chinese characters.
+_UNSPACED_SCRIPTS = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 
 
 class Words(str):
@@ -56,6 +58,10 @@ class TagTargets(TextTargets):
     usual_texts = (("tokens",), ("words",), ("text",), ("sentence",))
     usual_labels = ("tags", "ner_tags", "labels", "label")
 
+    @property
+    def _are_named(self) -> bool:
+        return not all(tag.startswith("LABEL_") for tag in self.tags)
+
     def read_table(self, path: Path, key: str, config: DataConfig) -> Table:
         suffix = path.suffix.lower()
         if suffix in _CONLL_SUFFIXES or (suffix in _PERHAPS_CONLL_SUFFIXES and self._is_conll(path)):
@@ -64,9 +70,7 @@ class TagTargets(TextTargets):
         words = table.columns_named(config.text[0]) if config.text else []
         # A data set and a model seldom number the same tags alike.
         converters: dict[str, Callable[[Any], Any]] = {
-            name: partial(_as_tags, dict(enumerate(tags)))
-            for name, tags in table.tag_names.items()
-            if set(tags) <= set(self.tags)
+            name: partial(_as_tags, dict(enumerate(tags))) for name, tags in table.tag_names.items() if self._are_named
         }
         converters |= dict.fromkeys(words, _as_words)
 
@@ -85,7 +89,7 @@ class TagTargets(TextTargets):
 
     def encode(self, examples: Mapping[str, Examples], settings: InputSettings) -> EncodedData:
         encoded = replace(super().encode(examples, settings), classes=self.tags)
-        if not all(tag.startswith("LABEL_") for tag in self.tags):
+        if self._are_named:
             return encoded
         warning = (
             "The model's tags have no names, so every word counts as an entity, and the score hides those that are "
@@ -101,10 +105,7 @@ class TagTargets(TextTargets):
         targets = np.full(tokens.offsets.shape[:2], UNTAGGED)
         for row, words in enumerate(spans):
             places = np.flatnonzero(tokens.offsets[row, :, 0] >= 0)
-            starts, ends = tokens.offsets[row, places].T
-            first = ends.searchsorted(words[:, 0], side="right")
-            # A word has no token if it is beyond data.max_length, or if the tokenizer drops all its characters.
-            kept = np.append(starts, np.iinfo(starts.dtype).max)[first] < words[:, 1]
+            first, kept = _first_pieces(tokens.offsets[row, places], words)
             targets[row, places[first[kept]]] = tags[row][kept]
         return tokens.inputs, targets
 
@@ -139,7 +140,23 @@ def _word_spans(text: str, tagged: bool) -> np.ndarray:
     """Tags go with what spaces divide. In plain text, punctuation stands apart too."""
     if isinstance(text, Words):
         return np.array(text.spans)
-    return np.array([word.span() for word in re.finditer(r"\S+" if tagged else _WORD, text)])
+    return np.array([word.span() for word in re.finditer(r"\S+" if tagged else _plain_word(), text)])
+
+
+@cache
+def _plain_word() -> re.Pattern[str]:
+    """Accents and vowel signs stay in their word. In a script without spaces, each character is one."""
+    marks = "".join(each for each in map(chr, range(0x10000)) if category(each).startswith("M"))
+    return re.compile(rf"[^\W{_UNSPACED_SCRIPTS}](?:[^\W{_UNSPACED_SCRIPTS}]|[{marks}])*|\S")
+
+
+def _first_pieces(pieces: np.ndarray, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each word, the place of its first piece, and whether it has one. Both are given as spans of the text."""
+    starts, ends = pieces.T
+    # A word has no piece if it is beyond data.max_length, or if the tokenizer drops all its characters.
+    kept = np.append(starts, np.iinfo(starts.dtype).max)[ends.searchsorted(words[:, 0], side="right")] < words[:, 1]
+    # The space before a word may be a piece of its own, as with RoBERTa and DeBERTa, and taggers learn the tag there.
+    return ends.searchsorted(np.maximum(words[:, 0] - 1, np.r_[-1, words[:-1, 1]]), side="right"), kept
 
 
 def _fields(line: str) -> list[str]:
@@ -153,10 +170,17 @@ def _conll_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             yield number, [] if line.startswith("-DOCSTART-") else _fields(line)
 
 
+def _is_numbered(sentence: list[tuple[int, list[str]]]) -> bool:
+    """Whether the first of three or more fields counts the words, from 0 or from 1."""
+    numbers = [row[0] for _, row in sentence if len(row) > 2]
+    return any(numbers == [str(start + at) for at in range(len(sentence))] for start in (0, 1))
+
+
 def _read_conll(path: Path, text: str, label: str) -> Table:
     """A word on each line with its tag last, and an empty line after each sentence."""
     sentences = [list(rows) for filled, rows in groupby(_conll_rows(path), lambda line: bool(line[1])) if filled]
-    columns: dict[str, list[Any]] = {text: [Words.joining([row[0] for _, row in each]) for each in sentences]}
+    word = 1 if all(map(_is_numbered, sentences)) else 0
+    columns: dict[str, list[Any]] = {text: [Words.joining([row[word] for _, row in each]) for each in sentences]}
     if any(len(row) > 1 for each in sentences for _, row in each):
         columns[label] = [[row[-1] if len(row) > 1 else "" for _, row in each] for each in sentences]
     return table_in_memory(path, columns, [f"the sentence from line {each[0][0]}" for each in sentences])

@@ -72,7 +72,7 @@ def _choose_head(name: str, config: Any, options: BuildOptions, args: dict[str, 
     # Some sentence encoders name the head that they were pretrained with.
     if own is None and heads is TEXT_HEADS and _is_encoder(config) and pools_sentences(name, args):
         own = SentenceEncoderAdapter
-    may_add_head = options.trains_new_weights or not options.download or not architecture
+    may_add_head = options.trains_new_weights or not options.download or not (architecture or own)
     if options.task is not None:
         chosen = next((head for head in (own, *heads) if head and options.task in head.tasks), None)
     elif may_add_head and (own is None or own.auto_class == "AutoModel"):

@@ -45,6 +45,8 @@ class SentencePipeline:
     modes: tuple[str, ...] = ("mean",)
     layers: tuple[Dense | None, ...] = ()
     """Those after the pooling, in order. None scales a vector to unit length."""
+    dimensions: int | None = None
+    """How many of a vector's first numbers are kept, as of a Matryoshka model's."""
     prompt: str = ""
     unpooled_tokens: int = 0
     """How many of the first tokens are a prompt that the pooling leaves out."""
@@ -63,7 +65,7 @@ class SentencePipeline:
         vectors = torch.cat([_pool(mode, tokens.float(), mask, positions.unsqueeze(2)) for mode in self.modes], 1)
         for layer in self.layers:
             vectors = layer(vectors) if layer else functional.normalize(vectors)
-        return vectors
+        return vectors[:, : self.dimensions]
 
 
 def _pool(mode: str, tokens: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
@@ -85,10 +87,18 @@ def pools_sentences(name: str, args: dict[str, Any]) -> bool:
     return any(kind == "Pooling" for kind, _ in _modules(name, args))
 
 
+def cross_encoder_files(name: str, args: dict[str, Any]) -> tuple[str, ...]:
+    """Those in which sentence-transformers saves a CrossEncoder's settings, such as the activation of its scores."""
+    return _SETTINGS_FILES if [kind for kind, _ in _modules(name, args)] == ["Transformer"] else ()
+
+
 def read_pipeline(name: str, args: dict[str, Any], prompt_name: str | None) -> SentencePipeline:
-    modules, prompt = _modules(name, args), _prompt(name, args, prompt_name)
+    settings = read_json(name, "config_sentence_transformers.json", args)
+    modules, prompt = _modules(name, args), _prompt(name, settings, prompt_name)
     if not modules:
         return SentencePipeline(prompt=prompt)
+    if (kind := settings.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
+        raise InputError(f"model.source: {name} is a {kind} made of modules, which is not supported")
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= {"Dense", "Normalize"} or modules[0][1].parts:
         raise InputError(
@@ -102,6 +112,7 @@ def read_pipeline(name: str, args: dict[str, Any], prompt_name: str | None) -> S
     return SentencePipeline(
         modes=_modes(name, pooling),
         layers=tuple(_dense(name, folder, args) if kind == "Dense" else None for kind, folder in modules[2:]),
+        dimensions=settings.get("truncate_dim"),
         prompt=prompt,
         unpooled_tokens=_prompt_length(name, args, prompt) if prompt and not pooling.get("include_prompt", True) else 0,
         lower_case=bool(encoder.get("do_lower_case")),
@@ -161,8 +172,7 @@ def _dense(name: str, folder: PurePosixPath, args: dict[str, Any]) -> Dense:
     return Dense(weights["linear.weight"], weights.get("linear.bias"), getattr(nn, kind)())
 
 
-def _prompt(name: str, args: dict[str, Any], prompt_name: str | None) -> str:
-    settings = read_json(name, "config_sentence_transformers.json", args)
+def _prompt(name: str, settings: dict[str, Any], prompt_name: str | None) -> str:
     prompts, chosen = settings.get("prompts") or {}, prompt_name or settings.get("default_prompt_name")
     if chosen and chosen not in prompts:
         raise InputError(f"model.args.prompt_name: {name} has no prompt {chosen!r}, only {list(prompts)}")
@@ -172,5 +182,5 @@ def _prompt(name: str, args: dict[str, Any], prompt_name: str | None) -> str:
 def _prompt_length(name: str, args: dict[str, Any], prompt: str) -> int:
     """With the special token before it, and without the one after."""
     tokenizer = transformers().AutoTokenizer.from_pretrained(name, **hub_args(args))
-    ids = tokenizer(prompt.strip())["input_ids"]
+    ids = tokenizer(prompt)["input_ids"]
     return len(ids) - 1 if ids[-1] in tokenizer.all_special_ids else len(ids)

@@ -4,18 +4,24 @@ import json
 from typing import Any
 
 from automc.models.huggingface._checkpoint_files import find_file, read_json
-from automc.models.huggingface._text import pipeline_of
+from automc.models.huggingface._sentence import cross_encoder_files
+from automc.models.huggingface._text import TextClassifierAdapter, pipeline_of
 from automc.models.huggingface._tokenizer import Tokenizer
 
 
 def serving_files(name: str, args: dict[str, Any], model: Any, tokenizer: Tokenizer) -> dict[str, bytes]:
     """All of the folder but the model. They are the original's own files."""
-    pipeline = pipeline_of(model)
     files = {"config.json": _config(name, args, model)} | tokenizer.original_files()
-    for file in pipeline.files if pipeline else ():
+    for file in _sentence_transformers_files(name, args, model):
         if path := find_file(name, file, args):
             files[file] = path.read_bytes()
     return files
+
+
+def _sentence_transformers_files(name: str, args: dict[str, Any], model: Any) -> tuple[str, ...]:
+    if pipeline := pipeline_of(model):
+        return pipeline.files
+    return cross_encoder_files(name, args) if TextClassifierAdapter.accepts(model) else ()
 
 
 def _config(name: str, args: dict[str, Any], model: Any) -> bytes:

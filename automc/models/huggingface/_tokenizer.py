@@ -35,23 +35,21 @@ class Tokenizer:
         self._loaded, self._pipeline = _load(key, name, args), pipeline_of(model) or SentencePipeline()
         self._backend = self._loaded.backend_tokenizer
         self._backend.no_padding()
-        gives_types = "token_type_ids" in self._loaded.model_input_names
-        self._names = _input_names(model, gives_types, has_types=False)
-        # A tokenizer.json alone does not say which inputs it gives.
-        self._names_for_pairs = _input_names(model, gives_types or Path(name).is_file(), has_types=True)
-        limit = min(self._loaded.model_max_length, _positions(model) or self._loaded.model_max_length)
-        if max_length and max_length > limit:
-            raise InputError(f"data.max_length is {max_length}, but the model takes at most {limit} tokens")
-        self.max_length = max_length or min(limit, self._pipeline.max_length or _LONGEST_BY_DEFAULT)
+        self._backend.no_truncation()
+        self._names = {texts: self._input_names(model, texts) for texts in (1, 2)}
+        self._limit = min(self._loaded.model_max_length, _positions(model) or self._loaded.model_max_length)
+        if max_length and max_length > self._limit:
+            raise InputError(f"data.max_length is {max_length}, but the model takes at most {self._limit} tokens")
+        self.max_length = max_length or min(self._limit, self._pipeline.max_length or _LONGEST_BY_DEFAULT)
 
     def __call__(self, *columns: list[str]) -> dict[str, np.ndarray]:
         self._backend.enable_truncation(self.max_length)
         prepared = [list(map(self._pipeline.prepare, column)) for column in columns]
-        return self._inputs([self._fields(each) for each in self._encode(prepared)])
+        return self._inputs([self._fields(each) for each in self._encode(prepared)], len(columns))
 
     def with_offsets(self, texts: list[str]) -> Tokens:
         self._backend.enable_truncation(self.max_length)
-        return self._tokens(enumerate(self._encode([texts])), segment=0)
+        return self._tokens(enumerate(self._encode([texts])), texts=1)
 
     def in_windows(self, questions: list[str], contexts: list[str]) -> Tokens:
         length = self._chosen_length or min(self.max_length, _WINDOW)
@@ -62,7 +60,7 @@ class Tokenizer:
         questions = [question[:end].strip() for question, end in zip(questions, ends, strict=True)]
         self._backend.enable_truncation(length, stride=min(_OVERLAP, length // 3), strategy="only_second")
         encoded = enumerate(self._encode([questions, contexts]))
-        return self._tokens(((row, window) for row, each in encoded for window in (each, *each.overflowing)), segment=1)
+        return self._tokens(((row, window) for row, each in encoded for window in (each, *each.overflowing)), texts=2)
 
     def file(self) -> bytes:
         """tokenizer.json, set to pad and to truncate."""
@@ -75,16 +73,41 @@ class Tokenizer:
 
     def original_files(self) -> dict[str, bytes]:
         """The tokenizer's original files, which older libraries read too, and the two that transformers.js needs."""
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": self._loaded.pad_token}
-        files = {
-            "tokenizer.json": self._plain_backend().to_str().encode(),
-            "tokenizer_config.json": json.dumps(settings).encode(),
-        }
+        files: dict[str, bytes] = {}
         # Loading the tokenizer has fetched all its files, so none but the first is asked of the hub.
         if not Path(self._name).is_file() and (first := find_file(self._name, "tokenizer_config.json", self._args)):
             paths = (first.with_name(name) for name in (*_COMMON_FILES, *self._loaded.vocab_files_names.values()))
-            files |= {path.name: path.read_bytes() for path in paths if path.is_file()}
-        return files
+            files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        if "tokenizer.json" not in files:
+            files["tokenizer.json"] = self._plain_backend().to_str().encode()
+        if "tokenizer_config.json" not in files:
+            settings = {
+                "tokenizer_class": type(self._loaded).__name__,
+                "pad_token": self._loaded.pad_token,
+                "model_max_length": self._limit,
+            }
+            files["tokenizer_config.json"] = json.dumps(settings).encode()
+        return files | {"tokenizer_config.json": _for_transformers_4(files["tokenizer_config.json"])}
+
+    def _input_names(self, model: nn.Module, texts: int) -> list[str]:
+        """For examples of one text or of two. They depend on no data, so every split has the same."""
+        parameters = signature(model.forward).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if not takes_any and not {"input_ids", "attention_mask"} <= parameters.keys():
+            raise InputError(
+                "A model of texts is called with the arguments input_ids and attention_mask, but the `forward` of "
+                f"{type(model).__name__} takes {', '.join(parameters)}"
+            )
+        # Any other word might be missing from the vocabulary.
+        types_differ = any(self._backend.encode(*[self._loaded.pad_token] * texts).type_ids)
+        # A tokenizer.json alone does not say which inputs it gives.
+        is_given = "token_type_ids" in self._loaded.model_input_names or (types_differ and Path(self._name).is_file())
+        if types := parameters.get("token_type_ids"):
+            has_types = is_given or types.default is types.empty
+        else:
+            # A wrapper that names no argument passes them all on.
+            has_types = is_given and types_differ and "input_ids" not in parameters
+        return ["input_ids", "token_type_ids", "attention_mask"] if has_types else ["input_ids", "attention_mask"]
 
     def _plain_backend(self) -> Any:
         backend = type(self._backend).from_str(self._backend.to_str())
@@ -99,20 +122,21 @@ class Tokenizer:
     def _fields(self, encoding: Any) -> np.ndarray:
         return np.array([encoding.ids, encoding.type_ids, encoding.attention_mask], np.int32)
 
-    def _inputs(self, fields: list[np.ndarray]) -> dict[str, np.ndarray]:
+    def _inputs(self, fields: list[np.ndarray], texts: int) -> dict[str, np.ndarray]:
         places = {"input_ids": 0, "token_type_ids": 1, "attention_mask": 2}
         fills = (self._loaded.pad_token_id, self._loaded.pad_token_type_id, 0)
-        names = self._names_for_pairs if fields[0][places["token_type_ids"]].any() else self._names
+        names = self._names[texts]
         return {name: _padded([each[places[name]] for each in fields], fills[places[name]], np.int64) for name in names}
 
-    def _tokens(self, encodings: Iterator[tuple[int, Any]], segment: int) -> Tokens:
+    def _tokens(self, encodings: Iterator[tuple[int, Any]], texts: int) -> Tokens:
+        """The offsets are those in the last of an example's `texts`."""
         rows, fields, offsets = [], [], []
         for row, encoding in encodings:
             rows.append(row)
             fields.append(self._fields(encoding))
-            inside = np.array([each == segment for each in encoding.sequence_ids], bool)
+            inside = np.array([each == texts - 1 for each in encoding.sequence_ids], bool)
             offsets.append(np.where(inside[:, None], np.array(encoding.offsets, np.int32).reshape(-1, 2), -1))
-        return Tokens(self._inputs(fields), _padded(offsets, -1, np.int32), np.array(rows))
+        return Tokens(self._inputs(fields, texts), _padded(offsets, -1, np.int32), np.array(rows))
 
 
 def _padded(rows: list[np.ndarray], fill: int, dtype: type) -> np.ndarray:
@@ -120,6 +144,17 @@ def _padded(rows: list[np.ndarray], fill: int, dtype: type) -> np.ndarray:
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
     return padded
+
+
+def _for_transformers_4(config: bytes) -> bytes:
+    """Optimum needs transformers 4, which fails on two things that 5 writes. Both read the older spellings."""
+    stated = json.loads(config)
+    settings = dict(stated)
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return config if settings == stated else json.dumps(settings, indent=2).encode()
 
 
 def _load(key: str, name: str, args: dict[str, Any]) -> Any:
@@ -143,24 +178,6 @@ def _load(key: str, name: str, args: dict[str, Any]) -> Any:
             raise InputError(f"{key}: the tokenizer of {name} has no token to pad with")
         loaded.pad_token = known[0]
     return loaded
-
-
-def _input_names(model: nn.Module, gives_types: bool, has_types: bool) -> list[str]:
-    """With `has_types`, they tell the two texts of a pair apart."""
-    parameters = signature(model.forward).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    if not takes_any and not {"input_ids", "attention_mask"} <= parameters.keys():
-        raise InputError(
-            "A model of texts is called with the arguments input_ids and attention_mask, but the `forward` of "
-            f"{type(model).__name__} takes {', '.join(parameters)}"
-        )
-    takes_types = "token_type_ids" in parameters
-    is_required = takes_types and parameters["token_type_ids"].default is parameters["token_type_ids"].empty
-    # A wrapper that names no argument passes them all on.
-    passes_types_on = has_types and "input_ids" not in parameters
-    if is_required or (gives_types and (takes_types or passes_types_on)):
-        return ["input_ids", "token_type_ids", "attention_mask"]
-    return ["input_ids", "attention_mask"]
 
 
 def _positions(model: nn.Module) -> int | None:
