@@ -15,6 +15,12 @@ def test_a_large_machine_is_filled_as_far_as_each_nodes_memory_goes():
     assert place_search(load_config({"search": {"parallel": 500}}), nodes, 2 * GB).parallel == 68
 
 
+@pytest.mark.parametrize(("cpus", "parallel", "threads"), [(2, 2, 1), (8, 2, 4), (9, 2, 4)])
+def test_trials_share_the_cores_that_memory_leaves_idle(cpus, parallel, threads):
+    found = place_search(load_config({}), [Node(cpus, 0, 25 * GB)], 12 * GB)
+    assert (found.parallel, found.threads) == (parallel, threads)
+
+
 def test_gpus_are_shared_in_the_search_and_all_taken_by_the_finish():
     nodes, config = [Node(32, 2, 99 * GB), Node(16, 2, 99 * GB), Node(8, 0, 99 * GB)], load_config({})
     searching, finishing = place_search(config, nodes, GB), place_finish(config, nodes, False)

@@ -21,7 +21,7 @@ class Node:
 
 
 def place_search(config: Config, nodes: Sequence[Node], trial_bytes: int = 1) -> Placement:
-    """Many trials at once, each as narrow as the timing of its file allows."""
+    """Many trials at once, each as narrow as the timing of its file and the memory allow."""
     nodes, on_gpus = _usable(config, nodes)
     workers, threads = _train_workers(config, 1, nodes, on_gpus), config.target.threads
     if threads > (most := max(node.cpus for node in nodes)):
@@ -37,6 +37,9 @@ def place_search(config: Config, nodes: Sequence[Node], trial_bytes: int = 1) ->
 
     room = max(sum(map(slots, nodes)) // max(workers, 1), 1)
     parallel = room if config.search.parallel == "auto" else min(config.search.parallel, room)
+    if memory and not workers and not gpus:
+        # Where memory leaves cores without a trial, the trials that fit share them.
+        threads = min(node.cpus // slots(node) for node in nodes if slots(node))
     return Placement(parallel, 1 if workers else threads, workers, gpus, memory)
 
 
