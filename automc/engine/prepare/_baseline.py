@@ -75,10 +75,11 @@ def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:
         return not near_chance and not inputs.source
     inputs.task.check_labels(outputs, inputs.original.validation.targets)
     if near_chance:
+        preprocessing = "data.text" if config.data.text else "data.image"
         advice = (
             "Raise pretrain.epochs or search.time, change train.lr, or scale the data"
             if inputs.trained_here
-            else "Check model.weights, the order of the labels (data.classes) and the preprocessing (data.image). "
+            else f"Check model.weights, the order of the labels (data.classes) and the inputs ({preprocessing}). "
             "A model without weights needs `pretrain`"
         )
         raise InputError(f"The model scores {score:.1f} on the validation set, which is near chance. {advice}")

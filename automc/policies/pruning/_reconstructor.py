@@ -59,7 +59,7 @@ def sample_positions(capture: LayerCapture) -> Positions:
 @contextmanager
 def bfloat16_products() -> Iterator[None]:
     """A context in which matrix products round their factors to bfloat16, where the CPU has it, but sum in float32."""
-    backend = torch.backends.mkldnn.matmul
+    backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, backend.fp32_precision = backend.fp32_precision, "bf16"
     try:
         yield
