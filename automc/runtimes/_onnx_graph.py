@@ -17,6 +17,8 @@ CONTRIB_DOMAIN = "com.microsoft"
 """That of ONNX Runtime's own operators."""
 ATTENTION = "MultiHeadAttention"
 """One of those."""
+SWISH = "QuickGelu"
+"""Another: x × sigmoid(alpha × x), which is SiLU where alpha is 1."""
 
 Shape = tuple[int | str, ...]
 """An axis of no fixed size has a name."""
@@ -118,10 +120,12 @@ class OnnxGraph:
         domains = {inner.domain for node in self.nodes for inner in nested_nodes(node)} - {"", "ai.onnx"}
         opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(each, 1) for each in sorted(domains))]
         # A runtime refuses a later version than it knows, whatever the file holds.
-        header = ModelProto(ir_version=helper.find_min_ir_version_for(opsets[:1]), opset_import=opsets)
-        helper.set_model_props(header, self.metadata)
+        header = ModelProto(ir_version=helper.find_min_ir_version_for(opsets[:1]))
+        # In protobuf's own order. OpenVINO takes a file that begins with two opsets for another format.
+        trailer = ModelProto(opset_import=opsets)
+        helper.set_model_props(trailer, self.metadata)
         length_delimited_graph = _varint(ModelProto.GRAPH_FIELD_NUMBER << 3 | 2) + _varint(sum(map(len, parts)))
-        return b"".join([header.SerializeToString(), length_delimited_graph, *parts])
+        return b"".join([header.SerializeToString(), length_delimited_graph, *parts, trailer.SerializeToString()])
 
 
 def _varint(number: int) -> bytes:

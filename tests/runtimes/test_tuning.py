@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from automc.config import TargetConfig
-from automc.core import ExportSpec, Int8Format
+from automc.core import ExportSpec, Int8Format, ModelFile
 from automc.runtimes import Session, calibrate, export_float, quantize_graph, runtime_of, serialise, tuned
 from tests.runtimes.files import distance, kernels_of
 
@@ -186,3 +186,12 @@ def test_a_gate_that_is_repeated_along_a_row_changes_no_value_and_no_layout(tmp_
     files = [with_int8(export_float(model, batch[:1]), list("012"), batch, int8) for int8 in (Int8Format(), TUNED)]
     assert kernels_of(files[1], tmp_path) == kernels_of(files[0], tmp_path) + Counter(Tile=1)
     assert torch.equal(*(Session(file).predict(batch)[0] for file in files))
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "litert"])
+def test_silu_between_int8_layers_runs_in_float_and_the_file_still_runs_elsewhere(runtime):
+    model, images = nn.Sequential(nn.Conv2d(3, 16, 3), nn.SiLU(), nn.Conv2d(16, 8, 1)).eval(), torch.randn(32, 3, 8, 8)
+    file = with_int8(export_float(model, images[:1]), ["0", "2"], images)
+    assert (operators(file)["QuickGelu"], operators(file)["Sigmoid"]) == (1, 0)
+    runner = runtime_of(TargetConfig(runtime=runtime)).open(ModelFile(file), 1)
+    assert distance(runner.predict(images[:1])[0], model(images[:1])) < 0.05

@@ -5,7 +5,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from automc.core import Int8Format
 from automc.runtimes._layers import is_affine
-from automc.runtimes._onnx_graph import ATTENTION, Builder, OnnxGraph, attributes
+from automc.runtimes._onnx_graph import ATTENTION, CONTRIB_DOMAIN, SWISH, Builder, OnnxGraph, attributes
 
 # Before opset 17, a layer normalisation begins with a mean.
 _NORMALISING = ("LayerNormalization", "ReduceMean")
@@ -18,7 +18,7 @@ def tuned(graph: OnnxGraph, int8: Int8Format) -> OnnxGraph:
     graph = graph.copy()
     tuner = _Tuner(graph)
     for node in graph.nodes:
-        rewrites = tuner.linear_layer, tuner.residual_sum, tuner.masked_attention, tuner.cropped_resize
+        rewrites = tuner.linear_layer, tuner.residual_sum, tuner.masked_attention, tuner.silu, tuner.cropped_resize
         if not any(rewrite(node) for rewrite in rewrites):
             tuner.nodes.append(node)
     graph.set_nodes(tuner.nodes)
@@ -74,6 +74,28 @@ class _Tuner(Builder):
             branches[branch] = helper.make_graph([inner], branch, [], [result])
         self.write("If", [self._is_unpadded[mask]], node.output, **branches)
         return True
+
+    def silu(self, node: NodeProto) -> bool:
+        """Between two int8 layers SiLU is faster in float: the int8 sigmoid looks up one value at a time."""
+        if node.op_type != "Mul":
+            return False
+        for source, gate in (node.input, node.input[::-1]):
+            values = self._before(source, "DequantizeLinear")
+            gated = self._before(gate, "DequantizeLinear", "QuantizeLinear", "Sigmoid", "DequantizeLinear")
+            if values and values == gated:
+                self.write(SWISH, [source], node.output, domain=CONTRIB_DOMAIN, alpha=1.0)
+                return True
+        return False
+
+    def _before(self, name: str, *operators: str) -> list[str]:
+        """The operands of the last of these operators, if they wrote a tensor, going back through first operands."""
+        operands = [name]
+        for operator in operators:
+            writer = self._writers.get(operands[0])
+            if writer is None or writer.op_type != operator:
+                return []
+            operands = list(writer.input)
+        return operands
 
     def cropped_resize(self, node: NodeProto) -> bool:
         """Resize can read a region of an image, which saves copying it out first."""

@@ -27,7 +27,7 @@ _LEAST_GAIN = 1.2
 # Scales that no layer can absorb take an operator of their own, which is worth its time only against real harm.
 _LEAST_COSTLY_GAIN, _HARMFUL_NOISE = 2.0, 1e-3
 # SiLU's values are rounded twice, and mostly lie within a few steps of zero. These were chosen on EfficientNet-B0.
-_LEAST_GATED_IMPORTANCE, _LEAST_GATED_GAIN, _HARMFUL_GATED_NOISE = 0.03, 1.3, 2e-4
+_LEAST_GATED_IMPORTANCE, _LEAST_GATED_GAIN, _HARMFUL_GATED_NOISE = 0.03, 1.3, 1e-3
 
 
 @dataclass

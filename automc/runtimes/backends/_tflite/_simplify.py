@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from automc.runtimes._onnx_graph import CONTRIB_DOMAIN, Builder, OnnxGraph, attributes
+from automc.runtimes._onnx_graph import CONTRIB_DOMAIN, SWISH, Builder, OnnxGraph, attributes
 
 
 def simplify(model: OnnxGraph) -> None:
     rewriter = _Rewriter(model)
     for node in model.nodes:
-        if not (rewriter.dynamic_layer(node) or rewriter.gelu(node) or rewriter.idle_channels(node)):
+        rewrites = rewriter.dynamic_layer, rewriter.gelu, rewriter.silu, rewriter.idle_channels
+        if not any(rewrite(node) for rewrite in rewrites):
             rewriter.nodes.append(node)
     model.set_nodes(rewriter.nodes)
 
@@ -47,6 +48,12 @@ class _Rewriter(Builder):
                             self.write("Gelu", product.input[:1], node.output, domain=CONTRIB_DOMAIN)
                             return True
         return False
+
+    def silu(self, node: NodeProto) -> bool:
+        if node.op_type != SWISH or attributes(node).get("alpha") != 1:
+            return False
+        self.write("Mul", [node.input[0], self.add("Sigmoid", node.input[0])], node.output)
+        return True
 
     def idle_channels(self, node: NodeProto) -> bool:
         """Matches a convolution whose int8 input was widened by channels with weights of zero."""
