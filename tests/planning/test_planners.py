@@ -169,3 +169,12 @@ def test_after_a_miss_the_resolution_goes_back_up_and_the_training_is_kept():
     assert (first.met, second.parent, len(rounds_of(search))) == (False, first.number, 4)
     assert first.point["resolution"] < second.point["resolution"] < 224
     assert search.history.best.examples > 0
+
+
+@pytest.mark.parametrize("cores", [2, 8])
+def test_a_second_short_fine_tune_waits_for_the_result_of_the_first(cores):
+    search = Simulation(MadeUpModel(0), RANDOM, cores=cores).search()
+    first, second, *_ = sorted(
+        (each for each in search.history.attempts if each.fidelity == "short"), key=lambda each: each.started
+    )
+    assert second.started >= first.started + first.seconds - 1e-6

@@ -225,7 +225,10 @@ class SearchPlanner:
         budget, parallel = self._budget, self._placement.parallel
         if self._fidelity == "short" or not budget.has_finish or self._study is None or not self._study.verdicts:
             return None
-        begun = len(self._trials("short")) + sum(each.fidelity == "short" for each in self._running.values())
+        ended, running = len(self._trials("short")), sum(each.fidelity == "short" for each in self._running.values())
+        if running and not ended:  # Until the first has a result, a second would be its copy.
+            return None
+        begun = ended + running
         seconds = self._core_seconds * min(_SHORT_SHARE / _SHORT_FINE_TUNES, 0.2 / parallel)
         before, after = budget.overhead(self._placement)
         left = budget.exploring_seconds_left()
