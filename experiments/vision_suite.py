@@ -2,8 +2,9 @@
 
     vision_suite.py FOLDER [NAME ...] [--set search.time=10m]
 
-A NAME is resnet18, lite0, efficientnet_b0, vit_tiny or yolo_bccd. Both files are timed against the recipe's
-baseline.onnx, which is a plain export. The YOLO is judged against its own plain int8, on its test set.
+A NAME is resnet18, lite0, efficientnet_b0, vit_tiny, yolo_bccd or efficientnet_b0_int8. Both files are timed against
+the recipe's baseline.onnx, which is a plain export. The YOLO is judged against its own plain int8, on its test set. The
+last is no search: it is untrained int8 with all 1,000 classes, judged against float on the validation set.
 """
 
 import argparse
@@ -16,12 +17,12 @@ from typing import Any
 
 import numpy as np
 import referee
-from models_and_tasks import config_for, search
+from models_and_tasks import AUTOMC, config_for, search
 
 from automc.config import load_config
 
 HERE = Path(__file__).parent
-NAMES = ["resnet18", "lite0", "efficientnet_b0", "vit_tiny", "yolo_bccd"]
+NAMES = ["resnet18", "lite0", "efficientnet_b0", "vit_tiny", "yolo_bccd", "efficientnet_b0_int8"]
 
 
 def classifier_row(name: str, folder: Path, out: Path, settings: list[str]) -> dict[str, Any]:
@@ -39,6 +40,10 @@ def classifier_row(name: str, folder: Path, out: Path, settings: list[str]) -> d
     )
     plain, baseline = (referee.Classifier(file) for file in (recipe / "baseline.onnx", run / "baseline/model.onnx"))
     summary = json.loads((run / "summary.json").read_text())
+    our_int8 = referee.Classifier(run / summary["int8"]["path"] / "model.onnx")
+    their_int8 = referee.Classifier(
+        next(filter(Path.exists, (recipe / "224_dynamic.onnx", recipe / "224_MinMax.onnx")))
+    )
     return {
         "name": name,
         "seconds": round(summary["seconds"]),
@@ -51,6 +56,7 @@ def classifier_row(name: str, folder: Path, out: Path, settings: list[str]) -> d
         "points lost": round(ours["baseline_accuracy"] - ours["accuracy"], 2),
         "over the recipe": round(ours["speedup"] / theirs["speedup"], 3),
         "baseline's speed over the plain export's": round(referee.speedup(plain, baseline, images[0], window=5), 3),
+        "int8's speed over ONNX Runtime's": round(referee.speedup(their_int8, our_int8, images[0], window=5), 3),
     }
 
 
@@ -63,6 +69,15 @@ def yolo_row(folder: Path, out: Path, settings: list[str]) -> dict[str, Any]:
     return {"name": "yolo_bccd", "speed-up": summary["best"]["speedup"], "over int8": over_int8} | scores
 
 
+def int8_row(name: str, folder: Path, out: Path) -> dict[str, Any]:
+    path, run = config_for(name, folder, out), out / name
+    if not (run / "best").exists():
+        subprocess.run([*AUTOMC, "apply", path, "--bits", "8", f"output={run}"], check=True)
+    data = load_config(path).data
+    images, labels = referee.read_images(data.validation, data.image.mean, data.image.std)
+    return {"name": name} | referee.judge(run / "baseline/model.onnx", run / "best/model.onnx", images, labels)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="holds data/ and weights/; see docs/benchmarks.md")
@@ -73,7 +88,12 @@ def main() -> None:
     folder, out, gains = args.folder.resolve(), args.out.resolve(), []
     out.mkdir(parents=True, exist_ok=True)
     for name in args.names:
-        row = yolo_row(folder, out, args.set) if name == "yolo_bccd" else classifier_row(name, folder, out, args.set)
+        if name == "yolo_bccd":
+            row = yolo_row(folder, out, args.set)
+        elif name.endswith("_int8"):
+            row = int8_row(name, folder, out)
+        else:
+            row = classifier_row(name, folder, out, args.set)
         print(json.dumps(row), flush=True)
         if "over the recipe" in row:
             gains.append(row["over the recipe"])
