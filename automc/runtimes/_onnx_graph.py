@@ -134,6 +134,18 @@ def _varint(number: int) -> bytes:
     return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
+def chain_to(name: str, writers: Mapping[str, NodeProto], *operators: str) -> list[NodeProto]:
+    """As many nodes as match the operators, going back from a tensor's writer through first operands."""
+    chain: list[NodeProto] = []
+    for operator in operators:
+        node = writers.get(name)
+        if node is None or node.op_type != operator:
+            break
+        chain.append(node)
+        name = node.input[0]
+    return chain
+
+
 def attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 

@@ -5,10 +5,12 @@ from onnx import NodeProto, TensorProto, helper
 
 from automc.core import Int8Format
 from automc.runtimes._layers import is_affine
-from automc.runtimes._onnx_graph import ATTENTION, CONTRIB_DOMAIN, SWISH, Builder, OnnxGraph, attributes
+from automc.runtimes._onnx_graph import ATTENTION, CONTRIB_DOMAIN, SWISH, Builder, OnnxGraph, attributes, chain_to
 
 # Before opset 17, a layer normalisation begins with a mean.
 _NORMALISING = ("LayerNormalization", "ReduceMean")
+# An int8 sigmoid, from its result back to its operand.
+_GATE = ("DequantizeLinear", "QuantizeLinear", "Sigmoid", "DequantizeLinear")
 
 
 def tuned(graph: OnnxGraph, int8: Int8Format) -> OnnxGraph:
@@ -80,22 +82,11 @@ class _Tuner(Builder):
         if node.op_type != "Mul":
             return False
         for source, gate in (node.input, node.input[::-1]):
-            values = self._before(source, "DequantizeLinear")
-            gated = self._before(gate, "DequantizeLinear", "QuantizeLinear", "Sigmoid", "DequantizeLinear")
-            if values and values == gated:
+            values, gated = chain_to(source, self._writers, "DequantizeLinear"), chain_to(gate, self._writers, *_GATE)
+            if values and len(gated) == len(_GATE) and values[0].input == gated[-1].input:
                 self.write(SWISH, [source], node.output, domain=CONTRIB_DOMAIN, alpha=1.0)
                 return True
         return False
-
-    def _before(self, name: str, *operators: str) -> list[str]:
-        """The operands of the last of these operators, if they wrote a tensor, going back through first operands."""
-        operands = [name]
-        for operator in operators:
-            writer = self._writers.get(operands[0])
-            if writer is None or writer.op_type != operator:
-                return []
-            operands = list(writer.input)
-        return operands
 
     def cropped_resize(self, node: NodeProto) -> bool:
         """Resize can read a region of an image, which saves copying it out first."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from automc.runtimes._onnx_graph import CONTRIB_DOMAIN, SWISH, Builder, OnnxGraph, attributes
+from automc.runtimes._onnx_graph import CONTRIB_DOMAIN, SWISH, Builder, OnnxGraph, attributes, chain_to
 
 
 def simplify(model: OnnxGraph) -> None:
@@ -28,7 +28,7 @@ class _Rewriter(Builder):
         }
 
     def dynamic_layer(self, node: NodeProto) -> bool:
-        match self._chain(node, "Mul", "Cast", "MatMulInteger", "DynamicQuantizeLinear"):
+        match chain_to(node.output[0], self._writers, "Mul", "Cast", "MatMulInteger", "DynamicQuantizeLinear"):
             case [_, _, product, rounding] if (scaling := self._writers.get(node.input[1])) and (
                 scaling.op_type == "Mul" and scaling.input[0] == rounding.output[1]
             ):
@@ -39,9 +39,9 @@ class _Rewriter(Builder):
 
     def gelu(self, node: NodeProto) -> bool:
         """x × (erf(x / √2) + 1) × 0.5, as PyTorch writes it. LiteRT has no erf."""
-        match self._chain(node, "Mul", "Mul"):
+        match chain_to(node.output[0], self._writers, "Mul", "Mul"):
             case [_, product] if (gate := self._writers.get(product.input[1])) and self._has(node, 0.5):
-                match self._chain(gate, "Add", "Erf", "Div"):
+                match chain_to(gate.output[0], self._writers, "Add", "Erf", "Div"):
                     case [_, _, scaled] if scaled.input[0] == product.input[0]:
                         if self._has(gate, 1) and self._has(scaled, 2**0.5):
                             # ONNX has Gelu only from opset 20, and ONNX Runtime always.
@@ -57,7 +57,7 @@ class _Rewriter(Builder):
 
     def idle_channels(self, node: NodeProto) -> bool:
         """Matches a convolution whose int8 input was widened by channels with weights of zero."""
-        match self._chain(node, "Conv", "DequantizeLinear", "QuantizeLinear", "Gather"):
+        match chain_to(node.output[0], self._writers, "Conv", "DequantizeLinear", "QuantizeLinear", "Gather"):
             case [_, restoring, rounding, gather] if stored := self._writers.get(node.input[1]):
                 count, settings = self._channels.get(gather.input[0]), attributes(node)
                 order, weight = self._array(gather.input[1]), self._array(stored.input[0])
@@ -71,17 +71,6 @@ class _Rewriter(Builder):
                     self.write("Conv", [source, narrow, *node.input[2:]], node.output, **settings)
                     return True
         return False
-
-    def _chain(self, last: NodeProto, *operators: str) -> list[NodeProto]:
-        """As many as match, going back from `last` through first operands."""
-        chain: list[NodeProto] = []
-        node: NodeProto | None = last
-        for operator in operators:
-            if node is None or node.op_type != operator:
-                break
-            chain.append(node)
-            node = self._writers.get(node.input[0])
-        return chain
 
     def _array(self, name: str) -> Any:
         return self.graph.constants.get(name)
