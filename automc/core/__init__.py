@@ -1,6 +1,6 @@
 """The values that every other package exchanges."""
 
-from automc.core._artifact import OPSET, Artifact, Checkpoint, ExportSpec, Manifest, PruningPlan
+from automc.core._artifact import OPSET, SLICE_END, Artifact, Checkpoint, ExportSpec, Manifest, PruningPlan
 from automc.core._custom_task import CustomTask
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
 from automc.core._errors import AutomcError, InputError, first_line
@@ -28,6 +28,7 @@ __all__ = [
     "LEAST_DIVERGENCE",
     "OPSET",
     "QUIET_ENVIRONMENT",
+    "SLICE_END",
     "TASKS",
     "ApplyRequest",
     "Artifact",

@@ -8,6 +8,8 @@ from automc.core._quantization import Calibration, Int8Format
 from automc.core._trial import Trial
 
 OPSET = 18
+SLICE_END = 2**31 - 1
+"""An ONNX Slice that ends here, or later, runs to the end of its axis."""
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from onnx import ModelProto, NodeProto, helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
+from automc.core import SLICE_END
 from automc.models.onnx_files import _operators
 
 _NEWEST_OPSET = 17
 """That which onnx2torch knows. Later ones mostly add types; what they changed besides is undone here."""
-_TO_THE_END = 2**31 - 1
 
 
 def lower(model: ModelProto, fixed_batch: int | None) -> tuple[ModelProto, dict[str, nn.Module]]:
@@ -136,7 +136,7 @@ class _Graph:
         axes = optional[0] if optional else range(len(starts))
         steps = optional[1] if optional[1:] else [1] * len(starts)
         if min(steps) > 0:
-            ends = [None if end >= _TO_THE_END else end for end in ends]
+            ends = [None if end >= SLICE_END else end for end in ends]
             self.replacements[node.name] = _operators.Slice(
                 dict(zip(axes, map(slice, starts, ends, steps), strict=True))
             )

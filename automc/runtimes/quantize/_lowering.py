@@ -5,13 +5,11 @@ from collections.abc import Collection
 import numpy as np
 from onnx import NodeProto
 
-from automc.core import OPSET, Int8Format
+from automc.core import OPSET, SLICE_END, Int8Format
 from automc.runtimes._layers import is_affine, marked_layer
 from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
 from automc.runtimes.quantize._attention import fuse_attention
 from automc.runtimes.quantize._one_token import skip_unread_tokens
-
-_TO_THE_END = 2**31 - 1
 
 
 def is_subpixel(graph: OnnxGraph, node: NodeProto) -> bool:
@@ -75,5 +73,5 @@ def _write_subpixel(builder: Builder, node: NodeProto, rectified: bool) -> None:
     if stride > 1:
         result = builder.add("DepthToSpace", result, blocksize=stride)
     if starts.any() or excess.any():
-        result = builder.add("Slice", result, starts, np.where(excess, -excess, _TO_THE_END), np.array([2, 3]))
+        result = builder.add("Slice", result, starts, np.where(excess, -excess, SLICE_END), np.array([2, 3]))
     builder.nodes[-1].output[0] = node.output[0]

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto
 
+from automc.core import SLICE_END
 from automc.runtimes._onnx_graph import OnnxGraph, attributes
 
 _MOST_WEIGHTS = 2048
-_TO_THE_END = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def find_projections(graph: OnnxGraph, moving: Collection[str]) -> dict[str, Pro
                 continue
         while source in nodes and nodes[source].op_type == "Slice":
             match settings(nodes[source]):
-                case [[0], [end], [2 | 3 as axis], [step]] if end >= _TO_THE_END and step > 0:
+                case [[0], [end], [2 | 3 as axis], [step]] if end >= SLICE_END and step > 0:
                     strides[axis - 2] *= step
                     source = nodes[source].input[0]
                 case _:
