@@ -22,6 +22,7 @@ from automc.config import dump_config, load_config
 from automc.core import Artifact, InputError, LayerPolicy, Manifest, MlflowRun, ModelFile, Policy, Summary
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, send_unsent
+from automc.tracking.mlflow import _artifacts
 from automc.tracking.mlflow._store import _ANSWER_SECONDS
 from tests.tracking.servers import automc_ui
 
@@ -311,3 +312,14 @@ def test_a_server_that_was_down_gets_the_record_later(folder, trials, summary):
     assert (parent.info.status, parent.data.params["search.time"]) == ("FINISHED", "300.0")
     assert [child.data.params["layers.block.conv.channels"] for child in children] == ["0"] * 3
     assert parent.data.tags["model_uri"] and send_unsent(folder, uri) == sent
+
+
+def test_a_logged_model_requires_the_build_of_onnx_runtime_that_is_installed(monkeypatch):
+    def version(name):
+        if name != "onnxruntime-gpu":
+            raise _artifacts.PackageNotFoundError(name)
+        return "1.32.0"
+
+    monkeypatch.setattr(_artifacts, "version", version)
+    monkeypatch.setattr(_artifacts, "packages_distributions", lambda: {"onnxruntime": ["onnxruntime-gpu"]})
+    assert _artifacts._requirement("onnxruntime") == "onnxruntime-gpu==1.32.0"

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, packages_distributions, version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
@@ -60,7 +60,7 @@ def log_model(client: MlflowClient, experiment_id: str, run_id: str, file: Path)
             mlflow_model=description,
             signature=ModelSignature(_schema(graph.input), _schema(graph.output)),
             # Left to itself, MLflow would find these by loading the model in a new process.
-            pip_requirements=[f"{name}=={version(name)}" for name in ("onnx", "onnxruntime")],
+            pip_requirements=[_requirement(module) for module in ("onnx", "onnxruntime")],
             onnx_execution_providers=["CPUExecutionProvider"],
             save_as_external_data=False,
         )
@@ -70,6 +70,15 @@ def log_model(client: MlflowClient, experiment_id: str, run_id: str, file: Path)
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
     return logged
+
+
+def _requirement(module: str) -> str:
+    """The package that is installed for a module, which may have another name, such as onnxruntime-gpu."""
+    try:
+        return f"{module}=={version(module)}"
+    except PackageNotFoundError:
+        name = packages_distributions()[module][0]
+        return f"{name}=={version(name)}"
 
 
 def _schema(values: Iterable[onnx.ValueInfoProto]) -> Schema:
