@@ -11,7 +11,7 @@ from automc.core._metrics import Cost, Metrics, Verdict
 from automc.core._mistakes import ClassChange, Mistake, Mistakes
 from automc.core._model_file import ModelFile
 from automc.core._normalisation import Normalisation, NormalisationStep, PlainLayer
-from automc.core._policy import FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
+from automc.core._policy import FLOAT16, FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
 from automc.core._quantization import Calibration, Int8Format
 from automc.core._request import ApplyRequest, UserObjects
 from automc.core._space import Choice, Range, Space
@@ -23,6 +23,7 @@ from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
 
 __all__ = [
     "AGREEMENT",
+    "FLOAT16",
     "FLOAT_BITS",
     "INT8",
     "LEAST_DIVERGENCE",

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, with_config
 
-INT8, FLOAT_BITS = 8, 32
+INT8, FLOAT16, FLOAT_BITS = 8, 16, 32
 
 # Users edit policies, and a misspelt key must not pass for a default.
 _WRITTEN_BY_HAND = with_config(ConfigDict(extra="forbid"))
@@ -19,6 +19,7 @@ class LayerPolicy:
     """The number of output channels that stay."""
     bits: int = FLOAT_BITS
     activation_bits: int = FLOAT_BITS
+    """32 is a float input, which a layer of 16 bits takes as float16."""
     sparsity: float = 0.0
 
 
@@ -43,6 +44,10 @@ class Policy:
         layers = {name for name, layer in self.layers.items() if layer.activation_bits != FLOAT_BITS}
         return layers | (set(self.other_int8) - self.layers.keys())
 
+    @property
+    def float16(self) -> set[str]:
+        return {name for name, layer in self.layers.items() if layer.bits == FLOAT16}
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -54,8 +59,8 @@ class Scheme:
 
     def is_plain(self, bits: int, activation_bits: int, sparsity: float) -> bool:
         """Whether such a layer is ordinary float or int8, which needs no simulating and no unpacking."""
-        ordinary = (FLOAT_BITS, INT8) if self.granularity == "channel" else (FLOAT_BITS,)
-        return not sparsity and bits == activation_bits and bits in ordinary
+        is_int8 = bits == activation_bits == INT8 and self.granularity == "channel"
+        return not sparsity and (is_int8 or (bits > INT8 and activation_bits == FLOAT_BITS))
 
     def coded(self, policy: Policy) -> dict[str, LayerPolicy]:
         """The layers that are not plain."""

@@ -47,7 +47,7 @@ def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
         layer = structure.layers[name]
         group = next((structure.groups[each] for each in widths if name in structure.groups[each].producers), None)
         bits = options.get((name, "bits"), (FLOAT_BITS,))
-        narrow = options.get((name, "activation_bits"), (activation_bits[name],)) if bits[0] != FLOAT_BITS else ()
+        narrow = options.get((name, "activation_bits"), (activation_bits[name],)) if bits[0] <= INT8 else ()
         return LayerFacts(
             name=name,
             inputs=layer.inputs,
@@ -60,7 +60,7 @@ def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
             widths=tuple(width * group.unit for width in widths[group.name] if width) if group else (),
             block=blocks.get(name),
             bits=bits,
-            activation_bits=tuple(sorted({*narrow, *(each for each in bits if each == FLOAT_BITS)})),
+            activation_bits=tuple(sorted({*narrow, *(FLOAT_BITS for each in bits if each > INT8)})),
             sparsities=tuple((DENSE - each) / DENSE for each in reversed(options.get((name, "density"), (DENSE,)))),
             left_whole=None if group else _why_whole(name, config, space, others),
         )

@@ -5,7 +5,18 @@ from dataclasses import replace
 from difflib import get_close_matches
 
 from automc.config import SpaceConfig
-from automc.core import FLOAT_BITS, INT8, ApplyRequest, Group, InputError, LayerPolicy, Policy, Scheme, Structure
+from automc.core import (
+    FLOAT16,
+    FLOAT_BITS,
+    INT8,
+    ApplyRequest,
+    Group,
+    InputError,
+    LayerPolicy,
+    Policy,
+    Scheme,
+    Structure,
+)
 from automc.search_spaces._space import excluded_layers
 
 
@@ -39,12 +50,11 @@ def requested_policy(
             layer = replace(layer, sparsity=request.sparsity)
         _check_storage(name, layer, scheme)
         if structure.layers[name].transposed:  # It is plain int8 or float.
-            bits = FLOAT_BITS if layer.bits == FLOAT_BITS else INT8
-            layer = LayerPolicy(outputs, bits, bits)
+            layer = LayerPolicy(outputs, layer.bits) if layer.bits > INT8 else LayerPolicy(outputs, INT8, INT8)
         if name not in gone:
             layers[name] = layer
     if request.bits is not None:
-        quantized = [name for name in others if name not in excluded and request.bits != FLOAT_BITS]
+        quantized = [name for name in others if name not in excluded and request.bits <= INT8]
         given = replace(given, other_int8=tuple(quantized))
     return replace(given, layers=layers, removed_blocks=tuple(dict.fromkeys(given.removed_blocks)))
 
@@ -65,9 +75,9 @@ def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
 
 def _check_storage(name: str, layer: LayerPolicy, scheme: Scheme) -> None:
     rules = {
-        "bits must be 2 to 8, or 32": layer.bits in (*range(2, 9), FLOAT_BITS),
+        "bits must be 2 to 8, 16 or 32": layer.bits in (*range(2, 9), FLOAT16, FLOAT_BITS),
         "activation_bits must be 4 to 8, or 32": layer.activation_bits in (*range(4, 9), FLOAT_BITS),
-        "a layer with float weights has a float input": layer.bits != FLOAT_BITS or layer.activation_bits == FLOAT_BITS,
+        "a layer with float weights has a float input": layer.bits <= INT8 or layer.activation_bits == FLOAT_BITS,
         "sparsity must be from 0 to 0.99": 0 <= layer.sparsity <= 0.99,
         "with methods.sparsity=2:4, sparsity must be 0 or 0.5": scheme.sparsity != "2:4" or layer.sparsity in (0, 0.5),
     }

@@ -23,7 +23,7 @@ class Architecture:
 
     @property
     def is_quantized(self) -> bool:
-        return self.edits.quantizes_others or any(bits != FLOAT_BITS for bits, _, _ in self.formats.values())
+        return self.edits.quantizes_others or any(bits <= INT8 for bits, _, _ in self.formats.values())
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class CompressionSpace:
 
 
 def _format(bits: int = FLOAT_BITS, activation_bits: int = FLOAT_BITS, density: int = DENSE) -> tuple[int, int, float]:
-    return bits, FLOAT_BITS if bits == FLOAT_BITS else activation_bits, (DENSE - density) / DENSE
+    return bits, FLOAT_BITS if bits > INT8 else activation_bits, (DENSE - density) / DENSE
 
 
 def excluded_layers(names: Collection[str], patterns: Iterable[str]) -> set[str]:
