@@ -22,7 +22,7 @@ def _rows(schema: dict[str, Any], section: dict[str, Any], prefix: str) -> Itera
         ]
         if "description" in field:
             default = field.get("default")
-            text = "" if default in (None, []) or inner else "`" + json.dumps(default).replace('"', "") + "`"
+            text = "" if default in (None, [], {}) or inner else "`" + json.dumps(default).replace('"', "") + "`"
             yield f"| `{prefix}{name}`{' †' * searched} | {text} | {field['description']} |\n"
         for each in inner:
             yield from _rows(schema, each, f"{prefix}{name}.")

@@ -78,7 +78,7 @@ def apply(
     config: ConfigPath,
     overrides: Overrides = None,
     prune: Annotated[float | None, typer.Option(metavar="SHARE", help="Remove this share of the channels.")] = None,
-    bits: Annotated[int | None, typer.Option(metavar="N", help="Store weights in 2 to 8 bits.")] = None,
+    bits: Annotated[int | None, typer.Option(metavar="N", help="Store weights in 2 to 8 bits, or 16.")] = None,
     sparsity: Annotated[str | None, typer.Option(metavar="SHARE", help="Zero this share of weights, or 2:4.")] = None,
     policy: Annotated[Path | None, typer.Option(metavar="FILE", help="Apply this policy.json.")] = None,
 ) -> None:

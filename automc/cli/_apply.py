@@ -18,8 +18,8 @@ def read_request(
 ) -> tuple[Config, ApplyRequest]:
     if prune is not None and not 0 <= prune < 1:
         raise InputError(f"--prune is the share of channels to remove, from 0 and below 1, not {prune:g}")
-    if bits not in (None, *range(2, 9), 32):
-        raise InputError(f"--bits must be 2 to 8, or 32 for float, not {bits}")
+    if bits not in (None, *range(2, 9), 16, 32):
+        raise InputError(f"--bits must be 2 to 8, or 16 or 32 for float, not {bits}")
     if sparsity == "2:4":
         overrides, sparsity = [*overrides, "methods.sparsity=2:4"], "0.5"
     config = load_config(path, overrides)

@@ -81,6 +81,9 @@ def _print_table(results: "list[Comparison]") -> None:
     typer.echo(f"\n{results[0].hardware}; threads: {results[0].threads}")
     for line in dict.fromkeys(map(_inputs_line, results)):
         typer.echo(line)
+    for result in results:
+        if result.cpu_fallback is not None:
+            typer.echo(f"Fell back to the CPU: {result.cpu_fallback:.1%} of the nodes of {result.file}")
 
 
 def _inputs_line(result: "Comparison") -> str:

@@ -87,6 +87,6 @@ Bytes = Annotated[int, BeforeValidator(parse_bytes, json_schema_input_type=str |
 LocalPath = Annotated[Text, AfterValidator(_local)]
 CountOrAuto = Annotated[Count | Literal["auto"], expecting("a whole number from 1, or auto")]
 _ASCENDING = AfterValidator(lambda values: tuple(sorted(set(values))))
-WeightBits = Annotated[tuple[Literal[2, 3, 4, 5, 6, 7, 8, 32], ...], Field(min_length=1), OneOrMore, _ASCENDING]
+WeightBits = Annotated[tuple[Literal[2, 3, 4, 5, 6, 7, 8, 16, 32], ...], Field(min_length=1), OneOrMore, _ASCENDING]
 ActivationBits = Annotated[tuple[Literal[4, 5, 6, 7, 8, 32], ...], Field(min_length=1), OneOrMore, _ASCENDING]
 Ratios = Annotated[tuple[Annotated[Number, Field(ge=0, le=0.99)], ...], Field(min_length=1), OneOrMore, _ASCENDING]

@@ -14,7 +14,7 @@ from automc.core import InputError
 # With all their keys commented out, these are null in YAML.
 _SECTIONS = (
     *("data", "goal", "target", "methods", "search", "train", "cluster", "tracking"),
-    *("model.args", "data.image", "goal.limits", "train.stop"),
+    *("model.args", "data.image", "goal.limits", "target.options", "train.stop"),
 )
 
 

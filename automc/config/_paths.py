@@ -70,6 +70,8 @@ _KINDS = {
     "search.controller": _code,
     "search.start_from": _path,
     "target.command": _command,
+    "target.options.trt_engine_cache_path": _path,
+    "target.options.trt_timing_cache_path": _path,
     "cluster.storage": _path,
     "tracking.uri": _uri,
 }

@@ -34,8 +34,8 @@ class SpaceConfig(Section):
         expecting("auto, false, or sizes in pixels"),
     ] = "auto"
     """The sizes at which an image model may run, by the shorter side. The file resizes inside itself."""
-    bits: Annotated[Literal["auto"] | WeightBits, expecting("auto, or bit-widths from 2 to 8, or 32")] = "auto"
-    """The widths that a layer's weights may take: 2 to 8, or 32 for float. `auto` is whatever can help the goal."""
+    bits: Annotated[Literal["auto"] | WeightBits, expecting("auto, or bit-widths from 2 to 8, 16 or 32")] = "auto"
+    """The widths that weights may take: 2 to 8, 32 for float, or 16 on a GPU. `auto` is whatever can help the goal."""
     activation_bits: Annotated[
         Literal["auto"] | ActivationBits, expecting("auto, or bit-widths from 4 to 8, or 32")
     ] = "auto"

@@ -14,6 +14,8 @@ class TargetConfig(Section):
 
     runtime: Text = "onnxruntime"
     """Or `openvino`, `litert`, `cuda`, `tensorrt`, or any of ONNX Runtime's execution providers by its name."""
+    options: dict[Text, Annotated[bool | int | float | str, expecting("a number, a text, true or false")]] = {}  # noqa: RUF012
+    """Passed to the execution provider, as in `{device_id: 1, trt_engine_cache_enable: true}`."""
     threads: Count = 1
     """The threads that a file is timed with."""
     batch_size: Count = 1

@@ -1,6 +1,9 @@
 """What an int8 file is written from, beyond its float graph: the target's format, and the calibration."""
 
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,14 @@ class Int8Format:
     """Whether weights state their zero points, which are all 0, as ONNX Runtime's int8 kernels want."""
     tuned: bool = False
     """Whether files, float ones too, take the forms that only ONNX Runtime's CPU provider gains from."""
+    activations: Annotated[Literal["uint8", "int8", "symmetric"], Field(exclude_if=lambda kind: kind == "uint8")] = (
+        "uint8"
+    )
+    """`symmetric` is TensorRT's form: int8 whose zero point is 0, only at the layers' inputs, with float biases."""
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.activations == "symmetric"
 
 
 @dataclass(frozen=True)

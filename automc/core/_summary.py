@@ -101,3 +101,5 @@ class Summary:
     effects: tuple[ChoiceEffect, ...] = ()
     mistakes: Mistakes | None = None
     """The best model's, if it is a classifier."""
+    cpu_fallback: float | None = None
+    """The share of the best model's nodes that the target's execution provider leaves to the CPU's."""

@@ -43,7 +43,7 @@ from automc.engine.results._summary import SummaryWriter
 from automc.engine.trial._runner import TrialRunner, failed
 from automc.engine.trial._workload import InputFormat, Workload
 from automc.models import save_weights
-from automc.runtimes import LatencyTimer, left_float
+from automc.runtimes import LatencyTimer, left_float, runtime_of
 from automc.search_spaces import CompressionSpace
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, Progress
@@ -322,6 +322,8 @@ class Run:
         if self._history.best:
             self._progress.phase("Timing the front again" + (", and scoring it on the test set" if test else ""))
             time_again(workload, self._recorder, budget, self._timer)
+            best = self._recorder.file(self._history.best.number)
+            self._summary.publish(cpu_fallback=runtime_of(self._config.target).cpu_fallback(best))
             if test:
                 self._summary.test_scores = scores_on_test(workload, self._recorder, budget, test)
         self._recorder.close()

@@ -6,7 +6,7 @@ from torch import nn
 
 from automc.core import Calibration, ExportSpec, Policy
 from automc.policies.quantization import FEWEST_TABLE_BITS, TABLE_BITS, convert, packable_tables
-from automc.runtimes import calibrate, export_float, quantize_graph, serialise
+from automc.runtimes import calibrate, export_float, in_float16, quantize_graph, serialise
 
 
 class Exporter:
@@ -16,6 +16,7 @@ class Exporter:
         self.model, self._packed = convert(model)
         """Without its quantizers."""
         self._graph, self._layers, self._int8 = export_float(self.model, example, spec), policy.int8, spec.int8
+        self._float16 = policy.float16
         is_packed = policy.settings.get(TABLE_BITS) == FEWEST_TABLE_BITS
         self._tables = packable_tables(self.model, policy.other_int8) if is_packed else []
 
@@ -23,4 +24,5 @@ class Exporter:
         return calibrate(self._graph, self._layers, sample, threads, self._int8, self._packed)
 
     def file(self, calibration: Calibration) -> bytes:
-        return serialise(quantize_graph(self._graph, self._layers, calibration, self._int8, self._packed, self._tables))
+        graph = quantize_graph(self._graph, self._layers, calibration, self._int8, self._packed, self._tables)
+        return serialise(in_float16(graph, self._float16))

@@ -27,6 +27,7 @@ from automc.runtimes.export._serialise import serialise, with_output_names
 from automc.runtimes.export._tuning import tuned
 from automc.runtimes.quantize._calibration import calibrate
 from automc.runtimes.quantize._coverage import LayerShape, left_float, quantizable_layers
+from automc.runtimes.quantize._float16 import in_float16
 from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, WEIGHT_LEVELS, InputGrid, QuantizedWeight
 from automc.runtimes.quantize._tables import FourBitTable
 from automc.runtimes.quantize._writer import quantize_graph
@@ -63,6 +64,7 @@ __all__ = [
     "find_failing_axis",
     "find_fault",
     "finite",
+    "in_float16",
     "left_float",
     "lines_that_read_data",
     "quantizable_layers",

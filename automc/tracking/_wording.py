@@ -141,6 +141,8 @@ def conditions(summary: Summary) -> list[str]:
     lines, noise = [], []
     if summary.hardware:
         lines.append(f"Timed on: {summary.hardware}")
+    if summary.cpu_fallback is not None:
+        lines.append(f"Fell back to the CPU: {summary.cpu_fallback:.1%} of the best model's nodes")
     if summary.timed:
         lines.append(f"Latency of: {summary.timed}")
     entries = _entries(summary)

@@ -149,7 +149,7 @@ def test_the_dump_of_a_custom_reward_loads_back_to_the_same_constraints(tmp_path
         ("data.train=*.parquet", "put quotes around"),
         ("train={backend: local, workers: 2}", "train.workers: "),
         ("space.bits=[]", "space.bits: expected auto, or bit-widths"),
-        ("space.bits=[16]", "space.bits: expected auto, or bit-widths from 2 to 8"),
+        ("space.bits=[12]", "space.bits: expected auto, or bit-widths from 2 to 8"),
         ("space=", "space: is empty"),
         ("name=a/b", "name: 'a/b' cannot name a folder"),
         ("search.time", "expected an override"),

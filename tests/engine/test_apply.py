@@ -72,7 +72,8 @@ def test_what_is_not_named_stays_and_a_saved_policy_gives_the_same_architecture(
     [
         (["--prune", "50"], "--prune is the share"),
         (["--prune", "nan"], "--prune is the share"),
-        (["--bits", "16"], "--bits must be 2 to 8"),
+        (["--bits", "12"], "--bits must be 2 to 8"),
+        (["--bits", "16"], "need float16 kernels"),
         (["--sparsity", "1"], "--sparsity must be"),
         (["--sparsity", "most"], "--sparsity must be"),
         (["--sparsity", "0.9", "methods.sparsity=2:4"], "must be 0 or 0.5"),
@@ -127,3 +128,13 @@ def test_a_command_supplies_every_latency_and_an_older_opset_is_written(project)
     for name in ("baseline", "best"):
         assert summary[name]["latency_ms"] == pytest.approx(summary[name]["size_bytes"])
     assert onnx.load("run/best/model.onnx").opset_import[0].version == 13
+
+
+def test_float16_halves_the_file_where_the_target_has_its_kernels(project, monkeypatch):
+    monkeypatch.setattr("automc.runtimes.backends._providers.Provider.has_float16", True)
+    apply("--bits", "16", "target.runtime=CPUExecutionProvider", "output=half")
+    summary = summary_of(project / "half")
+    assert summary["best"]["size_bytes"] < 0.55 * summary["baseline"]["size_bytes"]
+    assert summary["best"]["score"] == pytest.approx(summary["baseline"]["score"], abs=1)
+    automc.export(automc.load("half/best", model=toy.Net()), "again.onnx")
+    assert (project / "again.onnx").read_bytes() == (project / "half/best/model.onnx").read_bytes()

@@ -49,8 +49,9 @@ def test_an_unknown_runtime_is_refused_with_the_known_ones():
 
 
 def test_packed_weights_need_opset_18_and_onnx_runtime():
-    targets = [{}, {"runtime": "cuda", "opset": 20}, {"opset": 17}, {"runtime": "litert"}, {"runtime": "openvino"}]
-    assert [runtime_of(TargetConfig(**keys)).packs_weights for keys in targets] == [True, True, False, False, False]
+    targets = [{}, {"runtime": "CPUExecutionProvider", "opset": 20}, {"opset": 17}]
+    targets += [{"runtime": name} for name in ("litert", "openvino", "cuda", "tensorrt", "XnnpackExecutionProvider")]
+    assert [runtime_of(TargetConfig(**keys)).packs_weights for keys in targets] == [True] * 2 + [False] * 6
 
 
 def test_a_command_supplies_latencies_and_times_a_reference_once(tmp_path):

@@ -15,7 +15,7 @@ from automc.store import RunFolder
 
 _MAY_CHANGE = {"workers", "backend", "device", "accumulate", "recompute", "resource"}
 # A folder from before these keys existed lacks them, and must match a config that leaves them alone.
-_ONLY_IF_CHANGED = {"shapes", "opset", "command", "stop", "resolution", "weight_bits"}
+_ONLY_IF_CHANGED = {"shapes", "opset", "command", "stop", "resolution", "weight_bits", "options"}
 _NORMALISATION = "model.normalisation"
 _TASK_METHODS = ("loss", "score", "divergence", "train", "evaluate", "unpack")
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from automc.config import Config
 from automc.core import (
+    FLOAT16,
     FLOAT_BITS,
     INT8,
     ApplyRequest,
@@ -57,11 +58,15 @@ def find_space(
     # Where the pattern is searched, a layer may only take the sparsities that every pattern allows.
     if "2:4" in method_options(config, "sparsity"):
         scheme = replace(scheme, sparsity="2:4")
-    if not runtime_of(config.target).packs_weights:
+    if allowed.bits != "auto" and FLOAT16 in allowed.bits:
+        _check_float16(config)
+    runtime = runtime_of(config.target)
+    if not runtime.packs_weights:
         if allowed.sparsity == "auto":
             allowed = allowed.model_copy(update={"sparsity": False})
         if allowed.bits == "auto" and "size_bytes" in costs:
-            allowed = allowed.model_copy(update={"bits": (INT8, FLOAT_BITS)})
+            bits = (INT8, FLOAT16, FLOAT_BITS) if runtime.has_float16 else (INT8, FLOAT_BITS)
+            allowed = allowed.model_copy(update={"bits": bits})
     excluded = excluded_layers([*structure.layers, *others], allowed.exclude)
     model, example = inputs.original.model, inputs.original.inputs(2)
     context = MethodContext(
@@ -98,6 +103,8 @@ def applied_policy(config: Config, request: ApplyRequest, structure: Structure, 
     assert config.space
     check_settings(request.policy.settings)
     policy = requested_policy(request, structure, others, config.space, scheme_of(config))
+    if policy.float16:
+        _check_float16(config)
     _check_storage(config, scheme_of(config), policy)
     return policy
 
@@ -143,9 +150,15 @@ def _first_reason(structure: Structure) -> str:
     return next((f" {name} stays whole: {reason}." for name, reason in structure.left_whole.items()), "")
 
 
+def _check_float16(config: Config) -> None:
+    if not runtime_of(config.target).has_float16:
+        raise InputError(f"16 bits need float16 kernels: target.runtime cuda or tensorrt, not {config.target.runtime}")
+
+
 def _check_storage(config: Config, scheme: Scheme, leanest: Policy) -> None:
     schemes = [replace(scheme, granularity=each) for each in method_options(config, "granularity")]
     if not runtime_of(config.target).packs_weights and any(each.coded(leanest) for each in schemes):
         raise InputError(
-            "LiteRT, OpenVINO and opsets under 18 take only float and int8 by channel: no fewer bits, and no sparsity"
+            "LiteRT, OpenVINO, CUDA, TensorRT, XNNPACK and opsets under 18 take only float and int8 by channel: "
+            "no fewer bits, and no sparsity"
         )

@@ -3,10 +3,11 @@ from statistics import median
 
 from torch import nn
 
-from automc.core import FLOAT_BITS, INT8, LEAST_DIVERGENCE, InputError
+from automc.core import FLOAT16, FLOAT_BITS, INT8, LEAST_DIVERGENCE, InputError
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._sensitivity import SensitivityMeter
 from automc.policies.quantization import OscillationDampening
+from automc.runtimes import runtime_of
 from automc.search_spaces import FormatChoice, Prices
 from automc.surrogates import priors
 from automc.trainers import Hook
@@ -25,7 +26,7 @@ class Quantization(CompressionMethod[FormatChoice]):
             if name in context.excluded or bits == (FLOAT_BITS,):
                 continue
             if layer.transposed:  # It is plain int8 or float.
-                plain = (INT8, FLOAT_BITS) if FLOAT_BITS in bits else (INT8,)
+                plain = tuple(sorted({max(each, INT8) for each in bits}))
                 choices.append(FormatChoice(f"{name}.bits", plain, name, "bits"))
                 continue
             choices.append(FormatChoice(f"{name}.bits", bits, name, "bits", activation_bits[-1]))
@@ -36,7 +37,8 @@ class Quantization(CompressionMethod[FormatChoice]):
     def probes(self, choices: Sequence[FormatChoice]) -> list[Probe]:
         """Each layer in its fewest bits, and in int8."""
         fewest = [Probe(2, choice, choice.options[0]) for choice in choices if choice.options[0] < INT8]
-        return fewest + [Probe(3, choice, INT8) for choice in choices if choice.attribute == "bits"]
+        in_int8 = [choice for choice in choices if choice.attribute == "bits" and choice.options[0] <= INT8]
+        return fewest + [Probe(3, choice, INT8) for choice in in_int8]
 
     def measure(self, choice: FormatChoice, option: int, meter: SensitivityMeter) -> float:
         if choice.attribute == "activation_bits":
@@ -46,11 +48,11 @@ class Quantization(CompressionMethod[FormatChoice]):
         return meter.of_int8(choice.layer)
 
     def sensitivities(self, choices: Sequence[FormatChoice], measured: Measured, meter: SensitivityMeter) -> Prices:
-        """The other bit-widths follow the error that they leave in normally distributed numbers."""
+        """The other bit-widths follow the error that they leave in normally distributed numbers. float16 is free."""
         found = in_proportion(choices, measured, lambda bits: priors.ROUNDING_ERRORS.get(bits, 0.0))
         for choice in choices:
             for bits in choice.options:
-                if choice.attribute == "bits" and bits != FLOAT_BITS:
+                if choice.attribute == "bits" and bits <= INT8:
                     found[choice.name][bits] += measured.get((choice.name, INT8), LEAST_DIVERGENCE)
         return found
 
@@ -89,8 +91,10 @@ def weight_bits(context: MethodContext) -> tuple[int, ...]:
         bits = (INT8, FLOAT_BITS)
     else:
         bits = (FLOAT_BITS,)
+    if space.bits == "auto" and "latency_ms" in context.costs and runtime_of(context.config.target).has_float16:
+        bits = tuple(sorted({*bits, FLOAT16}))
     if space.activation_bits != "auto" and FLOAT_BITS not in space.activation_bits:
-        bits = tuple(each for each in bits if each != FLOAT_BITS)
+        bits = tuple(each for each in bits if each <= INT8)
     if not bits:
         raise InputError("space.activation_bits needs 32 too: a layer with float weights has a float input")
     return bits

@@ -1,6 +1,8 @@
 """ONNX Runtime's other execution providers. Left alone, it answers any trouble with one by using the CPU."""
 
+from collections import Counter
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,10 @@ import torch
 from automc.config import TargetConfig
 from automc.core import InputError, Int8Format, ModelFile
 from automc.runtimes.backends._onnxruntime import CPU, OnnxRuntime, Session, open_session, session_options
+from automc.runtimes.backends._runtime import content_of
 
-_CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
+_CUDA, _TENSORRT, _XNNPACK = "CUDAExecutionProvider", "TensorrtExecutionProvider", "XnnpackExecutionProvider"
+_GPUS = (_CUDA, _TENSORRT)
 SHORT_NAMES = {"cuda": _CUDA, "tensorrt": _TENSORRT}
 _PROBE = '<ir_version: 7, opset_import: ["": 13]> probe (float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }'
 
@@ -30,15 +34,40 @@ class Provider(OnnxRuntime):
     def check(self) -> None:
         # A provider is listed even where its driver is missing.
         with self.explaining_failures():
-            _started(self._name, onnx.parser.parse_model(_PROBE).SerializeToString(), session_options(threads=1))
+            self.start(onnx.parser.parse_model(_PROBE).SerializeToString(), session_options(threads=1))
         super().check()
 
     def hardware(self) -> str:
-        on_gpu = self._name in (_CUDA, _TENSORRT) and torch.cuda.is_available()
-        return f"{super().hardware()}, {self._name}" + (f" on {torch.cuda.get_device_name(0)}" if on_gpu else "")
+        words = f"{super().hardware()}, {self._name}"
+        if self._name in _GPUS and torch.cuda.is_available():
+            words += f" on {torch.cuda.get_device_name(int(self.target.options.get('device_id', 0)))}"
+        return words
 
-    def load(self, file: ModelFile, threads: int, batch: Any) -> Session:
-        return _ProviderSession(self._name, file, threads)
+    def load(self, file: ModelFile, threads: int, batch: Any) -> "_ProviderSession":
+        session = _ProviderSession(self, file, threads)
+        if self._name not in session.nodes:
+            raise InputError(f"{self._name} takes none of the model's operators")
+        return session
+
+    def cpu_fallback(self, file: ModelFile) -> float | None:
+        if self._name == CPU:
+            return None
+        with self.explaining_failures():
+            nodes = self.load(file, 1, None).nodes
+        return nodes[CPU] / nodes.total()
+
+    @property
+    def packs_weights(self) -> bool:
+        """Such a file has uint8 activations, and operators that these providers lack."""
+        return super().packs_weights and self._name not in (*_GPUS, _XNNPACK)
+
+    @property
+    def has_float16(self) -> bool:
+        return self._name in _GPUS
+
+    @property
+    def may_saturate(self) -> bool:
+        return super().may_saturate and self._name not in _GPUS
 
     @property
     def has_own_latency_table(self) -> bool:
@@ -46,31 +75,53 @@ class Provider(OnnxRuntime):
 
     @property
     def int8_format(self) -> Int8Format:
-        return replace(super().int8_format, lstm_kernel=self._name == CPU, tuned=self._name == CPU)
+        int8 = replace(super().int8_format, lstm_kernel=self._name == CPU, tuned=self._name == CPU)
+        if self._name in _GPUS:
+            return replace(int8, activations="symmetric", dynamic=False, channel_alignment=1)
+        if self._name == _XNNPACK:
+            # Its convolutions want activations of their weights' type, and only int8 has a scale for each channel.
+            return replace(int8, activations="int8")
+        return int8
 
-
-class _ProviderSession(Session):
-    """A file that is open on an execution provider, which must take some of its operators."""
-
-    def __init__(self, provider: str, file: ModelFile, threads: int) -> None:
-        self._provider = provider
-        super().__init__(file, threads)
-
-    def _open(self, file: bytes | Path, options: ort.SessionOptions) -> ort.InferenceSession:
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        session = _started(self._provider, file, options)
-        if self._provider not in {part.ep_name for part in session.get_provider_graph_assignment_info()}:
-            raise InputError(f"{self._provider} takes none of the model's operators, which would all run on the CPU")
+    def start(self, file: bytes | Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        name, available = self._name, ort.get_available_providers()
+        if name not in available:
+            advice = "; it comes with onnxruntime-gpu" if name in _GPUS else ""
+            raise InputError(f"This ONNX Runtime has no {name}, only {', '.join(available)}{advice}")
+        providers: dict[str, dict[str, Any]] = {name: self.target.options}
+        if name == _TENSORRT:
+            providers[name] = _tensorrt_options(content_of(ModelFile(file)), self.target.options)
+            # What TensorRT leaves should stay on the GPU.
+            providers[_CUDA] = {"device_id": self.target.options.get("device_id", 0)}
+        session = open_session(file, options, list(providers), provider_options=list(providers.values()))
+        if name not in session.get_providers():
+            raise InputError(f"{name} is installed but does not start: its device or its libraries are missing")
         return session
 
 
-def _started(provider: str, file: bytes | Path, options: ort.SessionOptions) -> ort.InferenceSession:
-    available = ort.get_available_providers()
-    if provider not in available:
-        advice = "; it comes with onnxruntime-gpu" if provider in (_CUDA, _TENSORRT) else ""
-        raise InputError(f"This ONNX Runtime has no {provider}, only {', '.join(available)}{advice}")
-    # What TensorRT leaves should stay on the GPU.
-    session = open_session(file, options, [provider, _CUDA] if provider == _TENSORRT else [provider])
-    if provider not in session.get_providers():
-        raise InputError(f"{provider} is installed but does not start: its device or its libraries are missing")
-    return session
+class _ProviderSession(Session):
+    """A file that is open on an execution provider. `nodes` counts those that each provider took."""
+
+    def __init__(self, provider: Provider, file: ModelFile, threads: int) -> None:
+        self._provider = provider
+        super().__init__(file, threads)
+        parts = self._session.get_provider_graph_assignment_info()
+        self.nodes = Counter(part.ep_name for part in parts for _ in part.get_nodes())
+
+    def _open(self, file: bytes | Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        return self._provider.start(file, options)
+
+
+def _tensorrt_options(file: bytes, asked: dict[str, Any]) -> dict[str, Any]:
+    """The user's options, with the precisions that the file needs and a name of its own in the engine cache."""
+    graph = onnx.load_from_string(file).graph
+    options: dict[str, Any] = {}
+    if any(node.op_type == "QuantizeLinear" for node in graph.node):
+        options["trt_int8_enable"] = True
+    if any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in graph.initializer):
+        options["trt_fp16_enable"] = True
+    options |= asked
+    # The cache knows a graph by its tensors' names alone, so one trial would be given another's weights.
+    digest = sha256(file + repr(sorted(options.items())).encode()).hexdigest()[:16]
+    return options | {"trt_engine_cache_prefix": f"{asked.get('trt_engine_cache_prefix', 'automc')}-{digest}"}

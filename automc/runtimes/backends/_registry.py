@@ -19,6 +19,8 @@ RUNTIMES: dict[str, type[Runtime]] = {
 
 def runtime_of(target: TargetConfig) -> Runtime:
     if target.runtime in RUNTIMES:
+        if target.options:
+            raise InputError(f"target.options: are for an execution provider, such as cuda, not for {target.runtime}")
         return RUNTIMES[target.runtime](target)
     if target.runtime in SHORT_NAMES or re.fullmatch(r"\w+ExecutionProvider", target.runtime):
         return Provider(target)

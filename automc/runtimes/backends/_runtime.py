@@ -53,6 +53,11 @@ class Runtime(ABC):
         return False
 
     @property
+    def has_float16(self) -> bool:
+        """Whether it has float16 kernels."""
+        return False
+
+    @property
     def has_own_latency_table(self) -> bool:
         """Whether single layers are timed on this very target. Otherwise ONNX Runtime's times are only a guide."""
         return False
@@ -94,6 +99,10 @@ class Runtime(ABC):
         if is_dynamic:
             runner.usual_batch_size = self.target.batch_size
         return runner
+
+    def cpu_fallback(self, file: ModelFile) -> float | None:
+        """The share of a file's nodes that an execution provider leaves to the CPU's. None for any other runtime."""
+        return None
 
     def shipped(self, file: ModelFile) -> ModelFile:
         """As `convert`, but a failure is an InputError that names its cause."""
@@ -138,11 +147,18 @@ def content_of(file: ModelFile) -> bytes:
 
 @cache
 def _processor() -> str:
-    """The instruction sets tell apart virtual CPUs that share a name."""
     info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return processor_name(info.read_text() if info.exists() else "")
+
+
+def processor_name(cpuinfo: str) -> str:
+    """The instruction sets tell apart virtual CPUs that share a name, and the part numbers ARM's, which have none."""
+    pairs = [(key.strip(), value.strip()) for key, _, value in (line.partition(":") for line in cpuinfo.splitlines())]
+    fields = dict(pairs)
     flags = fields.get("flags", fields.get("Features", "")).split()
     useful = [flag for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp") if flag in flags]
     name = fields.get("model name") or platform.processor() or platform.machine()
+    # Big and little cores are different parts.
+    if parts := sorted({value for key, value in pairs if key == "CPU part"}):
+        name += f", implementer {fields.get('CPU implementer')}, part {' and '.join(parts)}"
     return f"{name} ({', '.join(useful) or platform.machine()})"

@@ -34,7 +34,7 @@ def calibrate(
 ) -> Calibration:
     """What `quantize_graph` needs in order to put `layers` in int8. Those in `coded` have low-bit or sparse weights."""
     graph = lowered(graph, set(layers) - set(coded), int8)
-    plan, readers, writers = plan_int8(graph, layers), graph.readers(), graph.writers()
+    plan, readers, writers = plan_int8(graph, layers, int8), graph.readers(), graph.writers()
     groups = find_groups(graph, plan, {*coded, *graph.tied})
     nodes = [node for node in graph.nodes if node.output[0] in plan.layers or node.output[0] in plan.sequences]
     gates = {name for name in plan.rescaling if writers[name].op_type in GATES and name in plan.calibrated}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from onnx import NodeProto
 
+from automc.core import Int8Format
 from automc.runtimes._layers import is_affine, marked_layer
 from automc.runtimes._onnx_graph import OnnxGraph, attributes, operands_of
 
@@ -46,7 +47,9 @@ def hard_sigmoid_line(node: NodeProto) -> tuple[float, float]:
     return attributes(node).get("alpha", 0.2), attributes(node).get("beta", 0.5)
 
 
-def plan_int8(graph: OnnxGraph, layers: Collection[str], known: Container[str] | None = None) -> Int8Plan:
+def plan_int8(
+    graph: OnnxGraph, layers: Collection[str], int8: Int8Format, known: Container[str] | None = None
+) -> Int8Plan:
     """Decides which nodes run in int8.
 
     With `known`, the tensors whose ranges were calibrated, a node that may stay float does if it lacks one.
@@ -56,6 +59,11 @@ def plan_int8(graph: OnnxGraph, layers: Collection[str], known: Container[str] |
         if marked_layer(node) in layers and has_int8_kernel(graph, node):
             kind = plan.sequences if _is_over_sequence(graph, node, writers) else plan.layers
             kind.add(node.output[0])
+    plan.integers = {node.input[0] for node in graph.nodes if node.output[0] in plan.layers}
+    if int8.is_symmetric:
+        # TensorRT fuses each layer with what follows it, up to the next layer's QuantizeLinear.
+        plan.calibrated = set(plan.integers)
+        return plan
 
     def after_clamp(name: str) -> str:
         while len(readers[name]) == 1 and name not in outputs and _clamps_at_zero(graph, readers[name][0]):
@@ -72,7 +80,6 @@ def plan_int8(graph: OnnxGraph, layers: Collection[str], known: Container[str] |
             wanted.update(node.input)
 
     before_a_layer, moved = _before_a_layer(graph), set[str]()
-    plan.integers = {node.input[0] for node in graph.nodes if node.output[0] in plan.layers}
     for node in graph.nodes:
         name, result = node.output[0], after_clamp(node.output[0])
         has_range = known is None or result in known

@@ -39,7 +39,7 @@ def store_in_int8(
     if node.op_type == "Gather":
         # A tied table has the very codes of its output layer, so that they are stored once.
         levels = int8.weight_levels if marked_layer(node) in builder.graph.tied else FULL_RANGE
-        store_table(builder, node, levels, marked_layer(node) in four_bit_tables)
+        store_table(builder, node, levels, marked_layer(node) in four_bit_tables, gathers_int8=not int8.is_symmetric)
     elif has_lstm_kernel(node, int8):
         _use_lstm_kernel(builder, node, int8.weight_levels)
     else:

@@ -71,7 +71,7 @@ def _fitted(rows: Floats) -> tuple[NDArray[np.uint8], Floats, Floats]:
     return codes, scales, (energies - scales * products) / np.maximum(energies, np.float32(1e-30))
 
 
-def store_table(builder: Builder, node: NodeProto, levels: int, in_four_bits: bool) -> None:
+def store_table(builder: Builder, node: NodeProto, levels: int, in_four_bits: bool, gathers_int8: bool) -> None:
     """Rewrites a Gather. Each row has a scale, and of a large table only the rows that are asked for become floats."""
     table, indices = builder.graph.constants[node.input[0]], node.input[1]
     codes: Any
@@ -81,7 +81,7 @@ def store_table(builder: Builder, node: NodeProto, levels: int, in_four_bits: bo
     else:
         scales = row_scales(table, levels)
         codes = row_codes(table, scales)
-    if table.size <= _LARGEST_TO_RESTORE:
+    if table.size <= _LARGEST_TO_RESTORE or not gathers_int8:
         node.input[0] = builder.add("Mul", builder.add("Cast", codes, to=TensorProto.FLOAT), scales[:, None])
         return
     rows = builder.add("Cast", builder.add("Gather", codes, indices), to=TensorProto.FLOAT)

@@ -67,6 +67,9 @@ class WeightWriter:
         if codes is not None and input_means is not None:
             # Bias correction (Nagel et al., 2019): rounding the weights shifts the mean of each output.
             bias = bias + mean_outputs(weight, input_means) - scales * mean_outputs(codes, input_means)
+        if self._int8.is_symmetric:
+            # Neither TensorRT nor CUDA dequantizes int32.
+            return [*names, self._builder.constant(bias.astype(np.float32))]
         scales = scales * np.float32(input_scale)
         counts = np.clip(np.round(bias / scales), -_BIAS_LEVELS, _BIAS_LEVELS).astype(np.int32)
         operands: list[Any] = [counts, scales]

@@ -13,6 +13,7 @@ from automc.runtimes.export._tuning import tuned
 from automc.runtimes.quantize._equalisation import is_centred
 from automc.runtimes.quantize._formats import (
     ACTIVATION_LEVELS,
+    FULL_RANGE,
     SIGMOID_REACH,
     Floats,
     InputGrid,
@@ -33,7 +34,7 @@ _MOST_CHANNELS_TO_WIDEN, _SHORTEST_ROW = 256, 12
 
 @dataclass(frozen=True)
 class _Integers:
-    """A uint8 tensor."""
+    """A tensor of eight bits."""
 
     name: str
     scale: float
@@ -57,7 +58,7 @@ def quantize_graph(
     renamed = {name: stored[former] for name, former in graph.former_names.items() if former in stored}
     calibration = replace(calibration, ranges=renamed | stored)
     graph = lowered(graph, set(layers) - packed.keys(), int8)
-    plan, unpacking = plan_int8(graph, layers, calibration.ranges), Builder(graph, "packed")
+    plan, unpacking = plan_int8(graph, layers, int8, calibration.ranges), Builder(graph, "packed")
     packer = Packer(unpacking)
     writer = Writer(graph, plan, calibration, int8, packer if packed else None)
     # A projection's weights would enlarge a file that is meant to be small.
@@ -83,7 +84,7 @@ class Writer(Builder):
         super().__init__(graph, "int8")
         self._weights = WeightWriter(self, packer, int8)
         self._plan, self._ranges, self._alignment = plan, calibration.ranges, int8.channel_alignment
-        self._is_tuned = int8.tuned
+        self._int8 = int8
         self._scales = {name: decode_vector(text) for name, text in calibration.channel_scales.items()}
         self._means = {name: decode_vector(text) for name, text in calibration.channel_means.items()}
         self._drifts = {name: decode_vector(text) for name, text in calibration.channel_drifts.items()}
@@ -111,6 +112,12 @@ class Writer(Builder):
             self.convert_dynamic_layer(node, quantized)
         elif name in plan.rescaling:
             self.convert_operands(node)
+        elif self._int8.is_symmetric and node.op_type == "Add" and self.graph.rank(name) == 4:
+            # TensorRT fuses a residual sum into the int8 convolution before it only if the shortcut is int8 too.
+            node.input[:] = [
+                self._dequantize(self._integers[each]) if each in self._integers and each not in self._scales else each
+                for each in node.input
+            ]
         elif quantized:
             node.input[1] = self._weights.floats(weight_of(self.graph, node), output_axis(self.graph, node), quantized)
         if result := plan.results.get(name):
@@ -154,7 +161,7 @@ class Writer(Builder):
         """An operand. A gate for each channel is repeated along a row, or the kernel would start anew at each pixel."""
         integers = self._integer(name)
         match self.graph.shape(name), self.graph.shape(reader.output[0]):
-            case (_, int(channels), 1, 1), (_, _, _, int(width)) if self._is_tuned and reader.op_type == "Mul":
+            case (_, int(channels), 1, 1), (_, _, _, int(width)) if self._int8.tuned and reader.op_type == "Mul":
                 if channels <= _MOST_CHANNELS_TO_WIDEN and width >= _SHORTEST_ROW:
                     return replace(integers, name=self.add("Tile", integers.name, np.array([1, 1, 1, width])))
         return integers
@@ -251,16 +258,19 @@ class Writer(Builder):
         return self._integers[name]
 
     def _rounded(self, name: str, low: float, high: float) -> _Integers:
+        if self._int8.is_symmetric:
+            return self._quantize(name, float(np.float32(max(-low, high, 1e-6) / FULL_RANGE)), np.int8(0))
         scale = float(np.float32(max(high - low, 1e-6) / ACTIVATION_LEVELS))
-        return self._quantize(name, scale, round(-low / scale))
+        zero = round(-low / scale)
+        return self._quantize(name, scale, np.int8(zero - 128) if self._int8.activations == "int8" else np.uint8(zero))
 
     def _narrow(self, name: str, grid: InputGrid) -> _Integers:
         """For this reader alone. No kernel takes fewer than eight bits, so the upper ones are left unused."""
-        wide = self._quantize(name, grid.scale, grid.zero_point)
+        wide = self._quantize(name, grid.scale, np.uint8(grid.zero_point))
         return replace(wide, name=self.add("Clip", wide.name, "", np.uint8(2**grid.bits - 1)))
 
-    def _quantize(self, name: str, scale: float, zero_point: int) -> _Integers:
-        grid = self.constant(np.float32(scale)), self.constant(np.uint8(zero_point))
+    def _quantize(self, name: str, scale: float, zero_point: np.int8 | np.uint8) -> _Integers:
+        grid = self.constant(np.float32(scale)), self.constant(zero_point)
         return _Integers(self.add("QuantizeLinear", name, *grid), scale, grid)
 
     def _dequantize(self, integers: _Integers) -> str:

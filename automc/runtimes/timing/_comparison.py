@@ -30,6 +30,8 @@ class Comparison:
     assumed_shapes: tuple[str, ...]
     threads: int
     hardware: str
+    cpu_fallback: float | None
+    """The share of its nodes that an execution provider leaves to the CPU's."""
 
 
 def compare_files(
@@ -55,6 +57,7 @@ def compare_files(
             file.assumed,
             target.threads,
             timer.hardware(),
+            runtime.cpu_fallback(ModelFile(file.path)),
         )
         for file, timing, size in zip(files, timings, sizes, strict=True)
     ]

@@ -82,6 +82,9 @@ def loading_code(runtime: str, artifact: Artifact) -> str:
     if provider != "onnxruntime" and not provider.endswith("Provider"):
         return ""
     providers = f", providers=[{json.dumps(provider)}]" if provider.endswith("Provider") else ""
+    if provider == _PROVIDERS["tensorrt"]:
+        options = {"trt_int8_enable": bool(artifact.policy.int8), "trt_fp16_enable": bool(artifact.policy.float16)}
+        providers = f", providers={[(provider, options), _PROVIDERS['cuda']]}"
     return _ONNXRUNTIME.format(providers=providers, inputs=inputs, feed=feed)
 
 
