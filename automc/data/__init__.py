@@ -12,7 +12,8 @@ from automc.data.detection._boxes import CROWD, DIFFICULT
 from automc.data.detection._targets import BoxTargets
 from automc.data.encode._inputs import EncodedData, InputSettings
 from automc.data.encode._labels import EncodedLabels, label_names, some
-from automc.data.storage._disk_cache import DiskCache
+from automc.data.storage._disk_cache import DiskCache, shared_file
+from automc.data.storage._memory import available_memory
 from automc.data.storage._store import require_memory
 
 __all__ = [
@@ -33,10 +34,12 @@ __all__ = [
     "TargetFormat",
     "TokenSplit",
     "ValueTargets",
+    "available_memory",
     "has_targets",
     "label_names",
     "load_data",
     "require_memory",
+    "shared_file",
     "some",
     "spread_rows",
     "take",

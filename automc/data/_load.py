@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from automc.data._tokens import Tokenizer
 from automc.data.encode._inputs import InputSettings
 from automc.data.readers._arrays import holds_arrays, open_arrays
 from automc.data.storage._disk_cache import DiskArray, DiskCache
+from automc.data.storage._memory import available_memory
 
 _SPLITS = ("train", "validation", "test")
 
@@ -59,7 +59,7 @@ def load_data(
     tokenizer: Tokenizer | None = None,
 ) -> Data:
     """`given` holds Datasets or DataLoaders, to use in place of the config's."""
-    memory = config.memory or psutil.virtual_memory().available // 4
+    memory = config.memory or available_memory() // 4
     examples = _read(config, seed, target_format, given)
     encoded = target_format.encode(examples, InputSettings(config, image_defaults or {}, tokenizer, memory))
     warnings = encoded.warnings

@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 from automc.core import AutomcError, InputError
+from automc.data import available_memory
 from tests.data.files import load, noise, parquet, pixels, png, whole
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -53,9 +56,12 @@ def test_streamed_images_give_the_same_batches(tmp_path):
         assert torch.equal(*(whole(getattr(data, name), torch.Generator().manual_seed(0)) for data in (held, streamed)))
 
 
-def test_others_read_the_disk_cache_by_its_path_which_goes_with_its_owner(tmp_path):
+@pytest.mark.parametrize("platform", sorted({sys.platform, "darwin"}))
+def test_others_read_the_disk_cache_by_its_path_which_goes_with_its_owner(tmp_path, monkeypatch, platform):
+    monkeypatch.setattr("automc.data.storage._disk_cache.sys", SimpleNamespace(platform=platform))
     path = parquet(tmp_path / "a.parquet", [0, 1] * 20)
     data = load(train=path, validation=path, memory="1kB")
+    assert Path(data.disk_cache.path).is_relative_to("/proc") == (platform == "linux")
     program = "import sys; sys.stdout.buffer.write(open(sys.argv[1], 'rb').read())"
     read = subprocess.run([sys.executable, "-S", "-c", program, data.disk_cache.path], capture_output=True, check=True)
     assert read.stdout == noise(40).tobytes() * 2
@@ -80,3 +86,25 @@ def test_streamed_images_are_never_all_in_memory(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < data.disk_cache.size * 0.6
     finally:
         tracemalloc.stop()
+
+
+V1 = {"limit_in_bytes": 1000, "usage_in_bytes": 700, "stat": "total_active_file 20\ntotal_inactive_file 100\n"}
+V2 = {"max": 1000, "current": 700, "stat": "anon 580\nactive_file 20\ninactive_file 100\n"}
+
+
+@pytest.mark.parametrize(
+    ("listing", "groups"),
+    [
+        ("0::/", {"": V2}),
+        ("0::/job/step", {"job": V2, "job/step": V2 | {"max": "max"}}),
+        ("4:memory:/docker/1f\n0::/", {"memory": V1}),
+        ("4:memory:/job", {"memory": V1 | {"limit_in_bytes": 2**63}, "memory/job": V1}),
+    ],
+)
+def test_memory_is_what_the_tightest_cgroup_has_left(tmp_path, listing, groups):
+    assert available_memory(tmp_path) > 10**6
+    files = {f"sys/fs/cgroup/{at}/memory.{name}": text for at, group in groups.items() for name, text in group.items()}
+    for name, text in (files | {"proc/self/cgroup": listing}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    assert available_memory(tmp_path) == 1000 - 700 + 120

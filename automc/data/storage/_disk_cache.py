@@ -2,16 +2,30 @@
 
 import math
 import os
+import sys
+import tempfile
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 
 from automc.core import AutomcError
 
 CHUNK_BYTES = 8_000_000
+
+
+def shared_file() -> tuple[IO[bytes], str]:
+    """A temporary file, and the path by which other processes open it.
+
+    On Linux it has no name, so that it goes with this process, however that ends.
+    """
+    if sys.platform == "linux":
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return file, f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    named = tempfile.NamedTemporaryFile(prefix="automc-")  # noqa: SIM115
+    return named, named.name
 
 
 class DiskCache:
@@ -22,9 +36,9 @@ class DiskCache:
         self._opened: dict[str, int] = {}
 
     @classmethod
-    def owning(cls, file: BinaryIO, size: int) -> "DiskCache":
-        """The file has no name, so that it goes with this process, however that ends."""
-        disk_cache = cls(f"/proc/{os.getpid()}/fd/{file.fileno()}", size)
+    def owning(cls, file: IO[bytes], path: str, size: int) -> "DiskCache":
+        """The `shared_file` goes when the cache does."""
+        disk_cache = cls(path, size)
         disk_cache._opened[disk_cache.path] = file.fileno()
         weakref.finalize(disk_cache, file.close)
         return disk_cache

@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Iterable
 
 import numpy as np
-import psutil
 
 from automc.core import InputError
-from automc.data.storage._disk_cache import DiskArray, DiskCache
+from automc.data.storage._disk_cache import DiskArray, DiskCache, shared_file
+from automc.data.storage._memory import available_memory
 
 
 class Store:
@@ -25,8 +25,8 @@ class Store:
                 f"The data needs {size / 1e9:,.1f} GB of disk, and {folder} has {free / 1e9:,.1f} GB free. "
                 f"Set TMPDIR to a larger disk, or {advice}"
             )
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.disk_cache = DiskCache.owning(self._file, size)
+        self._file, path = shared_file()
+        self.disk_cache = DiskCache.owning(self._file, path, size)
 
     def keep(self, chunks: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray | DiskArray:
         if self.disk_cache is None:
@@ -49,7 +49,7 @@ class Store:
 def require_memory(size: int, advice: str) -> None:
     """Refuse data of `size` bytes that the machine cannot hold, before the kernel kills the process for it."""
     # Splitting the data, and sharing it with the workers, each hold a second copy for a while.
-    needed, available = 2 * size, psutil.virtual_memory().available
+    needed, available = 2 * size, available_memory()
     if needed > available:
         raise InputError(
             f"The data needs {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is available. {advice}"

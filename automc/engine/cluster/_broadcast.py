@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ import torch
 from ray.exceptions import RayActorError
 
 from automc.core import ModelFile
-from automc.data import DiskCache
+from automc.data import DiskCache, shared_file
 from automc.engine.cluster._remote_timer import RemoteLatencyTimer, on_node
 from automc.engine.cluster._storage import BlobRef
 from automc.engine.trial._workload import Workload
@@ -92,16 +91,16 @@ def _file_from(buffer: Any) -> ModelFile:
 
 
 class _NodeCopy:
-    """One node's copy of the disk cache. The file has no name, so it goes with this process however that ends."""
+    """One node's copy of the disk cache. The file goes with this process."""
 
     def __init__(self, pieces: list[BlobRef]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file, self._path = shared_file()
         for piece in pieces:
             self._file.write(piece())
         self._file.flush()
 
     def path(self) -> Path:
-        return Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
+        return Path(self._path)
 
 
 def _piece_ref(disk_cache: DiskCache, offset: int, home: str, store: Callable[[bytes], BlobRef] | None) -> BlobRef:
