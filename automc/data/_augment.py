@@ -16,6 +16,24 @@ from torch import Generator, Tensor
 
 from automc.core import InputError, first_line
 
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Random numbers for some `places` in a batch of `count`: those that they would get in the whole batch."""
+
+    generator: Generator
+    count: int
+    places: Tensor | slice
+
+    def integers(self, high: int) -> np.ndarray:
+        return torch.randint(high, (self.count,), generator=self.generator)[self.places].numpy()
+
+    def seed(self) -> int:
+        """One for all the places, and another for those that begin elsewhere."""
+        return int(torch.randint(2**62, (), generator=self.generator) + torch.arange(self.count)[self.places][0])
+
 
 class Batching:
     """How targets take part in training batches. By default any order will do, and no target moves with its image."""
@@ -42,17 +60,14 @@ def translate(images: np.ndarray, right: np.ndarray, down: np.ndarray, fill: int
     return sliding_window_view(padded, (1, height, width, channels))[np.arange(count), top - down, left - right, 0, 0]
 
 
-def _crop(images: np.ndarray, labels: Any, batching: Batching, generator: Generator) -> tuple[np.ndarray, Any]:
-    count, height, width, _ = images.shape
-    down, right = (
-        margin - torch.randint(2 * margin + 1, (count,), generator=generator).numpy()
-        for margin in (height // 8, width // 8)
-    )
+def _crop(images: np.ndarray, labels: Any, batching: Batching, draws: Draws) -> tuple[np.ndarray, Any]:
+    _, height, width, _ = images.shape
+    down, right = (margin - draws.integers(2 * margin + 1) for margin in (height // 8, width // 8))
     return translate(images, right, down, 0), batching.shifted(labels, right, down, height, width)
 
 
-def _flip(images: np.ndarray, labels: Any, batching: Batching, generator: Generator) -> tuple[np.ndarray, Any]:
-    chosen = np.flatnonzero(torch.randint(2, (len(images),), generator=generator).numpy())
+def _flip(images: np.ndarray, labels: Any, batching: Batching, draws: Draws) -> tuple[np.ndarray, Any]:
+    chosen = np.flatnonzero(draws.integers(2))
     images[chosen] = images[chosen].take(np.arange(images.shape[2])[::-1], axis=2)
     return images, batching.mirrored(labels, chosen)
 
@@ -68,8 +83,8 @@ class Transform:
     name: str
     bgr: bool
 
-    def __call__(self, images: np.ndarray, labels: Any, _: Batching, generator: Generator) -> tuple[np.ndarray, Any]:
-        with seeded(int(torch.randint(2**62, (), generator=generator))):
+    def __call__(self, images: np.ndarray, labels: Any, _: Batching, draws: Draws) -> tuple[np.ndarray, Any]:
+        with seeded(draws.seed()):
             for pixels in images[..., ::-1] if self.bgr else images:
                 planes = pixels.transpose(2, 0, 1)
                 planes[:] = self._applied(torch.from_numpy(planes.copy())).numpy(force=True)

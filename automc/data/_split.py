@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from automc.config import ImageSize, height_and_width
 from automc.core import InputError
-from automc.data._augment import AUGMENTATIONS, Batching, Transform
+from automc.data._augment import ALL, AUGMENTATIONS, Batching, Draws, Transform
 from automc.data._nests import as_tensors, has_targets, take
 
 _CHUNK_BYTES = 16_000_000
@@ -73,27 +73,33 @@ class Split:
         """For a batch that may be padded, 1 at its tokens and 0 at the padding."""
         return inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
 
-    def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Any]:
-        """The preprocessed inputs and the targets of some rows. Given a generator, each is augmented from it."""
+    def batch(
+        self, rows: Tensor, augment: torch.Generator | None = None, places: Tensor | slice = ALL
+    ) -> tuple[Any, Any]:
+        """The preprocessed inputs and the targets of some rows. Given a generator, each is augmented from it.
+
+        Only these `places` of the batch are made.
+        """
+        count, rows = len(rows), rows[places]
         arrays, labels = tree_map(lambda array: array.take(rows.numpy(), axis=0), self.arrays), take(self.labels, rows)
         if augment is not None:
             batching = self.batching if self.labelled else Batching()
             for step in self.augmentations:
                 apply = AUGMENTATIONS[step] if isinstance(step, str) else step
-                arrays, labels = apply(arrays, labels, batching, augment)
+                arrays, labels = apply(arrays, labels, batching, Draws(augment, count, places))
         return tree_map(self._preprocess, arrays), as_tensors(labels)
 
-    def mixup(self, rows: Tensor, generator: torch.Generator) -> tuple[Any, Any]:
+    def mixup(self, rows: Tensor, generator: torch.Generator, places: Tensor | slice = ALL) -> tuple[Any, Any]:
         """Applies mixup (Zhang et al., 2018) with a weight of at most 0.5. Each image keeps its own target.
 
         A crop's empty borders occur in no real image, and a small model has no room to learn them. So only the
         fainter image is cropped.
         """
         uncropped = replace(self, augmentations=tuple(name for name in self.augmentations if name != "crop"))
-        images, targets = uncropped.batch(rows, generator)
-        shares = torch.rand(len(rows), 1, 1, 1, generator=generator) / 2
+        images, targets = uncropped.batch(rows, generator, places)
+        shares = torch.rand(len(rows), 1, 1, 1, generator=generator)[places] / 2
         if images.is_floating_point():
-            images.lerp_(self.batch(rows.roll(1), generator)[0], shares.to(images.dtype))
+            images.lerp_(self.batch(rows.roll(1), generator, places)[0], shares.to(images.dtype))
         return images, targets
 
     def sample(self, count: int) -> tuple[Any, Any]:

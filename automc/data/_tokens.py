@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from automc.core import Tokens
+from automc.data._augment import ALL
+from automc.data._nests import take
 from automc.data._split import Split, spread_rows
 from automc.data.storage._store import require_memory
 
@@ -50,11 +52,13 @@ class TokenSplit(Split):
     def lengths(self) -> Tensor:
         return torch.from_numpy(self.arrays["attention_mask"].sum(1))
 
-    def batch(self, rows: Tensor, augment: torch.Generator | None = None) -> tuple[Any, Any]:
-        inputs, targets = super().batch(rows)
+    def batch(
+        self, rows: Tensor, augment: torch.Generator | None = None, places: Tensor | slice = ALL
+    ) -> tuple[Any, Any]:
+        inputs, targets = super().batch(rows[places])
         return self.trimmed(inputs), targets
 
-    def mixup(self, rows: Tensor, generator: torch.Generator) -> tuple[Any, Any]:
+    def mixup(self, rows: Tensor, generator: torch.Generator, places: Tensor | slice = ALL) -> tuple[Any, Any]:
         """New texts, without labels: a span of each comes from its neighbour, and some tokens from the vocabulary.
 
         After CutMix (Yun et al., 2019) and the word replacement of Tang et al. (2019). Drawing from the whole
@@ -69,7 +73,7 @@ class TokenSplit(Split):
         ids = ids.where(~(in_span & is_word & is_word.roll(1, 0)), ids.roll(1, 0))
         is_drawn = is_word & (torch.rand(ids.shape, generator=generator) < noise * _MOST_DRAWN)
         ids = ids.where(~is_drawn, torch.randint_like(ids, self._highest_id + 1, generator=generator))
-        return inputs | {"input_ids": ids}, torch.empty(len(rows), 0)
+        return take((inputs | {"input_ids": ids}, torch.empty(len(rows), 0)), places)
 
     def sample(self, count: int) -> tuple[Any, Any]:
         """Texts of `length` tokens with no padding, which calibration and refits would otherwise fit.

@@ -1,7 +1,9 @@
 """The endless stream of training batches, with the teacher's outputs."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -51,16 +53,34 @@ def batches(
     rank: int,
     workers: int,
     progress: Callable[[], float],
+    ahead: bool = False,
 ) -> Iterator[Batch]:
     """This worker's share of each global batch, from `start` examples into the stream that `seed` gives.
 
     The first epoch is not augmented, since an example that is seen for the first time cannot have been memorised.
     Nor are the epochs that come from the teacher's cache. After those, distillation uses mixup: a teacher is too
     sure of its own training set to teach what it does with a new example (Beyer et al., 2022).
+
+    With `ahead`, a thread makes the next batches meanwhile. That is for a GPU: on a CPU it would take a step's cores.
     """
+    chunks = _chunks(split, teacher, batch_size, seed, start, rank, workers, progress)
+    return chain.from_iterable(_ahead(chunks) if ahead else chunks)
+
+
+def _chunks(
+    split: Split,
+    teacher: Teacher | None,
+    batch_size: int,
+    seed: int,
+    start: int,
+    rank: int,
+    workers: int,
+    progress: Callable[[], float],
+) -> Iterator[list[Batch]]:
     example_bytes = sum(tensor.nbytes for tensor in tree_leaves(split.batch(torch.arange(1))[0]))
     count = min(max(_CHUNK_BYTES // (example_bytes * batch_size), 1), _MOST_BATCHES_IN_A_CHUNK)
     own = torch.arange(count * batch_size).view(count, batch_size).tensor_split(workers, 1)[rank]
+    places = own.flatten()
     plain_epochs = _CACHED_EPOCHS if teacher and teacher.caches else 1
     can_augment = split.can_mix if teacher else bool(split.augmentations)
     position = start
@@ -69,28 +89,36 @@ def batches(
         if teacher and progress() >= _MIXUP_ENDS:
             augmented = False
         rows = rows[split.cheapest_order(rows)]
-        inputs, targets = _draw(split, rows, seed + position if augmented else None, mixup=teacher is not None)
+        inputs, targets = _draw(split, rows, places, seed + position if augmented else None, mixup=teacher is not None)
         seen = inputs
         if teacher and teacher.split.size != split.size:
-            seen, _ = _draw(teacher.split, rows, seed + position if augmented else None, mixup=True)
+            seen, _ = _draw(teacher.split, rows, places, seed + position if augmented else None, mixup=True)
         chunk = []
-        for mine in own:
+        for mine in torch.arange(len(places)).view(own.shape):
             own_inputs, outputs = split.trimmed(take(inputs, mine)), None
             if teacher and teacher.caches and not augmented:
-                outputs = teacher.cached(rows[mine])
+                outputs = teacher.cached(rows[places[mine]])
             elif teacher:
                 outputs = teacher.model.predict(own_inputs if seen is inputs else take(seen, mine))
             chunk.append(Batch(own_inputs, take(targets, mine), outputs, len(mine), split.token_mask(own_inputs)))
-        yield from chunk
+        yield chunk
         position += len(rows)
 
 
-def _draw(split: Split, rows: Tensor, seed: int | None, mixup: bool) -> tuple[Any, Any]:
+def _ahead(chunks: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(chunks.__next__)
+        while True:
+            chunk, coming = coming.result(), thread.submit(chunks.__next__)
+            yield chunk
+
+
+def _draw(split: Split, rows: Tensor, places: Tensor, seed: int | None, mixup: bool) -> tuple[Any, Any]:
     """Without a seed, the examples are not augmented."""
     if seed is None:
-        return split.batch(rows)
+        return split.batch(rows[places])
     generator = torch.Generator().manual_seed(seed)
-    return split.mixup(rows, generator) if mixup else split.batch(rows, generator)
+    return split.mixup(rows, generator, places) if mixup else split.batch(rows, generator, places)
 
 
 def _shuffled(split: Split, count: int, seed: int, start: int) -> Iterator[Tensor]:
