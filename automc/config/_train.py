@@ -48,6 +48,8 @@ class TrainConfig(Section):
     stop: StopConfig = StopConfig()
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` trains on GPUs where the cluster has them, one for each worker."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Or `float32`, or [mixed precision](training.md#precision) in `bfloat16` or `float16`."""
     accumulate: Count = 1
     """Saves memory: each worker takes its share of a batch in this many parts."""
     recompute: bool = False

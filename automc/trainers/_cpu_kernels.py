@@ -44,7 +44,7 @@ class _FastBackward(TorchFunctionMode):
 
 
 def _full_precision(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 
 def _conv2d(

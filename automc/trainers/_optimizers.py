@@ -25,7 +25,11 @@ def make_optimizers(name: str, model: nn.Module, lr: float, weight_decay: float)
     """Muon takes only matrices, so it comes with AdamW for the other parameters."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if name == "sgd":
-        return [torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=weight_decay, nesterov=True, fused=True)]
+        sgd = torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=weight_decay, nesterov=True, fused=True)
+        # The fused kernel leaves these uninitialised if loss scaling skips the first step.
+        for parameter in parameters:
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return [sgd]
     optimizers: list[Optimizer] = []
     if name == "muon":
         if matrices := [parameter for parameter in parameters if _is_matrix(parameter)]:

@@ -103,6 +103,34 @@ def test_the_teacher_answers_for_the_very_inputs_that_the_student_sees(start, pr
     assert len(torch.cat([batch.inputs for batch in seen]).unique(dim=0)) == (50 if plain else 150)
 
 
+@pytest.mark.parametrize(("start", "distils"), [(0, True), (5000, True), (5000, False)])
+def test_each_worker_makes_only_its_share_of_the_same_batches(start, distils, monkeypatch):
+    split, made, preprocess = split_of(50, ("crop", "flip")), [], Split._preprocess
+    monkeypatch.setattr(Split, "_preprocess", lambda self, array: made.append(len(array)) or preprocess(self, array))
+
+    def stream(rank, workers, ahead=False):
+        found = batches(split, Teacher(Echo(), split) if distils else None, 10, 0, start, rank, workers, float, ahead)
+        return [(each.inputs, each.targets, *(each.teacher_outputs or ())) for each in itertools.islice(found, 20)]
+
+    shares = [stream(rank, 3, ahead=rank == 1) for rank in range(3)]
+    assert max(made) == 16 * 4
+    joined = [tuple(map(torch.cat, zip(*parts, strict=True))) for parts in zip(*shares, strict=True)]
+    torch.testing.assert_close(joined, stream(0, 1))
+
+
+def test_sgd_survives_a_first_step_that_overflows_in_float16():
+    model, split, gains = plain_net(), split_of(256), itertools.chain([math.inf], itertools.repeat(1.0))
+    model[4].bias.register_hook(lambda gradient: gradient * next(gains))
+    recipe = replace(RECIPE, optimizer="sgd", lr=0.1, half=torch.float16)
+    torch.use_deterministic_algorithms(True)  # It fills uninitialised memory with NaN.
+    try:
+        list(train(model, split, task, None, recipe, TrainLimits(600, examples=256)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    assert not model[4].weight.equal(plain_net()[4].weight)
+
+
 def test_a_diverging_loss_is_an_error_that_names_the_rate():
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 64), nn.Linear(64, 3))
     with pytest.raises(AutomcError, match=r"train\.lr"):

@@ -13,7 +13,7 @@ from automc.models import weights_digest
 from automc.reward import Reward
 from automc.store import RunFolder
 
-_MAY_CHANGE = {"workers", "backend", "device", "accumulate", "recompute", "resource"}
+_MAY_CHANGE = {"workers", "backend", "device", "precision", "accumulate", "recompute", "resource"}
 # A folder from before these keys existed lacks them, and must match a config that leaves them alone.
 _ONLY_IF_CHANGED = {"shapes", "opset", "command", "stop", "resolution", "weight_bits", "options"}
 _NORMALISATION = "model.normalisation"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_map
 from automc.config import Config
 from automc.core import Feature, PruningPlan
 from automc.engine.planning import Placement, TrialRequest
-from automc.engine.trial._training_settings import device_of, held_out_error, limits_of, recipe_of, validator
+from automc.engine.trial._training_settings import device_of, half_of, held_out_error, limits_of, recipe_of, validator
 from automc.engine.trial._workload import ModelAndData, Workload
 from automc.graph import count_macs
 from automc.models import forward, load_weights, save_weights
 from automc.policies.methods import hooks_for_training
 from automc.runtimes import Session
-from automc.trainers import Distillation, Recipe, Report, Teacher, Workers, choose_half, reports_from_workers, train
+from automc.trainers import Distillation, Recipe, Report, Teacher, Workers, reports_from_workers, train
 
 # However late it is, a trial takes a few steps.
 _LEAST_SECONDS = 0.5
@@ -46,10 +46,14 @@ class FineTuner:
         self.cores = placement.cores
         self.can_stop = not placement.train_workers and not workload.task.own_training
         """Whether training pauses at each report."""
-        self._device = device_of(workload.config) if placement.gpus else "cpu"
         self._teacher: Teacher | None = None
         self._half: torch.dtype | None = None
         self._knows_half = False
+
+    @cached_property
+    def _device(self) -> str:
+        """Only asked where training happens: a trial that starts workers may itself be on a node without a GPU."""
+        return device_of(self._workload.config) if self._placement.gpus else "cpu"
 
     def run(self, model: nn.Module, plan: PruningPlan, request: TrialRequest, seconds: float) -> Iterator[Report]:
         """Trains the model in place."""
@@ -103,7 +107,7 @@ class FineTuner:
         recipe = recipe_of(config, setup.optimizer, setup.lr_scale)
         if not self._knows_half and not workload.task.own_training:
             count = min(recipe.batch_size // workers // recipe.accumulate, workload.sample_size // 2 + 2)
-            self._half, self._knows_half = choose_half(model, data.inputs(max(count, 2)), self._device), True
+            self._half, self._knows_half = half_of(config, model, data.inputs(max(count, 2)), self._device), True
         frozen, is_fragile = setup.frozen_norms and config.methods.distill, setup.lr_scale < 1
         kept = {module: feature.kept(plan) for module, feature in setup.features.items()}
         channel_axis = next((feature.axis for feature in setup.features.values()), 1)
@@ -153,8 +157,9 @@ class _OnDevice:
     """The original, as a teacher that keeps up with a student on a GPU."""
 
     def __init__(self, model: nn.Module, features: dict[str, Feature], device: str) -> None:
-        self._model, self._features = deepcopy(model).to(device), features
-        self._device = device
+        # With its index, since batches are made in a thread that has another current device.
+        self._device = torch.empty(0, device=device).device
+        self._model, self._features = deepcopy(model).to(self._device), features
 
     @torch.no_grad()
     def predict(self, inputs: Any) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The config's `train` section, as the training loop takes it."""
 
 import math
+import socket
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from automc.config import Config
+from automc.core import InputError
 from automc.data import Split, spread_rows, take
 from automc.models import predict
 from automc.tasks import Task
-from automc.trainers import Distillation, Recipe, TrainLimits, Validate, choose_optimizer, default_rate
+from automc.trainers import Distillation, Recipe, TrainLimits, Validate, choose_half, choose_optimizer, default_rate
 
 # Softened predictions differ in every example, and not only in the few that are near a boundary, so few will do.
 _HELD_OUT_TEMPERATURE = 4.0
@@ -59,8 +61,19 @@ def limits_of(
 
 
 def device_of(config: Config) -> str:
-    """The device that this process trains on. Ray shows a worker only the GPUs that it was given."""
-    return "cuda" if config.train.device != "cpu" and torch.cuda.is_available() else "cpu"
+    """The device that this process trains on. In a worker, `cuda` is the GPU that Ray gave it."""
+    if config.train.device != "cpu" and torch.cuda.is_available():
+        return "cuda"
+    if config.train.device == "cuda":
+        raise InputError(f"train.device is cuda, but torch cannot start CUDA on {socket.gethostname()}")
+    return "cpu"
+
+
+def half_of(config: Config, model: nn.Module, inputs: Any, device: str) -> torch.dtype | None:
+    """The type for mixed precision that `train.precision` stands for, or None to train in float32."""
+    if config.train.precision == "auto":
+        return choose_half(model, inputs, device)
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(config.train.precision)
 
 
 def validator(task: Task, split: Split, device: str) -> Validate:
