@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from automc.config import Config
 from automc.core import AutomcError, CustomTask, InputError
@@ -51,7 +51,7 @@ class Custom(Task):
         return outputs
 
     def loss(self, outputs: list[Tensor], targets: Any) -> Tensor:
-        return self._call("loss", self._nested(outputs), _as_given(targets))
+        return self._loss("loss", outputs[0].device, self._nested(outputs), _as_given(targets))
 
     def training_step(
         self, model: nn.Module, inputs: Any, targets: Any, features: Collection[str]
@@ -65,7 +65,7 @@ class Custom(Task):
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
         if self._custom._has("divergence"):
-            return self._call("divergence", self._nested(outputs), self._nested(original))
+            return self._loss("divergence", outputs[0].device, self._nested(outputs), self._nested(original))
         return relative_error(outputs, original)
 
     def score(self, outputs: list[Tensor], targets: Any) -> float:
@@ -99,6 +99,15 @@ class Custom(Task):
         except Exception as error:
             raise InputError(f"The task's `{method}` raised {type(error).__name__}: {error}") from error
 
+    def _loss(self, method: str, device: torch.device, *arguments: Any) -> Any:
+        try:
+            return self._call(method, *arguments)
+        except InputError:
+            if device.type == "cpu":
+                raise
+        # It may hold tensors of its own, such as class weights, which stay on the CPU.
+        return self._call(method, *tree_map_only(Tensor, Tensor.cpu, arguments)).to(device)
+
     def _number(self, method: str, *arguments: Any) -> float:
         with torch.no_grad():
             found = self._call(method, *arguments)
@@ -128,4 +137,5 @@ class _FileModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = (*args, *kwargs.values()) if args else kwargs
         outputs = self._predict(tree_map_only(Tensor, Tensor.cpu, inputs))
-        return tree_map_only(Tensor, lambda output: output.to(self.marker.device), outputs)
+        device = next(leaf.device for leaf in (*tree_leaves(inputs), self.marker) if isinstance(leaf, Tensor))
+        return tree_map_only(Tensor, lambda output: output.to(device), outputs)
