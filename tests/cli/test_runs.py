@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import os
 import socket
 import sqlite3
 import subprocess
@@ -7,6 +8,8 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
@@ -114,6 +117,29 @@ def test_detach_explains_bad_input(tmp_path, monkeypatch):
         done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 2 and "no Ray dashboard answers" in done.stderr and "secret" not in done.stderr
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("own", ["", "3"])
+def test_a_detached_driver_has_the_users_threads_and_not_rays(own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.yaml").write_text("seed: 1")
+    (tmp_path / "python").write_text('#!/bin/sh\necho "$OMP_NUM_THREADS"')
+    (tmp_path / "python").chmod(0o700)
+    dashboard = Mock(url="http://head", own_node=lambda: "10.0.0.1")
+    monkeypatch.setattr("automc.engine.service._control.Dashboard", lambda _: dashboard)
+    monkeypatch.setattr("automc.engine.service._control.sys", SimpleNamespace(executable="./python"))
+    monkeypatch.setenv("OMP_NUM_THREADS", own)
+    automc("search", "net.yaml", "--detach", "cluster.dashboard=http://head")
+    command, rays = dashboard.submit.call_args.args[1], os.environ | {"OMP_NUM_THREADS": "1"}
+    assert subprocess.check_output(command, shell=True, env=rays, text=True).strip() == own
+
+
+def test_windows_is_pointed_to_wsl(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.yaml").write_text("seed: 1")
+    monkeypatch.setattr("automc.engine.service._interruptions.sys", SimpleNamespace(platform="win32"))
+    for command in (["search", "net.yaml"], ["search", "net.yaml", "--detach"], ["status", "."], ["stop", "."]):
+        assert "WSL" in automc(*command, expect=2)
 
 
 def test_the_ui_finds_the_right_store(tmp_path, monkeypatch):

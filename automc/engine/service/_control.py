@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from automc.config import Config, without_credentials
 from automc.core import AutomcError, InputError, Summary
+from automc.engine.service._interruptions import refuse_windows
 from automc.engine.service._jobs import Dashboard, JobState
 from automc.store import JOB_VARIABLE, Job, RunFolder
 
@@ -26,6 +27,7 @@ _STATUS_BY_EXIT_CODE: dict[int | None, Literal["met", "unmet", "interrupted"]] =
 
 def detach(config: Config, file: Path, overrides: Sequence[str]) -> tuple[Job, str | None]:
     """Submits `automc search`. Returns the job, and this machine's address if the job's driver runs here."""
+    refuse_windows()
     if not config.cluster.dashboard:
         raise InputError("--detach needs cluster.dashboard, the URL of Ray's dashboard, as in http://127.0.0.1:8265")
     folder = RunFolder(config.output)
@@ -42,9 +44,10 @@ def detach(config: Config, file: Path, overrides: Sequence[str]) -> tuple[Job, s
     if _is_active(folder):
         raise InputError(f"Another search is running in {folder.path}. Stop it, or choose another `output`.")
     job, node = Job(dashboard.url, f"automc-{uuid4().hex[:12]}"), dashboard.own_node()
-    program = [*_inherited("PYTHONPATH", "AUTOMC_CACHE"), sys.executable] if node else ["python"]
-    command = ["env", f"{JOB_VARIABLE}={job.submission_id}", *store, *program, "-m", "automc", "search"]
-    command += [str(file.absolute()), *arguments, "cluster.address=auto"]
+    program = [*_inherited("PYTHONPATH", "AUTOMC_CACHE", "OMP_NUM_THREADS"), sys.executable] if node else ["python"]
+    # Ray sets OMP_NUM_THREADS=1 in the actor that runs a job.
+    command = ["env", "-u", "OMP_NUM_THREADS", f"{JOB_VARIABLE}={job.submission_id}", *store, *program]
+    command += ["-m", "automc", "search", str(file.absolute()), *arguments, "cluster.address=auto"]
     folder.write_job(job)
     try:
         dashboard.submit(job, f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}", node)
@@ -56,6 +59,7 @@ def detach(config: Config, file: Path, overrides: Sequence[str]) -> tuple[Job, s
 
 def current_summary(folder: RunFolder) -> Summary:
     """The folder's summary, corrected by what its lock and its job say: a driver that died could not write."""
+    refuse_windows()
     running = folder.is_running()
     summary = folder.summary() if folder.is_a_run() else folder.require_summary()
     summary = summary or Summary(name=folder.path.name)
@@ -76,6 +80,7 @@ def current_summary(folder: RunFolder) -> Summary:
 
 def stop(folder: RunFolder, seconds: float) -> bool:
     """Asks the search to stop as after Ctrl-C, and after `seconds` has Ray end its job. False if it was not running."""
+    refuse_windows()
     if not folder.is_a_run():
         folder.require_summary()
     if not _is_active(folder):

@@ -2,20 +2,28 @@
 
 import errno
 import signal
+import sys
 import threading
 from _thread import interrupt_main
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from automc.core import AutomcError
+from automc.core import AutomcError, InputError
 from automc.store import RunFolder
 
 _POLL_SECONDS = 0.5
 
 
+def refuse_windows() -> None:
+    """Running, following and stopping a search need Unix's signals and file locks."""
+    if sys.platform == "win32":
+        raise InputError("Searches need Linux or macOS. On Windows, run automc in WSL.")
+
+
 @contextmanager
 def stopping_on_request(folder: RunFolder) -> Iterator[None]:
     """`automc stop` acts as Ctrl-C does, and so reaches only a search in the main thread."""
+    refuse_windows()
     if threading.current_thread() is not threading.main_thread():
         yield
         return
