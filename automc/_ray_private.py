@@ -101,11 +101,11 @@ def local_node_ids() -> set[str]:
     return find_node_ids()
 
 
-def free_resources() -> list[dict[str, float]]:
-    """What each node has left."""
+def free_resources() -> dict[str, dict[str, float]]:
+    """What each node has left, by its id."""
     from ray._private.state import available_resources_per_node
 
-    return list(available_resources_per_node().values())
+    return available_resources_per_node()
 
 
 def session_folder() -> Path:
@@ -153,10 +153,10 @@ def lean_trainer(train: Callable[[], Any], scaling_config: Any, run_config: Any)
     """A `TorchTrainer` that sets up no process group, and starts two helper processes where Ray's starts six.
 
     Each helper spends seconds importing `ray.train`. The classes are local, so they are pickled by value, and Train's
-    controller imports neither automc nor torch.
+    controller imports neither automc nor, without GPUs, torch.
     """
     from ray.train import BackendConfig
-    from ray.train.torch import TorchTrainer
+    from ray.train.torch import TorchConfig, TorchTrainer
     from ray.train.v2._internal.callbacks import AcceleratorSetupCallback
     from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
@@ -178,7 +178,8 @@ def lean_trainer(train: Callable[[], Any], scaling_config: Any, run_config: Any)
         """A trainer without the callbacks that serve datasets, checkpoints and the dashboard."""
 
         def _create_default_callbacks(self) -> list[Any]:
-            return [AcceleratorSetupCallback(self.backend_config, self.scaling_config)]
+            # Given the torch backend's config, it shows the workers of a node each other's GPUs.
+            return [AcceleratorSetupCallback(sharing, self.scaling_config)]
 
         def _initialize_and_run_controller(self, **arguments: Any) -> Any:
             arguments["scaling_policy"] = ScalingPolicy(self.scaling_config)
@@ -187,4 +188,5 @@ def lean_trainer(train: Callable[[], Any], scaling_config: Any, run_config: Any)
         def _register_sigint_handler(self, controller: Any) -> None:
             """Train's handler would turn Ctrl-C into exit status 0, and stay installed after the run."""
 
+    sharing = TorchConfig() if scaling_config.use_gpu else OwnProcessGroup()
     return Trainer(train, torch_config=OwnProcessGroup(), scaling_config=scaling_config, run_config=run_config)

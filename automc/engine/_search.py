@@ -47,7 +47,7 @@ def _run_or_resume(
     if not finished:
         # MLflow's worker starts up while the model loads.
         mlflow = MlflowLog(uri, config.output, config.name, before.mlflow if before else None, experiment)
-    with mlflow or nullcontext(), reaching_the_target(config, uses_cluster=not finished) as timer:
+    with mlflow or nullcontext(), reaching_the_target(config, not finished, progress.phase) as timer:
         progress.phase("Loading the model and the data")
         inputs = load_inputs(config, given)
         identity = inputs.identity | ({"policy": sha256(to_json(request)).hexdigest()} if request else {})

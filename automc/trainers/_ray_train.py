@@ -48,6 +48,11 @@ def run_on_ray_train(work: Callable[[], T], count: int, resources: Mapping[str, 
     def train() -> bytes | None:
         try:
             torch.set_num_threads(resources["CPU"])
+            if "GPU" in resources:
+                from ray.train.torch import get_device
+
+                # A worker also sees its neighbours' GPUs, which NCCL needs to reach them directly.
+                torch.cuda.set_device(get_device())
             _join_process_group("cpu:gloo,cuda:nccl" if "GPU" in resources else "gloo")
             value = work()
             # Train refuses to return tensors.

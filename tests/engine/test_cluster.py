@@ -15,6 +15,7 @@ import pytest
 import ray
 
 from automc.core import QUIET_ENVIRONMENT, InputError
+from automc.engine.cluster._autoscaler import _addresses_with_cpus, _reserved
 from automc.engine.cluster._connection import connect, live_nodes
 from tests.namespaces import add_interface, attempts_to_leave, isolated, listeners
 
@@ -72,6 +73,9 @@ def start_twice():
     with connect(None):
         with connect(None):
             value = ray.put(42)
+        kept = [{f"node:{address}": 0.001} for address in _addresses_with_cpus()]
+        with _reserved([{"CPU": 1}] * 2) as too_many, _reserved(kept) as keeping:
+            seen["demand_met"] = [too_many.wait(1), keeping.wait(60)]
         seen["after_inner_block"] = ray.get(value)
 
     seen |= {"signals": len(signals), "same_environment": dict(os.environ) == before, "attempts": attempts_to_leave()}
@@ -128,6 +132,10 @@ def test_the_callers_sigterm_handler_stays(seen):
 
 def test_a_connected_ray_is_used_and_left_running(seen):
     assert seen["after_inner_block"] == 42
+
+
+def test_demand_for_more_cpus_waits_and_a_node_can_be_kept(seen):
+    assert seen["demand_met"] == [False, True]
 
 
 def test_nothing_outlives_a_killed_driver(tmp_path):

@@ -5,17 +5,22 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import AuthenticationError
+from ray.exceptions import AuthenticationError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from automc._ray_private import free_resources, host_and_port, local_node_ids, running_cluster_address
+from automc.config import Config
 from automc.core import QUIET_ENVIRONMENT, InputError
 from automc.engine.cluster._cleanup import environment, temporary_folder
 from automc.engine.cluster._local_ray import private_ray
@@ -23,6 +28,7 @@ from automc.engine.cluster._placement import Node
 
 _ANSWER_SECONDS = 5
 _RELEASE_SECONDS = 5
+_CUDA_SECONDS = 120
 
 _TUNE_ENVIRONMENT = {
     # The trial log is the record, so Tune's own logs and snapshots would only cost time.
@@ -57,28 +63,66 @@ def connect(address: str | None) -> Iterator[Path]:
                 stack.enter_context(_join(address))
 
         # A custom searcher otherwise gets one pending trial, and its actors start one after another.
-        cpus = sum(node.cpus for node in live_nodes())
+        cpus = sum(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
         stack.enter_context(environment({"TUNE_MAX_PENDING_TRIALS_PG": str(max(1, cpus))}))
         yield scratch
 
 
 def live_nodes() -> list[Node]:
-    """Each node's resources, whether or not they are in use."""
-    return [_node(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    """Each node's resources, whether or not they are in use. Only GPUs that torch can use count."""
+    unusable = _without_cuda()
+    return [_node(node["Resources"], node["NodeID"] not in unusable) for node in ray.nodes() if node["Alive"]]
 
 
 def free_nodes() -> list[Node]:
     """What other jobs leave free. The workers of this search's last phase take a moment to go."""
     whole, end = sum(node.cpus for node in live_nodes()), time.monotonic() + _RELEASE_SECONDS
+    unusable = _without_cuda()
     while True:
-        free = [_node(resources) for resources in free_resources()]
+        free = [_node(resources, node not in unusable) for node, resources in free_resources().items()]
         if sum(node.cpus for node in free) >= whole or time.monotonic() > end:
             return free
         time.sleep(0.1)
 
 
-def _node(resources: dict[str, float]) -> Node:
-    return Node(*(int(resources.get(name, 0)) for name in ("CPU", "GPU", "memory")))
+def gpu_warnings(config: Config) -> list[str]:
+    """Names the nodes whose GPUs would train if torch could use them. A Mac's never could."""
+    if config.train.device == "cpu" or config.train.epochs == 0 or sys.platform == "darwin":
+        return []
+    hosts = ", ".join(sorted(_without_cuda().values()))
+    return [f"The GPUs of {hosts} are not used: torch cannot start CUDA there."] if hosts else []
+
+
+def _node(resources: dict[str, float], has_cuda: bool) -> Node:
+    cpus, gpus, memory = (int(resources.get(name, 0)) for name in ("CPU", "GPU", "memory"))
+    return Node(cpus, gpus if has_cuda else 0, memory)
+
+
+def _without_cuda() -> dict[str, str]:
+    """The host names, by node id. Ray counts a Mac's GPU, and one whose driver or torch does not suit it."""
+    hosts = {
+        node["NodeID"]: node["NodeManagerHostname"]
+        for node in ray.nodes()
+        if node["Alive"] and node["Resources"].get("CPU") and node["Resources"].get("GPU")
+    }
+    with ThreadPoolExecutor() as threads:
+        return {node: hosts[node] for node, has in zip(hosts, threads.map(_has_cuda, hosts), strict=True) if not has}
+
+
+@cache
+def _has_cuda(node: str) -> bool:
+    def ask() -> bool:
+        import torch
+
+        return torch.cuda.is_available()
+
+    if node == ray.get_runtime_context().get_node_id():
+        return ask()
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    try:
+        return ray.get(ray.remote(ask).options(num_cpus=0, scheduling_strategy=there).remote(), timeout=_CUDA_SECONDS)
+    except RayError:
+        return False
 
 
 @contextmanager
@@ -96,6 +140,11 @@ def _join(address: str) -> Iterator[None]:
             ) from error
         except OSError as error:
             raise InputError(f"cluster.address: no Ray cluster answers at {address} ({error}).") from error
+        except RuntimeError as error:
+            if not str(error).startswith("Version mismatch"):
+                raise
+            versions = " ".join(str(error).split())
+            raise InputError(f"cluster.address: every node needs the same Ray and Python. {versions}") from error
         yield
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from automc.config import Config
 from automc.core import InputError, Policy
 from automc.engine.cluster._broadcast import SharedWorkload
-from automc.engine.cluster._connection import connect, free_nodes, live_nodes
+from automc.engine.cluster._connection import connect, free_nodes, gpu_warnings, live_nodes
 from automc.engine.cluster._dispatcher import Dispatcher
 from automc.engine.cluster._placement import Node, place_finish, place_search
 from automc.engine.cluster._storage import open_storage
@@ -96,5 +96,6 @@ class Phases:
 def on_ray(workload: Workload, budget: TimeBudget, recorder: RunRecorder, timer: LatencyTimer) -> Iterator[Phases]:
     config = workload.config
     with connect(config.cluster.address) as scratch, open_storage(config.cluster.storage, config.output) as store:
+        recorder.warn(*gpu_warnings(config))
         shared = SharedWorkload(workload, timer, store)
         yield Phases(shared, budget, recorder, scratch, alone=workload.task.own_training is not None)

@@ -7,7 +7,7 @@ from automc.config import Config
 from automc.core import InputError
 from automc.engine.planning import Placement
 
-# Most trials are only repaired, exported and timed, which leaves their GPU idle.
+# Where the files run on a GPU: repairing and exporting them leaves it idle.
 _TRIALS_ON_A_GPU = 4
 
 
@@ -21,14 +21,19 @@ class Node:
 
 
 def place_search(config: Config, nodes: Sequence[Node], trial_bytes: int = 1) -> Placement:
-    """Many trials at once, each as narrow as the timing of its file and the memory allow."""
-    nodes, on_gpus = _usable(config, nodes)
-    workers, threads = _train_workers(config, 1, nodes, on_gpus), config.target.threads
+    """Many trials at once, each as narrow as the timing of its file and the memory allow.
+
+    Tune gives all trials of a phase the same resources, so they get a GPU only if each of them uses it.
+    """
+    for_training, on_gpus = _usable(config, nodes)
+    workers, threads = _train_workers(config, 1, for_training, on_gpus), config.target.threads
+    all_train = config.train.epochs != "auto" or config.space is None
+    gpus = 0.0
+    if on_gpus and (all_train or config.target.runtime.lower().startswith(("cuda", "tensorrt"))):
+        gpus = 1.0 if workers or all_train else 1 / _TRIALS_ON_A_GPU
+    nodes = for_training if gpus else [node for node in nodes if node.cpus]
     if threads > (most := max(node.cpus for node in nodes)):
         raise InputError(f"target.threads is {threads}, but no node has more than {most} CPUs")
-    gpus = 0.0
-    if on_gpus:
-        gpus = 1.0 if workers or config.train.epochs != "auto" else 1 / _TRIALS_ON_A_GPU
     memory = min(trial_bytes, *(node.memory for node in nodes)) if config.search.parallel == "auto" else 0
 
     def slots(node: Node) -> int:
@@ -60,7 +65,7 @@ def _usable(config: Config, nodes: Sequence[Node]) -> tuple[list[Node], bool]:
         raise InputError("No node of the cluster has a CPU for trials")
     with_gpus = [node for node in nodes if node.gpus]
     if settings.device == "cuda" and not with_gpus:
-        raise InputError("train.device is cuda, but there is no GPU")
+        raise InputError("train.device is cuda, but there is no GPU on which torch can start CUDA")
     return (with_gpus, True) if with_gpus and settings.device != "cpu" and settings.epochs != 0 else (nodes, False)
 
 

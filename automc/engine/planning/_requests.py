@@ -6,6 +6,9 @@ from typing import Protocol
 
 from automc.core import Checkpoint, Fidelity, Point, Policy, Trial
 
+# A guess. Throughput is recorded in the same unit, so fine-tunes on a GPU correct it.
+_CORES_FOR_A_GPU = 32
+
 
 @dataclass(frozen=True)
 class TrialRequest:
@@ -67,8 +70,8 @@ class Placement:
 
     @property
     def cores(self) -> int:
-        """Those that one trial trains on."""
-        return self.threads * max(self.train_workers, 1)
+        """Those that one trial trains on, or as many as its GPUs are worth."""
+        return (_CORES_FOR_A_GPU if self.gpus else self.threads) * max(self.train_workers, 1)
 
 
 class Planner(Protocol):

@@ -47,6 +47,10 @@ class RunRecorder:
             self._mlflow.start(config.model_dump(mode="json", exclude_none=True), self.attempts(), layers)
         self._mlflow_started = True
 
+    def warn(self, *warnings: str) -> None:
+        if warnings:
+            self._summary.warn(*warnings)
+
     def attempts(self) -> list[Trial]:
         """Every trial but the baseline, with a latency that compares with the baseline's."""
         return [self._shown(trial) for trial in self._history.attempts]
