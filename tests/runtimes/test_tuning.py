@@ -158,21 +158,23 @@ def test_with_a_free_batch_a_linear_layer_takes_its_bias_along_as_in_a_plain_exp
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "size", "slices"),
+    ("rows", "columns", "size", "resizes"),
     [
-        (slice(3, 20), slice(0, 29), (9, 12), 0),
-        (slice(5, None), slice(None), (18, 2), 0),
-        (slice(3, 9), slice(2, 9), (8, 8), 2),
+        (slice(3, 20), slice(0, 29), (8, 12), 0),
+        (slice(5, None), slice(None), (16, 4), 0),
+        (slice(None), slice(None), (24, 28), 0),
+        (slice(3, 20), slice(0, 29), (9, 12), 1),
+        (slice(3, 9), slice(2, 9), (8, 8), 1),
     ],
 )
-def test_a_crop_is_read_by_the_resize_that_shrinks_it(rows, columns, size, slices):
+def test_an_input_is_cropped_and_shrunk_by_matrix_products(rows, columns, size, resizes):
     class Cropping(nn.Module):
         def forward(self, x):
             return F.interpolate(x[:, :, rows, columns], size, mode="bilinear")
 
     batch = torch.randn(2, 3, 24, 30)
     file = serialise(tuned(export_float(Cropping(), batch[:1]), TUNED))
-    assert operators(file)["Slice"] == slices
+    assert operators(file)["Resize"] == resizes
     torch.testing.assert_close(Session(file).predict(batch)[0], Cropping()(batch), atol=1e-4, rtol=0)
 
 

@@ -1,5 +1,7 @@
 """Spells parts of a finished graph in the forms that ONNX Runtime's CPU provider runs fastest."""
 
+from math import gcd
+
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
@@ -11,6 +13,8 @@ from automc.runtimes._onnx_graph import ATTENTION, CONTRIB_DOMAIN, SWISH, Builde
 _NORMALISING = ("LayerNormalization", "ReduceMean")
 # An int8 sigmoid, from its result back to its operand.
 _GATE = ("DequantizeLinear", "QuantizeLinear", "Sigmoid", "DequantizeLinear")
+# In one band of a shrunk image.
+_FEWEST_ROWS, _MOST_ROWS = 4, 8
 
 
 def tuned(graph: OnnxGraph, int8: Int8Format) -> OnnxGraph:
@@ -20,7 +24,7 @@ def tuned(graph: OnnxGraph, int8: Int8Format) -> OnnxGraph:
     graph = graph.copy()
     tuner = _Tuner(graph)
     for node in graph.nodes:
-        rewrites = tuner.linear_layer, tuner.residual_sum, tuner.masked_attention, tuner.silu, tuner.cropped_resize
+        rewrites = tuner.linear_layer, tuner.residual_sum, tuner.masked_attention, tuner.silu, tuner.shrunk_image
         if not any(rewrite(node) for rewrite in rewrites):
             tuner.nodes.append(node)
     graph.set_nodes(tuner.nodes)
@@ -88,15 +92,15 @@ class _Tuner(Builder):
                 return True
         return False
 
-    def cropped_resize(self, node: NodeProto) -> bool:
-        """Resize can read a region of an image, which saves copying it out first."""
+    def shrunk_image(self, node: NodeProto) -> bool:
+        """Resize works pixel by pixel. Matrix products shrink an input's rows, then its columns, and crop it too."""
         graph, settings = self.graph, attributes(node)
         if node.op_type != "Resize" or settings.get("mode") != b"linear" or not any(node.input[3:]):
             return False
         centres = settings.get("coordinate_transformation_mode", b"half_pixel")
         if centres != b"half_pixel" or settings.get("antialias") or "axes" in settings:
             return False
-        source, starts = node.input[0], np.zeros(2)
+        source, starts = node.input[0], np.zeros(2, int)
         while (crop := self._writers.get(source)) and crop.op_type == "Slice":
             match [name in graph.constants and graph.constants[name].tolist() for name in crop.input[1:]]:
                 case [[start], _, [2 | 3 as axis], [1]] if start >= 0:
@@ -105,15 +109,23 @@ class _Tuner(Builder):
                 case _:
                     break
         sides = [(graph.shape(name) or ())[2:] for name in (source, node.input[0], node.output[0])]
-        is_fixed = all(len(each) == 2 and all(isinstance(size, int) for size in each) for each in sides)
-        if source == node.input[0] or not is_fixed:
+        if not all(len(each) == 2 and all(isinstance(size, int) for size in each) for each in sides):
             return False
-        whole, cropped, result = np.array(sides, float)
-        # Enlarging would read pixels beyond the region.
-        if (cropped <= result).any() or (result == 1).any():
+        whole, cropped, result = np.array(sides)
+        is_input = any(source == slot.name for slot in graph.inputs)
+        if not (is_input and graph.is_float(source)) or (cropped < result).any() or (result % _FEWEST_ROWS).any():
             return False
-        half_step = cropped / result / 2
-        first, last = (starts + half_step - 0.5) / (whole - 1), (starts + cropped - half_step - 0.5) / (whole - 1)
-        operands = [source, np.array([0, 0, *first, 1, 1, *last], np.float32), "", node.input[3]]
-        self.write("Resize", operands, node.output, mode="linear", coordinate_transformation_mode="tf_crop_and_resize")
+        for axis in range(2):
+            shrunk = self._shrunk_rows(source, starts[axis], cropped[axis], result[axis])
+            width = result[0] if axis else whole[1]
+            source = self.add("Transpose", self.add("Reshape", shrunk, np.array([0, 0, -1, width])), perm=[0, 1, 3, 2])
+        self.write("Identity", [source], node.output)
         return True
+
+    def _shrunk_rows(self, images: str, start: int, length: int, count: int) -> str:
+        """`count` rows from `length`, in bands: each is a small matrix times the few rows that it reads."""
+        centres = ((np.arange(count) + 0.5) * length / count - 0.5).reshape(-1, gcd(count, _MOST_ROWS))
+        reach = min(int(np.ptp(centres[0])) + 3, length)
+        rows = np.minimum(centres[:, :1].astype(int), length - reach) + np.arange(reach)
+        shares = np.maximum(1 - np.abs(centres[:, :, None] - rows[:, None]), 0)
+        return self.add("MatMul", shares.astype(np.float32), self.add("Gather", images, start + rows, axis=2))
