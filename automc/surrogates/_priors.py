@@ -82,6 +82,8 @@ DROP_NOISE = 0.12
 """The deviation of a trial's drop about the curve, as a share of it. CIFAR."""
 DROP_ERROR, ESTIMATED_DROP_ERROR = 0.6, 2.0
 """The error of a drop on the validation set, and on an estimate's examples, in the score's standard errors. CIFAR."""
+TRAINED_DROP_PRIOR = 3.0
+"""The points lost, in standard errors, that count as agreeing with the curve before any long fine-tune. Judgement."""
 
 # The latency model and its correction
 

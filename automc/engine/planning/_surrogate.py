@@ -58,6 +58,7 @@ class Surrogate:
                 for trial in trained
             ]
         )
+        self._excess_when_trained = self._measure_excess(trained)
         recent = [(trial.point, history.metrics(trial)) for trial in scored[-_RECENT_TRIALS:]]
         self._costs = profile.costs.fitted([(point, metrics.latency_ms) for point, metrics in recent])
         self._scales: dict[Cost, float] = {
@@ -102,10 +103,12 @@ class Surrogate:
         if divergence is not None:
             fine_tune = fine_tune._replace(divergence=divergence)
         drop = self._history.expected_drop(self._recovery(fine_tune))
+        if fine_tune.examples:
+            drop *= self._excess_when_trained
         parent, settings = candidate.parent, [choice.name for choice in self._space.settings]
         if parent and all(parent.point.get(name) == candidate.point.get(name) for name in settings):
             # Such a child answers much as its parent does, so it inherits a score that was worse than expected.
-            drop -= min(self._history.residual(parent), 0.0)
+            drop -= min(self._residual_when_trained(parent), 0.0)
         return self._goal.score_after(drop)
 
     def points(self, within: Point | None = None, around: Point | None = None) -> list[Point]:
@@ -206,6 +209,22 @@ class Surrogate:
             return prior
         names = [choice.name for choice in self._space.formats if choice.kind == "bits"]
         return prior.with_total_at_most(dict.fromkeys(names, INT8), max(int8.divergence, LEAST_DIVERGENCE))
+
+    def _measure_excess(self, trained: list[Trial]) -> float:
+        """By what factor fine-tuned models lose more than their divergence foretells, if they do.
+
+        Training first removes the divergence that changes no answers, so what remains can cost more.
+        """
+        history = self._history
+        scored = [trial for trial in trained if trial.fidelity == "long" and trial.metrics]
+        prior = priors.TRAINED_DROP_PRIOR * history.standard_error
+        expected = sum(history.expected_drop(trial.divergence or 0.0) for trial in scored)
+        return max((sum(map(history.drop, scored)) + prior) / (expected + prior), 1.0)
+
+    def _residual_when_trained(self, trial: Trial) -> float:
+        """What that factor leaves of a trial's residual."""
+        explained = (self._excess_when_trained - 1) * self._history.expected_drop(trial.divergence or 0.0)
+        return self._history.residual(trial) + explained / 2
 
     def _is_cut(self, point: Point) -> bool:
         return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.widths)
