@@ -72,10 +72,10 @@ class SearchConfig(Section):
     """Who chooses the policies, and for how long."""
 
     controller: Annotated[
-        Literal["auto", "tpe", "gp", "cmaes", "nsga2", "ddpg", "random"] | Reference,
-        expecting("auto, tpe, gp, cmaes, nsga2, ddpg, random or file.py:MyController"),
+        Literal["auto", "tpe", "gp", "cmaes", "nsga2", "ddpg", "random", "solver"] | Reference,
+        expecting("auto, tpe, gp, cmaes, nsga2, ddpg, random, solver or file.py:MyController"),
     ] = "auto"
-    """Or `tpe`, `gp`, `cmaes`, `nsga2`, `ddpg`, `random`, or code for an `automc.Controller`."""
+    """Or `tpe`, `gp`, `cmaes`, `nsga2`, `ddpg`, `random`, `solver`, or code for an `automc.Controller`."""
     time: Seconds = 1200.0
     """Bounds the whole command."""
     trials: Count | None = None

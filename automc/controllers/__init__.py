@@ -3,5 +3,6 @@
 from automc.controllers._controller import Controller
 from automc.controllers._importances import importances
 from automc.controllers._registry import check_controller, make_controller
+from automc.controllers._solver import SOLVER
 
-__all__ = ["Controller", "check_controller", "importances", "make_controller"]
+__all__ = ["SOLVER", "Controller", "check_controller", "importances", "make_controller"]

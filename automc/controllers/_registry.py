@@ -3,6 +3,7 @@ from pkgutil import resolve_name
 
 from automc.controllers._controller import Controller
 from automc.controllers._custom import Custom, load_controller
+from automc.controllers._solver import SOLVER, SolverAlone
 from automc.core import InputError, Space
 
 # By name, so that only the chosen one's libraries are imported.
@@ -19,12 +20,14 @@ CONTROLLERS = {
 
 def check_controller(name_or_reference: str) -> None:
     """Refuses a user's controller that cannot be imported, before there is a space to build it from."""
-    if name_or_reference not in CONTROLLERS:
+    if name_or_reference not in (*CONTROLLERS, SOLVER):
         load_controller(name_or_reference)
 
 
 def make_controller(name_or_reference: str, space: Space, seed: int) -> Controller:
     """A built-in controller by its name, or the user's own from `file.py:Class`."""
+    if name_or_reference == SOLVER:
+        return SolverAlone(space, seed)
     if name_or_reference in CONTROLLERS:
         return resolve_name(f"{__package__}.{CONTROLLERS[name_or_reference]}")(space, seed)
     if ":" in name_or_reference:

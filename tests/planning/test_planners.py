@@ -178,3 +178,29 @@ def test_a_second_short_fine_tune_waits_for_the_result_of_the_first(cores):
         (each for each in search.history.attempts if each.fidelity == "short"), key=lambda each: each.started
     )
     assert second.started >= first.started + first.seconds - 1e-6
+
+
+def test_the_solver_alone_makes_its_proposals_and_leaves_the_rest_of_the_time_to_training():
+    alone, searched = (
+        Simulation(MadeUpModel(0), {"search": {"time": "5m", "controller": name}}).search()
+        for name in ("solver", "random")
+    )
+    assert {request.origin for request in alone.requests} == {Origin.SOLVER, Origin.FINISH}
+    assert alone.clock.phases()["finish"] > searched.clock.phases()["finish"]
+    assert alone.history.best.met
+
+
+def test_fine_tunes_that_lose_more_than_their_divergence_foretells_make_forecasts_warier():
+    search = Simulation(MadeUpModel(0, resolution=True), RANDOM).search()
+    history, profile, rounds = search.history, search.model.profile(), rounds_of(search)
+
+    def forecast_over_the_curve(factor):
+        """With the rounds' drops that many times the curve's, and the curve itself held as it was."""
+        for trial in rounds:
+            score = history.goal.score_after(factor * history.expected_drop(trial.divergence))
+            history.trials[trial.number] = replace(trial, metrics=replace(trial.metrics, score=score))
+        return history.goal.drop(Surrogate(profile, SIZE, history).score(Candidate(rounds[0].point), 100))
+
+    usual = forecast_over_the_curve(1.0)
+    assert forecast_over_the_curve(0.5) == pytest.approx(usual)
+    assert 1.3 * usual < forecast_over_the_curve(2.0) < 2 * usual

@@ -3,6 +3,7 @@ from functools import partial
 from math import log
 from statistics import median
 
+from automc.controllers import SOLVER
 from automc.core import (
     LEAST_DIVERGENCE,
     AutomcError,
@@ -216,7 +217,7 @@ class SearchPlanner:
                 if number not in self._running:
                     self._study.tell(self._history.trials[number], point)
             # All that lies near the target has been tried.
-            self._exhausted = self._target.allows_everything
+            self._exhausted = self._target.allows_everything or self._config.search.controller == SOLVER
             self._slack, self._study = self._slack * _WIDENING, None
         return None
 
