@@ -7,7 +7,8 @@ demo: .venv/installed
 	test -f demo/config.yaml || $(BIN)/automc init demo
 	$(BIN)/automc search demo/config.yaml
 
-test: .venv/installed
+test:
+	$(MAKE) --jobs 2 .venv/llamacpp
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
@@ -16,9 +17,21 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/installed: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	@# pip would compile on one core, the packages' own tests included. A few files are not for this Python, and fail.
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib automc || true
+	touch $@
+
+# llama.cpp takes minutes to compile, so only the tests wait for it, and it is built while the rest is installed.
+.venv/wheels/built: | $(BIN)/pip
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/.ci/llama_cpp.cmake'" \
+		$(BIN)/pip wheel --quiet --no-deps --wheel-dir $(@D) "$$(grep -o 'llama-cpp-python[^"]*' pyproject.toml)"
+	touch $@
+
+.venv/llamacpp: .venv/installed .venv/wheels/built
+	$(BIN)/pip install --quiet --find-links .venv/wheels --editable '.[llamacpp]'
 	touch $@

@@ -47,7 +47,7 @@ def load(path: str | PathLike[str], model: "nn.Module | None" = None, *, trust_c
     """A new, trainable module from a model's folder, such as `runs/NAME/best`.
 
     `model` gives the original architecture, and is left as it is. Without it, `trust_code=True` lets automc import
-    the source that the folder names.
+    the source that the folder names. A language model needs neither, and comes as a module of transformers.
     """
     from automc.engine import rebuild
 

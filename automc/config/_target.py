@@ -13,7 +13,7 @@ class TargetConfig(Section):
     """How the exported file is run and timed."""
 
     runtime: Text = "onnxruntime"
-    """Or `openvino`, `litert`, `cuda`, `tensorrt`, or any of ONNX Runtime's execution providers by its name."""
+    """Or `openvino`, `litert`, `llamacpp`, `cuda`, `tensorrt`, or an ONNX Runtime execution provider's name."""
     options: dict[Text, Annotated[bool | int | float | str, expecting("a number, a text, true or false")]] = {}  # noqa: RUF012
     """Passed to the execution provider, as in `{device_id: 1, trt_engine_cache_enable: true}`."""
     threads: Count = 1

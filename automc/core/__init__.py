@@ -1,9 +1,11 @@
 """The values that every other package exchanges."""
 
-from automc.core._artifact import OPSET, SLICE_END, Artifact, Checkpoint, ExportSpec, Manifest, PruningPlan
+from automc.core._artifact import GGUF, ONNX, OPSET, SLICE_END, Artifact, Checkpoint, ExportSpec, Manifest, PruningPlan
 from automc.core._custom_task import CustomTask
+from automc.core._decoder_layout import FINAL_NORM, HEAD, TABLE, DecoderLayout, block_name, block_of, renumbered
 from automc.core._environment import QUIET_ENVIRONMENT, silence_telemetry
 from automc.core._errors import AutomcError, InputError, first_line
+from automc.core._ggml_types import F16, GGML_TYPES, GgmlType
 from automc.core._inspection import Inspection, LayerFacts, OtherLayer
 from automc.core._json import from_json, to_json
 from automc.core._kernel import Kernel, KernelTime
@@ -17,19 +19,27 @@ from automc.core._request import ApplyRequest, UserObjects
 from automc.core._space import Choice, Range, Space
 from automc.core._structure import Block, Feature, Group, Layer, Structure, narrowing
 from automc.core._summary import ChoiceEffect, Entry, MlflowRun, Summary, TrialCounts
-from automc.core._task_registry import AGREEMENT, TASKS, TaskEntry
+from automc.core._task_registry import AGREEMENT, LANGUAGE_MODEL, TASKS, TaskEntry
 from automc.core._tokens import Tokens
 from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
 
 __all__ = [
     "AGREEMENT",
+    "F16",
+    "FINAL_NORM",
     "FLOAT16",
     "FLOAT_BITS",
+    "GGML_TYPES",
+    "GGUF",
+    "HEAD",
     "INT8",
+    "LANGUAGE_MODEL",
     "LEAST_DIVERGENCE",
+    "ONNX",
     "OPSET",
     "QUIET_ENVIRONMENT",
     "SLICE_END",
+    "TABLE",
     "TASKS",
     "ApplyRequest",
     "Artifact",
@@ -42,10 +52,12 @@ __all__ = [
     "ClassChange",
     "Cost",
     "CustomTask",
+    "DecoderLayout",
     "Entry",
     "ExportSpec",
     "Feature",
     "Fidelity",
+    "GgmlType",
     "Group",
     "InputError",
     "Inspection",
@@ -80,9 +92,12 @@ __all__ = [
     "TrialCounts",
     "UserObjects",
     "Verdict",
+    "block_name",
+    "block_of",
     "first_line",
     "from_json",
     "narrowing",
+    "renumbered",
     "silence_telemetry",
     "to_json",
 ]

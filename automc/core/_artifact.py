@@ -1,5 +1,7 @@
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import Field
 
 from automc.core._model_file import ModelFile
 from automc.core._normalisation import Normalisation
@@ -7,6 +9,8 @@ from automc.core._policy import Policy, Scheme
 from automc.core._quantization import Calibration, Int8Format
 from automc.core._trial import Trial
 
+ONNX: Final = "model.onnx"
+GGUF: Final = "model.gguf"
 OPSET = 18
 SLICE_END = 2**31 - 1
 """An ONNX Slice that ends here, or later, runs to the end of its axis."""
@@ -75,6 +79,8 @@ class Manifest:
     channel_scales: dict[str, str] = field(default_factory=dict)
     channel_means: dict[str, str] = field(default_factory=dict)
     channel_drifts: dict[str, str] = field(default_factory=dict)
+    file: Annotated[Literal["model.onnx", "model.gguf"], Field(exclude_if=lambda name: name == ONNX)] = ONNX
+    """Of a GGUF file, only the source and the arguments are stated here: it describes itself."""
 
     @property
     def calibration(self) -> Calibration:
@@ -98,8 +104,10 @@ class Manifest:
 class Artifact:
     """One model's folder, as a value that can travel between nodes."""
 
-    onnx: ModelFile
-    safetensors: ModelFile
+    file: ModelFile
+    """ONNX, or a language model's GGUF."""
+    weights: ModelFile
+    """Those that training goes on from: safetensors, or that same GGUF file."""
     policy: Policy
     manifest: Manifest
     extras: dict[str, ModelFile] = field(default_factory=dict)

@@ -27,6 +27,8 @@ class LayerFacts:
     sparsities: tuple[float, ...]
     left_whole: str | None
     """Why it keeps all its channels."""
+    types: tuple[str, ...] = ()
+    """In a language model, the ggml types that it may take. Its times are then those in F16 and in Q8_0."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class LayerPolicy:
     activation_bits: int = FLOAT_BITS
     """32 is a float input, which a layer of 16 bits takes as float16."""
     sparsity: float = 0.0
+    type: Annotated[str | None, Field(exclude_if=not_)] = None
+    """In a language model, ggml's name for it, such as `Q4_K`. It then counts in place of the bits."""
 
 
 @_WRITTEN_BY_HAND

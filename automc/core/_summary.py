@@ -21,7 +21,9 @@ class Entry(Metrics):
     standard_error: float | None = None
     """That of this model's score on the validation set."""
     other_scores: dict[str, float] = field(default_factory=dict, hash=False)
-    """Further validation metrics, which steer nothing. The baseline has none."""
+    """Further validation metrics, which steer nothing. Only a language model's baseline has any."""
+    prompt_tokens_per_second: float | None = None
+    """A language model's speed on a prompt. Its latency is that of one generated token."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Summary:
     higher_is_better: bool = True
     int8: Entry | None = None
     """Plain int8 of the whole model. Its folder is kept even when it is not on the front."""
+    preset: str | None = None
+    """For a language model, `int8` is instead llama.cpp's own preset of this name."""
     left_float: dict[str, str] = field(default_factory=dict)
     """Why each part of the model that cannot be quantized cannot be."""
     out_of_100: bool = True

@@ -8,6 +8,7 @@ from automc.core._errors import InputError
 
 AGREEMENT = "agreement"
 """The metric for data without labels, whose targets are the original model's own predictions."""
+LANGUAGE_MODEL = "language_model"
 
 
 @dataclass(frozen=True)
@@ -40,5 +41,6 @@ _ENTRIES = (
         "token_classification", "automc.tasks.text._token_classification:TokenClassification", ("f1", "accuracy")
     ),
     TaskEntry("question_answering", "automc.tasks.text._question_answering:QuestionAnswering", ("f1", "exact_match")),
+    TaskEntry(LANGUAGE_MODEL, "automc.tasks._language_model:LanguageModelling", ("perplexity", "kl")),
 )
 TASKS = {entry.name: entry for entry in _ENTRIES}

@@ -21,6 +21,7 @@ class Origin(StrEnum):
 
     BASELINE = "baseline"
     INT8 = "int8"
+    PRESET = "preset"
     EARLIER_RUN = "earlier run"
     SOLVER = "solver"
     PROMOTED = "promoted"
@@ -74,6 +75,11 @@ class Trial:
     """That of its score, unless that is an estimate."""
     mistakes: Mistakes | None = None
     """Likewise, for a classifier."""
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether it is the answer without a search: plain int8, or llama.cpp's own preset."""
+        return self.origin in (Origin.INT8, Origin.PRESET)
 
     @property
     def speedup(self) -> float | None:

@@ -3,12 +3,14 @@
 from collections.abc import Collection
 
 from automc.config import Config
-from automc.core import FLOAT_BITS, INT8, Inspection, Kernel, LayerFacts, OtherLayer
+from automc.core import FLOAT_BITS, INT8, LANGUAGE_MODEL, Inspection, Kernel, LayerFacts, OtherLayer
+from automc.engine._inspect_gguf import inspect_language_model
 from automc.engine.cluster._target import reaching_the_target
 from automc.engine.prepare._baseline import measure_baseline
 from automc.engine.prepare._cache import model_key
 from automc.engine.prepare._inputs import load_inputs
 from automc.engine.prepare._space import find_space, find_structure, other_weights
+from automc.engine.prepare.language._settings import with_language_defaults
 from automc.runtimes import LatencyTimer, left_float, quantizable_layers
 from automc.search_spaces import DENSE, CompressionSpace, excluded_layers
 
@@ -16,8 +18,9 @@ _NOT_PRETRAINED = "The score is from before `pretrain`, which inspect does not r
 
 
 def inspect(config: Config) -> Inspection:
+    config = with_language_defaults(config)
     with reaching_the_target(config, uses_cluster=config.target.resource is not None) as timer:
-        return _inspect(config, timer)
+        return inspect_language_model(config, timer) if config.task == LANGUAGE_MODEL else _inspect(config, timer)
 
 
 def _inspect(config: Config, timer: LatencyTimer) -> Inspection:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from automc.config import ModelConfig, TargetConfig
-from automc.core import InputError, ModelFile
+from automc.core import GGUF, InputError, ModelFile
+from automc.engine._rebuild_gguf import rebuild_language_model
 from automc.engine._signature import zeros_like_described
 from automc.models import adopt, build_model, copy_of, replay_normalisation, unwrapped
 from automc.policies import Exporter
@@ -22,6 +23,10 @@ _ORIGIN = "_automc_origin"
 def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Module:
     artifact = read_artifact(folder)
     manifest = artifact.manifest
+    if manifest.file == GGUF:
+        rebuilt = rebuild_language_model(folder, artifact)
+        setattr(rebuilt, _ORIGIN, (artifact.policy, manifest))
+        return rebuilt
     if model is None:
         if manifest.source is None:
             raise InputError(f"{folder} came from a model that was passed from Python. Pass it again, as `model`")
@@ -45,8 +50,13 @@ def rebuild(folder: Path, model: nn.Module | None, trust_code: bool) -> nn.Modul
 def export(model: nn.Module, path: Path, calibration: Any) -> None:
     if not hasattr(unwrapped(model), _ORIGIN):
         raise InputError("automc.export takes a model that automc.load returned")
+    policy, manifest = getattr(unwrapped(model), _ORIGIN)
+    if manifest.file == GGUF:
+        raise InputError(
+            "A language model is quantized again from its text: save it with save_pretrained, beside its tokenizer, "
+            "and give that folder to `automc apply`"
+        )
     model = deepcopy(unwrapped(model)).cpu().eval()
-    policy, manifest = getattr(model, _ORIGIN)
     example = zeros_like_described(manifest.inputs)
     exporter = Exporter(model, policy, example, manifest.spec)
     calibrated = manifest.calibration

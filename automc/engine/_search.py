@@ -5,13 +5,17 @@ from hashlib import sha256
 
 from automc.config import Config, SpaceConfig, dump_config
 from automc.controllers import check_controller
-from automc.core import ApplyRequest, InputError, Policy, Summary, UserObjects, to_json
+from automc.core import LANGUAGE_MODEL, ApplyRequest, InputError, Policy, Summary, UserObjects, to_json
+from automc.engine._gguf_run import GgufRun
+from automc.engine._onnx_run import OnnxRun
 from automc.engine._run import Run
 from automc.engine.cluster._storage import open_storage
 from automc.engine.cluster._target import reaching_the_target
 from automc.engine.planning import Clock
 from automc.engine.prepare._inputs import load_inputs
 from automc.engine.prepare._pretraining import pretrain
+from automc.engine.prepare.language._inputs import LanguageInputs, load_language_inputs
+from automc.engine.prepare.language._settings import with_language_defaults
 from automc.engine.service._interruptions import naming_a_full_disk, stopping_on_request
 from automc.models import save_weights
 from automc.store import RunFolder, read_artifact
@@ -24,6 +28,7 @@ def run_search(
     """`started` is when the command began, on the monotonic clock. With a `request`, that one policy is applied."""
     if request:
         config = config.fixed(request.policy.overrides).model_copy(update={"space": config.space or SpaceConfig()})
+    config = with_language_defaults(config, given)
     folder, clock = RunFolder(config.output), Clock(config.search.time, started)
     progress = Progress(config.search.time, clock.spent, config.output)
     with naming_a_full_disk(), folder.hold(create=config.pretrain is not None), stopping_on_request(folder), progress:
@@ -49,7 +54,7 @@ def _run_or_resume(
         mlflow = MlflowLog(uri, config.output, config.name, before.mlflow if before else None, experiment)
     with mlflow or nullcontext(), reaching_the_target(config, not finished, progress.phase) as timer:
         progress.phase("Loading the model and the data")
-        inputs = load_inputs(config, given)
+        inputs = (load_language_inputs if config.task == LANGUAGE_MODEL else load_inputs)(config, given)
         identity = inputs.identity | ({"policy": sha256(to_json(request)).hexdigest()} if request else {})
         if mlflow is None:
             assert before
@@ -61,17 +66,23 @@ def _run_or_resume(
 
         folder.check_identity(identity)
         saved = folder.pretrained(identity) if config.pretrain else None
-        if config.pretrain:
-            progress.phase("Training the baseline")
-            inputs = pretrain(inputs, saved, clock.left())
-        # This may still refuse the input, so it comes before anything is written.
-        run = Run(inputs, request, folder, clock, timer, progress)
+        # Making the run may still refuse the input, so it comes before anything is written.
+        run: Run
+        pretrained = None
+        if isinstance(inputs, LanguageInputs):
+            run = GgufRun(inputs, request, folder, clock, timer, progress)
+        else:
+            if config.pretrain:
+                progress.phase("Training the baseline")
+                inputs = pretrain(inputs, saved, clock.left())
+                pretrained = None if saved else inputs.original.model
+            run = OnnxRun(inputs, request, folder, clock, timer, progress)
         with folder.claim(identity):
             # An interrupted `apply` that has kept none of its training has all of its time again.
             if before and (not request or before.trials.completed or folder.checkpoint()):
                 clock.resume(before.seconds, before.phases)
-            if config.pretrain and not saved:
-                folder.save_pretrained(save_weights(inputs.original.model))
+            if pretrained is not None:
+                folder.save_pretrained(save_weights(pretrained))
             folder.write_text("config.yaml", dump_config(inputs.config))
             return run.execute(earlier, mlflow)
 

@@ -1,6 +1,7 @@
 """Exports, quantizes, runs and times a model's file."""
 
 from automc.runtimes._onnx_graph import OnnxGraph
+from automc.runtimes.backends._llamacpp import PROMPT_TOKENS, timed_tokens
 from automc.runtimes.backends._onnxruntime import Session
 from automc.runtimes.backends._registry import runtime_of
 from automc.runtimes.backends._runner import Batches, Runner
@@ -39,6 +40,7 @@ __all__ = [
     "ACTIVATION_LEVELS",
     "BATCH",
     "ONNX_SIZE_LIMIT",
+    "PROMPT_TOKENS",
     "WEIGHT_LEVELS",
     "Batches",
     "CodeLine",
@@ -72,6 +74,7 @@ __all__ = [
     "runtime_of",
     "serialise",
     "simplified",
+    "timed_tokens",
     "trace",
     "tuned",
     "with_output_names",

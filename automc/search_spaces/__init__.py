@@ -4,6 +4,7 @@ from automc.search_spaces._choices import DENSE, REMOVED, CompressionChoice, Edi
 from automc.search_spaces._requested import requested_policy
 from automc.search_spaces._solver import Prices, pareto_front, price_options, solve
 from automc.search_spaces._space import Architecture, CompressionSpace, excluded_layers
+from automc.search_spaces._tensor_types import TensorTypes, TypeSpace, types_of
 
 __all__ = [
     "DENSE",
@@ -14,10 +15,13 @@ __all__ = [
     "Edits",
     "FormatChoice",
     "Prices",
+    "TensorTypes",
+    "TypeSpace",
     "WidthChoice",
     "excluded_layers",
     "pareto_front",
     "price_options",
     "requested_policy",
     "solve",
+    "types_of",
 ]

@@ -25,9 +25,9 @@ def requested_policy(
 ) -> Policy:
     """`others` are the modules that can be int8 and are no layers."""
     given, excluded = request.policy, excluded_layers([*structure.layers, *others], space.exclude)
-    _check_names("module that can be int8", given.other_int8, others)
-    _check_names("layer", given.layers, structure.layers)
-    _check_names("removable block", given.removed_blocks, structure.blocks)
+    check_names("module that can be int8", given.other_int8, others)
+    check_names("layer", given.layers, structure.layers)
+    check_names("removable block", given.removed_blocks, structure.blocks)
     gone = {layer for name in given.removed_blocks for layer in structure.blocks[name].layers}
     groups = {}
     for name, group in structure.groups.items():
@@ -66,7 +66,7 @@ def _is_transformer_width(structure: Structure, group: Group) -> bool:
     return is_stream and not any(layer.depthwise for layer in producers)
 
 
-def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
+def check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
     for name in names:
         if name not in known:
             nearest = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, known, 1))
@@ -75,6 +75,7 @@ def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
 
 def _check_storage(name: str, layer: LayerPolicy, scheme: Scheme) -> None:
     rules = {
+        "only a language model's layers have a type": layer.type is None,
         "bits must be 2 to 8, 16 or 32": layer.bits in (*range(2, 9), FLOAT16, FLOAT_BITS),
         "activation_bits must be 4 to 8, or 32": layer.activation_bits in (*range(4, 9), FLOAT_BITS),
         "a layer with float weights has a float input": layer.bits <= INT8 or layer.activation_bits == FLOAT_BITS,

@@ -16,7 +16,11 @@ _SECOND_REFERENCES = 0.15, 0.4
 
 
 def solve(
-    sensitivities: Prices, cost: Callable[[Point], float], first_prices: Sequence[Prices], refine: bool = True
+    sensitivities: Prices,
+    cost: Callable[[Point], float],
+    first_prices: Sequence[Prices],
+    refine: bool = True,
+    buckets: int = _BUCKETS,
 ) -> list[Point]:
     """The Pareto front of cost and summed sensitivity, cheapest first, over the options in `sensitivities`.
 
@@ -28,13 +32,13 @@ def solve(
     def summed(point: Point) -> float:
         return sum(sensitivities[name][option] for name, option in point.items())
 
-    answers = [point for prices in first_prices for point in _knapsack(sensitivities, prices)]
+    answers = [point for prices in first_prices for point in _knapsack(sensitivities, prices, buckets)]
     front = pareto_front(answers, cost, summed)
     if not refine:
         return front
     answers = list(front)
     for place in _SECOND_REFERENCES:
-        answers += _knapsack(sensitivities, price_options(sensitivities, cost, front[int(place * len(front))]))
+        answers += _knapsack(sensitivities, price_options(sensitivities, cost, front[int(place * len(front))]), buckets)
     return pareto_front(answers, cost, summed)
 
 
@@ -60,9 +64,9 @@ def pareto_front(
     return front
 
 
-def _knapsack(sensitivities: Prices, all_prices: Prices) -> list[Point]:
+def _knapsack(sensitivities: Prices, all_prices: Prices, buckets: int) -> list[Point]:
     prices = {name: np.array([all_prices[name][each] for each in options]) for name, options in sensitivities.items()}
-    unit = sum(np.ptp(price) for price in prices.values()) / _BUCKETS or 1.0
+    unit = sum(np.ptp(price) for price in prices.values()) / buckets or 1.0
     sizes = {name: np.round((price - price.min()) / unit).astype(int) for name, price in prices.items()}
     # least[b] is the least summed sensitivity of the choices so far, within b buckets.
     least = np.zeros(sum(size.max() for size in sizes.values()) + 1)

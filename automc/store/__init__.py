@@ -5,6 +5,7 @@ from automc.store._cache import Cache
 from automc.store._links import link_file
 from automc.store._model_folder import file_names, read_artifact
 from automc.store._run_folder import JOB_VARIABLE, REPORT, Job, RunFolder
+from automc.store._tensor_log import StoredMatrix, TensorLog
 
 __all__ = [
     "JOB_VARIABLE",
@@ -12,6 +13,8 @@ __all__ = [
     "Cache",
     "Job",
     "RunFolder",
+    "StoredMatrix",
+    "TensorLog",
     "file_names",
     "link_file",
     "read_artifact",

@@ -6,26 +6,26 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from automc.core import Artifact, AutomcError, InputError, Manifest, ModelFile, Policy, from_json, to_json
+from automc.core import GGUF, ONNX, Artifact, AutomcError, InputError, Manifest, ModelFile, Policy, from_json, to_json
 from automc.store._atomic import replacing_folder, write_file
 from automc.store._links import FileLinker
 
-ONNX = "model.onnx"
 _WEIGHTS = "model.safetensors"
 _POLICY = "policy.json"
 _MANIFEST = "manifest.json"
-REQUIRED_FILES = (ONNX, _WEIGHTS, _POLICY, _MANIFEST)
+_RESERVED_FILES = (ONNX, GGUF, _WEIGHTS, _POLICY, _MANIFEST)
 
 
 def model_files(artifact: Artifact) -> dict[str, ModelFile]:
     """All but the policy and the manifest, by their names in the folder."""
-    return {ONNX: artifact.onnx, _WEIGHTS: artifact.safetensors} | artifact.extras
+    name = artifact.manifest.file
+    return {name: artifact.file, _weights_beside(name): artifact.weights} | artifact.extras
 
 
 def write_artifact(folder: Path, artifact: Artifact, linker: FileLinker) -> None:
     for name in artifact.extras:
         path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or not path.parts or path.parts[0] in REQUIRED_FILES:
+        if path.is_absolute() or ".." in path.parts or not path.parts or path.parts[0] in _RESERVED_FILES:
             raise AutomcError(f"{name!r} cannot name a further file in a model's folder")
     manifest = replace(artifact.manifest, source=_relative_source(artifact.manifest.source, folder))
     with replacing_folder(folder) as scratch:
@@ -39,21 +39,23 @@ def read_artifact(folder: Path) -> Artifact:
     """The model files come by reference, so they last only as long as the folder."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a model's folder, such as runs/NAME/best.")
-    if missing := [name for name in REQUIRED_FILES if not (folder / name).is_file()]:
+    model = GGUF if (folder / GGUF).exists() else ONNX
+    required = list(dict.fromkeys([model, _weights_beside(model), _POLICY, _MANIFEST]))
+    if missing := [name for name in required if not (folder / name).is_file()]:
         if (folder / "best").is_dir():
             raise InputError(f"{folder} is a run folder. Its best model is in {folder / 'best'}.")
         raise InputError(f"{folder} is not a whole model's folder: it lacks {', '.join(missing)}.")
-    for name in (ONNX, _WEIGHTS):
+    for name in (model, _weights_beside(model)):
         # One byte shows that it is readable, and not empty.
         read_file(folder / name, most=1)
     manifest = from_json(Manifest, read_file(folder / _MANIFEST), folder / _MANIFEST)
     files = {name: ModelFile(folder.absolute() / name) for name in file_names(folder)}
     return Artifact(
-        onnx=files[ONNX],
-        safetensors=files[_WEIGHTS],
+        file=files[model],
+        weights=files[_weights_beside(model)],
         policy=from_json(Policy, read_file(folder / _POLICY), folder / _POLICY),
         manifest=replace(manifest, source=_absolute_source(manifest.source, folder)),
-        extras={name: file for name, file in files.items() if name not in REQUIRED_FILES},
+        extras={name: file for name, file in files.items() if name not in _RESERVED_FILES},
     )
 
 
@@ -64,7 +66,7 @@ def file_names(folder: Path) -> list[str]:
 
 def other_formats(names: Iterable[str]) -> list[str]:
     """Of a folder's files, those that hold the model in its runtime's own format."""
-    return [name for name in names if re.fullmatch(r"model\.\w+", name) and name not in REQUIRED_FILES]
+    return [name for name in names if re.fullmatch(r"model\.\w+", name) and name not in (ONNX, _WEIGHTS)]
 
 
 def read_file(path: Path, most: int = -1) -> bytes:
@@ -76,6 +78,10 @@ def read_file(path: Path, most: int = -1) -> bytes:
     if not content:
         raise InputError(f"{path} is damaged: it is empty")
     return content
+
+
+def _weights_beside(model: str) -> str:
+    return GGUF if model == GGUF else _WEIGHTS
 
 
 def _relative_source(source: str | None, folder: Path) -> str | None:

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from automc.core import Artifact, Checkpoint, InputError, ModelFile, Summary, Trial, from_json, to_json
+from automc.core import GGUF, ONNX, Artifact, Checkpoint, InputError, ModelFile, Summary, Trial, from_json, to_json
 from automc.store._atomic import recover, remove_folder, write_file
 from automc.store._checkpoint import CHECKPOINT_FILES, read_checkpoint, write_checkpoint
 from automc.store._identity import read_identity, read_search_id, require_identity, write_identity
 from automc.store._links import FileLinker
 from automc.store._lock import is_locked, locked
 from automc.store._model_folder import (
-    ONNX,
     file_names,
     model_files,
     other_formats,
@@ -24,6 +23,7 @@ from automc.store._model_folder import (
     write_artifact,
 )
 from automc.store._table import append_row, render_table
+from automc.store._tensor_log import TensorLog
 from automc.store._trial_log import append_trial, read_trials
 
 REPORT = "report.html"
@@ -217,11 +217,15 @@ class RunFolder:
 
     def save_baseline(self, artifact: Artifact) -> None:
         files = model_files(artifact)
-        for name in (*other_formats(files), ONNX):
+        for name in dict.fromkeys([*other_formats(files), artifact.manifest.file]):
             self._linker.write(files[name], self._inside(f"baseline/{name}"))
 
     def baseline(self) -> ModelFile:
-        return ModelFile(self._inside(f"baseline/{ONNX}"))
+        gguf = self._inside(f"baseline/{GGUF}")
+        return ModelFile(gguf if gguf.exists() else self._inside(f"baseline/{ONNX}"))
+
+    def tensor_log(self) -> TensorLog:
+        return TensorLog(self._inside("quantized/tensors.bin"), self._inside("quantized/index.json"), self.search_id())
 
     def save_pretrained(self, weights: bytes) -> None:
         self._linker.write(ModelFile(weights), self._inside(_PRETRAINED))

@@ -131,3 +131,10 @@ FORECAST_DROP_DEVIATION, FORECAST_LATENCY_DEVIATION, FORECAST_SIZE_DEVIATION = 0
 """Relative deviations of the points lost, the latency and the size. CIFAR."""
 FORECAST_COUNTING_NOISE = 0.75
 """The share of a Poisson count's deviation that the new mistakes have, as the same examples stay hard. Judgement."""
+
+# Language models
+
+LANGUAGE_RECOVERY = 0.9
+"""The share of a quantized model's loss that distilling its scales leaves, until a fine-tune has shown. Judgement."""
+LANGUAGE_DROP_MARGIN = 0.015
+"""The share by which a forecast of the loss is raised, so that a model near the goal's bound meets it. Judgement."""

@@ -5,6 +5,7 @@ from automc.models import ModelAdapter, TorchvisionDetectorAdapter, UltralyticsA
 from automc.tasks._classification import Classification
 from automc.tasks._custom import Custom
 from automc.tasks._decoded_detection import DecodedDetection
+from automc.tasks._language_model import LanguageModelling, ScoredText, TokenScores, scored_positions
 from automc.tasks._task import Task, relative_error
 from automc.tasks._torchvision_detection import TorchvisionDetection
 from automc.tasks._yolo_detection import YoloDetection
@@ -23,9 +24,13 @@ __all__ = [
     "Classification",
     "Custom",
     "DecodedDetection",
+    "LanguageModelling",
+    "ScoredText",
     "SentenceEmbedding",
     "Task",
+    "TokenScores",
     "TorchvisionDetection",
     "YoloDetection",
     "relative_error",
+    "scored_positions",
 ]

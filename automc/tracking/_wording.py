@@ -43,17 +43,23 @@ def losses(summary: Summary) -> str:
     return f"{text}, and {_change(best.test_score, baseline.test_score, summary)} on test."
 
 
+def reference_name(summary: Summary) -> str:
+    """What a user would get without a search."""
+    return f"llama.cpp's own {summary.preset}" if summary.preset else "plain int8"
+
+
 def against_int8(summary: Summary) -> str:
-    """What the search bought over plain int8. Empty where there is none."""
+    """What the search bought over plain int8, or over llama.cpp's preset. Empty where there is none."""
     best, int8, baseline = summary.best, summary.int8, summary.baseline
     if not best or not int8 or not baseline:
         return ""
+    name = reference_name(summary)
     if best.trial == int8.trial:
-        return "It is plain int8 of the whole model."
+        return f"It is {name}." if summary.preset else "It is plain int8 of the whole model."
     return (
-        f"It is {best.speedup / int8.speedup:.2f}× as fast as plain int8, at "
+        f"It is {best.speedup / int8.speedup:.2f}× as fast as {name}, at "
         f"{_share(best.size_bytes / int8.size_bytes)} its size. "
-        f"Plain int8 {_change(int8.score, baseline.score, summary)} on validation."
+        f"{summary.preset or 'Plain int8'} {_change(int8.score, baseline.score, summary)} on validation."
     )
 
 
@@ -112,6 +118,10 @@ def figures(entry: Entry, summary: Summary) -> dict[str, str]:
         for name in model.other_scores
         if name != metric
     }
+    prompt = {}
+    if baseline and baseline.prompt_tokens_per_second:
+        speed = entry.prompt_tokens_per_second
+        prompt["Prompt tokens a second"] = f"{speed:,.0f}" if speed else _NO_FIGURE
     return {
         f"Validation {metric}": validation,
         **others,
@@ -119,6 +129,7 @@ def figures(entry: Entry, summary: Summary) -> dict[str, str]:
         "Lost on validation": lost,
         "Lost on test": lost_on_test,
         "Latency": latency(entry.latency_ms),
+        **prompt,
         "MACs": count(entry.macs),
         "Parameters": count(entry.params),
         "Size": size(entry.size_bytes),
@@ -130,7 +141,7 @@ def comparison(summary: Summary) -> list[list[str]]:
     """The baseline, plain int8 and the best, as rows, of which the first is the header. Empty without a baseline."""
     if not summary.baseline:
         return []
-    entries = {"Baseline": summary.baseline, "int8": summary.int8, "Best": summary.best}
+    entries = {"Baseline": summary.baseline, summary.preset or "int8": summary.int8, "Best": summary.best}
     columns = {name: figures(entry, summary) for name, entry in entries.items() if entry}
     rows = [[heading, *(column[heading] for column in columns.values())] for heading in columns["Baseline"]]
     return [["", *columns], *rows]

@@ -6,6 +6,7 @@ from automc.trainers._modes import choose_half, should_freeze_bn
 from automc.trainers._optimizers import LEARNING_RATES, choose_optimizer, default_rate
 from automc.trainers._state import Hook, Report, TrainLimits, Validate
 from automc.trainers._teacher import Teacher
+from automc.trainers._token_distillation import TokenDistiller
 from automc.trainers._workers import Workers, reports_from_workers
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Recipe",
     "Report",
     "Teacher",
+    "TokenDistiller",
     "TrainLimits",
     "Validate",
     "Workers",

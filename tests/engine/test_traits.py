@@ -66,7 +66,7 @@ def test_every_case_is_covered(shared):
 def test_it_is_pruned_and_refitted_and_all_its_weights_are_int8(shared, name):
     workload, run = prepared(shared, name)
     baseline, pruned, int8 = workload.baseline.metrics, run(prune=0.5).trial.metrics, run(bits=8)
-    tensors = onnx.load_from_string(int8.artifact.onnx.read()).graph.initializer
+    tensors = onnx.load_from_string(int8.artifact.file.read()).graph.initializer
     largest = max(np.prod(tensor.dims) for tensor in tensors if tensor.data_type == onnx.TensorProto.FLOAT)
     assert baseline.score > 99.9
     assert pruned.macs <= PRUNED[name][0] * baseline.macs
@@ -83,7 +83,7 @@ def test_a_branch_on_the_data_is_refused_with_its_line(shared):
 def test_a_ragged_encoder_runs_at_every_length(shared):
     workload, run = prepared(shared, "torch_encoder_ragged")
     original = runpy.run_path(f"{shared}/faults/traits.py")["build"]("torch_encoder_ragged")
-    files = (workload.baseline.file, run(bits=8).artifact.onnx)
+    files = (workload.baseline.file, run(bits=8).artifact.file)
     in_float, in_int8 = (onnxruntime.InferenceSession(file.read()) for file in files)
     for length in (1, 5, 12, 31):
         ids = torch.randint(1, 50, (3, length))

@@ -240,7 +240,7 @@ def test_equal_files_are_on_disk_once(folder):
     folder.save_baseline(artifact(1))
     # A resumed search has not seen these files being written.
     folder = RunFolder(folder.path)
-    int8 = replace(artifact(1), onnx=ModelFile(b"onnx8"), extras={"hf/onnx/model.onnx": ModelFile(b"onnx8")})
+    int8 = replace(artifact(1), file=ModelFile(b"onnx8"), extras={"hf/onnx/model.onnx": ModelFile(b"onnx8")})
     folder.keep("b", int8)
     folder.set_best("b")
     assert contents(folder) == [b"onnx1", b"onnx8", b"weights1"]
@@ -261,7 +261,7 @@ def test_a_large_file_is_stored_without_being_loaded_and_its_source_is_left_alon
     (source := tmp_path / "large").write_bytes(os.urandom(8_000_000))
     before = source.stat()
     tracemalloc.start()
-    folder.keep("a", replace(artifact(1), onnx=ModelFile(source)))
+    folder.keep("a", replace(artifact(1), file=ModelFile(source)))
     RunFolder(folder.path).set_best("a")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -141,7 +141,8 @@ def test_the_default_split_and_a_pass_hold_each_example_once(name):
 
 
 def test_every_task_has_a_case():
-    assert CASES.keys() | TEXT_CASES.keys() == TASKS.keys()
+    # A language model is scored in a stream, and has tests of its own.
+    assert CASES.keys() | TEXT_CASES.keys() | {"language_model"} == TASKS.keys()
 
 
 def test_the_config_follows_the_registry(monkeypatch):

@@ -6,6 +6,7 @@ from automc.data.text._format import TextTargets
 from automc.data.text._relevance import RelevanceTargets
 from automc.data.text._sentences import SentenceTargets
 from automc.data.text._tags import UNTAGGED, TagTargets
+from automc.data.text._windows import Windows, load_windows, spread
 
 __all__ = [
     "UNTAGGED",
@@ -15,5 +16,8 @@ __all__ = [
     "SentenceTargets",
     "TagTargets",
     "TextTargets",
+    "Windows",
+    "load_windows",
+    "spread",
     "with_text_columns",
 ]

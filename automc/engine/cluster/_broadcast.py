@@ -18,7 +18,10 @@ from automc.data import DiskCache, shared_file
 from automc.engine.cluster._remote_timer import RemoteLatencyTimer, on_node
 from automc.engine.cluster._storage import BlobRef
 from automc.engine.trial._workload import Workload
+from automc.engine.trial.language._workload import LanguageWorkload
 from automc.runtimes import LatencyTimer
+
+AnyWorkload = Workload | LanguageWorkload
 
 _PIECE_BYTES = 64_000_000
 _own_copies: list["_NodeCopy"] = []
@@ -28,7 +31,7 @@ _own_copies: list["_NodeCopy"] = []
 class SharedWorkload:
     """The workload, where every node can fetch it."""
 
-    def __init__(self, workload: Workload, timer: LatencyTimer, store: Callable[[bytes], BlobRef] | None) -> None:
+    def __init__(self, workload: AnyWorkload, timer: LatencyTimer, store: Callable[[bytes], BlobRef] | None) -> None:
         """Without a `store` it goes into Ray's object store, from which each node reads its arrays without a copy."""
         # Ray's own pickler does not know which of the user's modules must travel by value.
         buffers: list[pickle.PickleBuffer] = []
@@ -52,14 +55,14 @@ class SharedWorkload:
                 node: copy.options(**on_node(node)).remote(self._pieces) for node in others if node != self._home
             }
 
-    def fetch(self) -> Workload:
+    def fetch(self) -> Any:
         pickled, buffers = (self._parts(), []) if callable(self._parts) else ray.get(self._parts)
         workload = pickle.loads(pickled, buffers=buffers)
         if workload.disk_cache and (node := ray.get_runtime_context().get_node_id()) != self._home:
             workload.disk_cache.path = self._copy_on(node)
         return workload
 
-    def timer(self, workload: Workload) -> LatencyTimer:
+    def timer(self, workload: AnyWorkload) -> LatencyTimer:
         """A trial times its own file, unless it runs on other hardware than the target."""
         target = workload.config.target
         if target.resource or target.command or LatencyTimer(target).hardware() != workload.baseline.hardware:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from automc.config import Config
 from automc.core import InputError, Policy
-from automc.engine.cluster._broadcast import SharedWorkload
+from automc.engine.cluster._broadcast import AnyWorkload, SharedWorkload
 from automc.engine.cluster._connection import connect, free_nodes, gpu_warnings, live_nodes
 from automc.engine.cluster._dispatcher import Dispatcher
 from automc.engine.cluster._placement import Node, place_finish, place_search
@@ -21,9 +21,12 @@ from automc.engine.planning import (
     Planner,
     SearchPlanner,
     TimeBudget,
+    TypeFineTunePlanner,
+    TypeProfile,
+    TypeSearchPlanner,
+    will_train,
 )
 from automc.engine.results._recorder import RunRecorder
-from automc.engine.trial._workload import Workload
 from automc.runtimes import LatencyTimer
 from automc.tracking import Progress
 
@@ -39,21 +42,40 @@ class Phases:
         self._scratch, self._alone = scratch, alone
 
     def search(self, profile: ModelProfile, earlier: Sequence[Policy], trial_bytes: int, progress: Progress) -> None:
-        budget, history = self._budget, self._budget.history
-        searching = self._place(partial(place_search, trial_bytes=trial_bytes))
+        budget, searching = self._budget, self._place(partial(place_search, trial_bytes=trial_bytes))
         budget.clock.enter("search")
         planner = SearchPlanner(profile, budget, searching, self._finishing().cores, earlier)
-        if not history.checkpoint and not planner.finished():
+        self._explore(planner, searching, progress)
+        if budget.has_finish and not planner.only_fails:
+            self._finish(lambda on: FineTunePlanner(profile, budget, on, planner.best_hyperparameters()), progress)
+
+    def search_types(
+        self, profile: TypeProfile, earlier: Sequence[Policy], trial_bytes: int, progress: Progress
+    ) -> None:
+        budget = self._budget
+        # These trials never train, so they take no GPU.
+        searching = self._place(
+            lambda config, nodes: place_search(config.fixed({"train.epochs": 0}), nodes, trial_bytes)
+        )
+        budget.clock.enter("search")
+        planner = TypeSearchPlanner(profile, budget, earlier)
+        self._explore(planner, searching, progress)
+        if will_train(budget) and not planner.only_fails:
+            self._finish(lambda on: TypeFineTunePlanner(profile, budget, on, planner.best_weights()), progress)
+
+    def _explore(self, planner: Planner, placement: Placement, progress: Progress) -> None:
+        budget = self._budget
+        if not budget.history.checkpoint and not planner.finished():
             progress.phase("Searching")
             # Trials that wait for busy nodes must leave the long fine-tune some time.
-            self._run(planner, searching, (budget.exploring_seconds_left(extended=True) + budget.seconds_left()) / 2)
-
+            self._run(planner, placement, (budget.exploring_seconds_left(extended=True) + budget.seconds_left()) / 2)
         budget.clock.enter("finish")
-        if not budget.has_finish or not history.best or planner.only_fails:
-            return
-        while budget.has_time_for_a_phase(ray_is_running=True):
+
+    def _finish(self, plan: Callable[[Placement], Planner], progress: Progress) -> None:
+        budget = self._budget
+        while budget.history.best and budget.has_time_for_a_phase(ray_is_running=True):
             placement = self._finishing()
-            fine_tuning = FineTunePlanner(profile, budget, placement, planner.best_hyperparameters())
+            fine_tuning = plan(placement)
             if fine_tuning.finished():
                 return
             progress.phase("Fine-tuning the most promising policy")
@@ -93,9 +115,9 @@ class Phases:
 
 
 @contextmanager
-def on_ray(workload: Workload, budget: TimeBudget, recorder: RunRecorder, timer: LatencyTimer) -> Iterator[Phases]:
+def on_ray(workload: AnyWorkload, budget: TimeBudget, recorder: RunRecorder, timer: LatencyTimer) -> Iterator[Phases]:
     config = workload.config
     with connect(config.cluster.address) as scratch, open_storage(config.cluster.storage, config.output) as store:
         recorder.warn(*gpu_warnings(config))
         shared = SharedWorkload(workload, timer, store)
-        yield Phases(shared, budget, recorder, scratch, alone=workload.task.own_training is not None)
+        yield Phases(shared, budget, recorder, scratch, alone=workload.trains_alone)

@@ -15,7 +15,9 @@ from ray.tune.search import Searcher
 from automc.engine.cluster._broadcast import SharedWorkload
 from automc.engine.cluster._dispatcher import Dispatcher, OneShotRef
 from automc.engine.planning import Placement
-from automc.engine.trial._runner import TrialRunner
+from automc.engine.trial._runner import ReportingRunner, TrialRunner
+from automc.engine.trial.language._runner import LanguageTrialRunner
+from automc.engine.trial.language._workload import LanguageWorkload
 
 _LOOK_SECONDS = 5.0
 
@@ -76,7 +78,11 @@ class _Trainable(tune.Trainable):
         gc.freeze()
         torch.set_num_threads(placement.threads)
         workload = shared.fetch()
-        self._runner = TrialRunner(workload, placement, shared.timer(workload), shared.fetch)
+        self._runner: ReportingRunner
+        if isinstance(workload, LanguageWorkload):
+            self._runner = LanguageTrialRunner(workload, placement, shared.timer(workload))
+        else:
+            self._runner = TrialRunner(workload, placement, shared.timer(workload), shared.fetch)
         self.reset_config(config)
 
     def reset_config(self, config: dict[str, Any]) -> bool:

@@ -9,6 +9,8 @@ from automc.engine.planning._profile import ModelProfile, ProblemSize
 from automc.engine.planning._requests import Placement, Planner, TrialRequest
 from automc.engine.planning._search_planner import SearchPlanner
 from automc.engine.planning._time_budget import TimeBudget
+from automc.engine.planning._type_planners import TypeFineTunePlanner, TypeSearchPlanner, will_train
+from automc.engine.planning._type_surrogate import TypeProfile, TypeSurrogate
 
 __all__ = [
     "BASELINE",
@@ -23,7 +25,12 @@ __all__ = [
     "TimeBudget",
     "TrialHistory",
     "TrialRequest",
+    "TypeFineTunePlanner",
+    "TypeProfile",
+    "TypeSearchPlanner",
+    "TypeSurrogate",
     "acts_before_training",
     "defaults",
     "shaping",
+    "will_train",
 ]

@@ -27,8 +27,10 @@ class TrialHistory:
         """The trials whose models are at hand: the front, the baseline and plain int8."""
         self.checkpoint: Checkpoint | None = None
         """That of a long fine-tune which has not ended in a model."""
-        self._hardware, self._last_number = hardware, BASELINE
-        self._drop_model = self._drop_prior = ScoreDropModel() if labelled else ScoreDropModel.of_agreement()
+        self.hardware, self._last_number = hardware, BASELINE
+        self._drop_prior = ScoreDropModel() if labelled else ScoreDropModel.of_agreement()
+        self._drop_model: ScoreDropModel | None = None
+        """Fitted when it is needed."""
 
     @property
     def attempts(self) -> list[Trial]:
@@ -36,9 +38,9 @@ class TrialHistory:
 
     @property
     def int8(self) -> Trial | None:
-        """Plain int8 of the whole model, which is the result to beat."""
+        """Plain int8 of the whole model, or llama.cpp's own preset, which is the result to beat."""
         found = (self.trials[number] for number in self.kept)
-        return next((trial for trial in found if trial.origin == Origin.INT8), None)
+        return next((trial for trial in found if trial.is_reference), None)
 
     def new_number(self) -> int:
         self._last_number += 1
@@ -55,7 +57,7 @@ class TrialHistory:
         for number in numbers:
             self.trials[number] = self._judged(self.trials[number])
         self._last_number = max([self._last_number, *numbers])
-        self._fit_the_drop_model()
+        self._drop_model = None
         self._choose(self.kept | (self.trials.keys() & with_models))
         return [self.trials[number] for number in numbers]
 
@@ -73,13 +75,14 @@ class TrialHistory:
 
     def is_foreign(self, trial: Trial) -> bool:
         """Whether it was timed on other hardware, before a resume. It stays in the record, and steers nothing."""
-        return trial.metrics is not None and trial.hardware != self._hardware
+        return trial.metrics is not None and trial.hardware != self.hardware
 
     def drop(self, trial: Trial) -> float:
         assert trial.metrics
         return self.goal.drop(trial.metrics.score)
 
     def expected_drop(self, divergence: float) -> float:
+        self._drop_model = self._drop_model or self._fit_the_drop_model()
         return self._drop_model(divergence) * self.goal.point
 
     def metrics(self, trial: Trial) -> Metrics:
@@ -90,7 +93,7 @@ class TrialHistory:
     def residual(self, trial: Trial) -> float:
         """By how much its score is probably too good: half of what its divergence does not explain."""
         # Plain int8 is not the pick of many trials, so selection has not flattered it.
-        if trial.divergence is None or not self.distils or trial.origin == Origin.INT8:
+        if trial.divergence is None or not self.distils or trial.is_reference:
             return 0.0
         return (self.expected_drop(trial.divergence) - self.drop(trial)) / 2
 
@@ -110,7 +113,7 @@ class TrialHistory:
         verdict = self.goal.judge(self.metrics(trial))
         return replace(trial, reward=verdict.reward, met=verdict.met)
 
-    def _fit_the_drop_model(self) -> None:
+    def _fit_the_drop_model(self) -> ScoreDropModel:
         scored = [trial for trial in self.attempts if trial.divergence is not None]
         # Estimates all share one subset, and so one error: the last says as much as all of them.
         scored = [trial for trial in scored if not trial.estimate] + [trial for trial in scored if trial.estimate][-1:]
@@ -120,7 +123,7 @@ class TrialHistory:
             error = max(self.standard_error, trial.standard_error or 0.0)
             error *= priors.ESTIMATED_DROP_ERROR if trial.estimate else priors.DROP_ERROR
             rows.append((trial.divergence or 0.0, self.drop(trial) / point, error / point))
-        self._drop_model = self._drop_prior.fitted(rows)
+        return self._drop_prior.fitted(rows)
 
     def _choose(self, numbers: set[int]) -> None:
         if not numbers:
@@ -130,5 +133,5 @@ class TrialHistory:
         front = choose_front(models, self.goal.costs[0], self.best.number, FRONT_SIZE, self.goal.direction)
         self.front = [self.trials[number] for number in front]
         # The final timing may yet leave nothing better than one of these.
-        references = {number for number in numbers if self.trials[number].origin in (Origin.BASELINE, Origin.INT8)}
+        references = {number for number in numbers if number == BASELINE or self.trials[number].is_reference}
         self.kept = {*front, *references}

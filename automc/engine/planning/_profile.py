@@ -22,6 +22,8 @@ class ProblemSize:
     """An estimate for a trial without training, until one has run."""
     most_examples: float = inf
     """What `train.stop.steps` lets one fine-tune see."""
+    closing_seconds: float = 0.0
+    """For final measurements beyond the usual timing and the test set."""
 
 
 @dataclass(frozen=True)

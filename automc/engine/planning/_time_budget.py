@@ -2,7 +2,6 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from automc.config import Config
-from automc.core import Origin
 from automc.engine.planning._clock import Clock
 from automc.engine.planning._history import BASELINE, FRONT_SIZE, TrialHistory
 from automc.engine.planning._profile import ProblemSize
@@ -75,7 +74,7 @@ class TimeBudget:
         each = self.size.test_examples * self.size.seconds_per_example / self.cores_here
         # The baseline and the best are tested whatever it takes.
         testing = min(baselines * each, max(0.1 * self.config.search.time, 2 * each))
-        return self.clock.left() - _CLOSING_SECONDS - self.final_timing_seconds - testing
+        return self.clock.left() - _CLOSING_SECONDS - self.final_timing_seconds - testing - self.size.closing_seconds
 
     def seconds_lacking(self) -> float:
         """How much more time it would take to profile the model, start Ray and run a few trials, if any."""
@@ -128,9 +127,7 @@ class TimeBudget:
     def untrained_trial_seconds(self) -> float:
         untrained = [trial for trial in self.history.attempts if trial.fidelity == "repaired"]
         # Plain int8 needs no refit and no export, so it says little of the others.
-        return median_low(
-            [trial.seconds for trial in untrained if trial.origin != Origin.INT8] or [self.size.trial_seconds]
-        )
+        return median_low([trial.seconds for trial in untrained if not trial.is_reference] or [self.size.trial_seconds])
 
     def overhead(self, placement: Placement) -> tuple[float, float]:
         """The seconds that a trial which trains spends before its training, and after it."""

@@ -4,12 +4,8 @@ import json
 from hashlib import sha256
 from typing import Any
 
-from torch import nn
-
 from automc.config import Config, ModelConfig, code_digest, function_digest
 from automc.core import CustomTask, Normalisation, to_json
-from automc.data import Data
-from automc.models import weights_digest
 from automc.reward import Reward
 from automc.store import RunFolder
 
@@ -23,8 +19,8 @@ _TASK_METHODS = ("loss", "score", "divergence", "train", "evaluate", "unpack")
 def identity_of(
     config: Config,
     section: ModelConfig | None,
-    model: nn.Module,
-    data: Data,
+    weights_digest: str,
+    data_digest: str,
     reward: Reward | None,
     task: CustomTask | None,
 ) -> dict[str, str]:
@@ -37,8 +33,8 @@ def identity_of(
     values |= {
         **{dimension.name: dimension for dimension in config.hyperparameters()},
         **_source_identity(section),
-        "model.weights": weights_digest(model),
-        "data": data.digest,
+        "model.weights": weights_digest,
+        "data": data_digest,
         "goal.reward": code_digest(config.goal.reward) if config.goal.reward else reward and function_digest(reward),
     }
     if task:

@@ -21,7 +21,7 @@ from automc.engine.prepare._targets import with_targets
 from automc.engine.prepare._task_choice import choose_task, load_custom_task
 from automc.engine.prepare._text import text_files, with_text_defaults
 from automc.engine.trial._workload import ModelAndData
-from automc.models import check_against_source, forward, image_settings, load_tokenizer
+from automc.models import check_against_source, forward, image_settings, load_tokenizer, weights_digest
 from automc.reward import Reward
 from automc.tasks import TASKS, Task
 
@@ -48,7 +48,8 @@ class Inputs:
     """Whether `pretrain` has been done."""
 
 
-def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
+def load_reward(config: Config, given: UserObjects) -> tuple[Config, Reward | None]:
+    """The user's own reward, if any, and the config whose objective it replaces."""
     reward = given.reward
     if reward is not None:
         config = config.model_copy(update={"goal": config.goal.with_custom_reward()})
@@ -56,6 +57,11 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
         reward = load_code(config.goal.reward, "goal.reward")
     if reward is not None and not callable(reward):
         raise InputError(f"The reward must be a function of (candidate, baseline), not a {type(reward).__name__}")
+    return config, reward
+
+
+def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
+    config, reward = load_reward(config, given)
     custom = load_custom_task(config, given.task)
     loaded = load_model(config, given)
     model = loaded.model
@@ -76,7 +82,7 @@ def load_inputs(config: Config, given: UserObjects = UserObjects()) -> Inputs:
     if loaded.section:
         check_against_source(loaded.section, model, original.inputs(2))
     # The identity is that of the user's own model, so it is taken before the model is rewritten.
-    identity = identity_of(config, loaded.section, model, data, reward, custom)
+    identity = identity_of(config, loaded.section, weights_digest(model), data.digest, reward, custom)
     normalised = loaded.normalised(original.inputs(2))
     original = replace(original, model=normalised.model, normalisation=normalised.normalisation)
     original, data = with_targets(config, task, *with_timed_shapes(config, task, original, data))

@@ -55,12 +55,13 @@ def conclusion(
 def closing_warnings(budget: TimeBudget) -> list[str]:
     """What went wrong without stopping the search."""
     history, best, epochs = budget.history, budget.history.best, budget.config.train.epochs
-    searched = [trial for trial in history.attempts if trial.origin != Origin.INT8]
+    searched = [trial for trial in history.attempts if not trial.is_reference]
     tuned = [trial for trial in searched if trial.fidelity != "repaired"]
     failed = [trial for trial in tuned if trial.error and (trial.fidelity == "long" or not _any_scored(tuned))]
     warnings = caveats(best.policy.settings) if best else []
     if history.int8 and searched and searched[-1].error and not _any_scored(searched):
-        warnings.append(f"Every trial but plain int8 failed. The last said: {searched[-1].error}")
+        reference = history.int8.point.get("preset", "plain int8")
+        warnings.append(f"Every trial but {reference} failed. The last said: {searched[-1].error}")
     elif failed:
         warnings.append(f"Fine-tuning failed, in trial {failed[-1].number}: {failed[-1].error}")
     if best and best.number == BASELINE and _any_scored(history.attempts) and not _won_uncompressed(budget):

@@ -1,8 +1,16 @@
 """What each of the best model's choices saves and risks, by the surrogates, for the report."""
 
-from automc.core import FLOAT_BITS, INT8, ChoiceEffect, Cost, Policy
-from automc.engine.planning import ModelProfile
-from automc.search_spaces import DENSE, REMOVED, CompressionChoice, CompressionSpace, FormatChoice, WidthChoice
+from automc.core import FLOAT_BITS, INT8, ChoiceEffect, Cost, Policy, block_name, block_of
+from automc.engine.planning import ModelProfile, TypeProfile
+from automc.search_spaces import (
+    DENSE,
+    REMOVED,
+    CompressionChoice,
+    CompressionSpace,
+    FormatChoice,
+    WidthChoice,
+    types_of,
+)
 
 
 def choice_effects(profile: ModelProfile, policy: Policy, cost: Cost) -> tuple[ChoiceEffect, ...]:
@@ -27,6 +35,28 @@ def choice_effects(profile: ModelProfile, policy: Policy, cost: Cost) -> tuple[C
                 saving = own_cost - profile.costs(point | {choice.name: option}, cost)
             sensitivity = profile.divergence.sensitivities.get(choice.name, {}).get(option, 0.0)
             effects.append(ChoiceEffect(layers, change, taken, cost, saving, sensitivity))
+    return tuple(effects)
+
+
+def type_effects(profile: TypeProfile, policy: Policy, cost: Cost) -> tuple[ChoiceEffect, ...]:
+    """The same for a language model: each matrix's type against the next costlier and the next cheaper one."""
+    types, effects = types_of(policy), []
+    for name, own in types.items():
+        values = profile.sensitivities[name]
+        prices = {each: profile.price(name, each, cost) for each in values}
+        costlier = [
+            each for each in values if own in values and prices[each] > prices[own] and values[each] < values[own]
+        ]
+        cheaper = [each for each in values if own in values and prices[each] < prices[own]]
+        if other := min(costlier, key=prices.__getitem__, default=None):
+            saving = prices[other] - prices[own]
+            effects.append(ChoiceEffect((name,), f"{own} in place of {other}", True, cost, saving, values[own]))
+        if other := min(cheaper, key=values.__getitem__, default=None):
+            effects.append(ChoiceEffect((name,), other, False, cost, prices[own] - prices[other], values[other]))
+    for index in sorted(profile.space.removed(types)):
+        block, inside = block_name(index), tuple(name for name in profile.sensitivities if block_of(name) == index)
+        saving = sum(min(profile.price(name, each, cost) for each in profile.sensitivities[name]) for name in inside)
+        effects.append(ChoiceEffect(inside, f"removing {block}", True, cost, saving, profile.removals[block]))
     return tuple(effects)
 
 

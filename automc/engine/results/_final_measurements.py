@@ -1,6 +1,7 @@
 """The final measurements, once Ray is gone: the kept models are timed again, alone, and scored on the test set."""
 
 import json
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from automc.data import Split, take
 from automc.engine.planning import BASELINE, TimeBudget, shaping
 from automc.engine.results._recorder import RunRecorder
 from automc.engine.trial._workload import Workload, sized
-from automc.runtimes import LatencyTimer, Runner, Timing, runtime_of
+from automc.runtimes import PROMPT_TOKENS, LatencyTimer, Runner, Timing, runtime_of, timed_tokens
 
 _REPORTING_SECONDS = 3.0
 _TOLERATED_OVERRUN = 0.05
@@ -23,13 +24,16 @@ _MOST_RUNNERS = 8
 _TIMING_SHARE, _LEAST_TIMING_SECONDS = 0.02, 0.5
 
 
-def time_again(workload: Workload, recorder: RunRecorder, budget: TimeBudget, timer: LatencyTimer) -> None:
-    history, batch_size = budget.history, workload.config.target.batch_size
-    trials = [history.trials[number] for number in sorted({BASELINE, *history.kept})]
-    files = [
-        (recorder.file(trial.number), workload.original.resized(trial.policy.overrides).timed_for_report(batch_size))
-        for trial in trials
-    ]
+def time_again(
+    recorder: RunRecorder,
+    budget: TimeBudget,
+    timer: LatencyTimer,
+    batch: Callable[[Trial], Any],
+    numbers: Iterable[int],
+) -> None:
+    """Times these trials' files in turn with the baseline, each on its `batch`."""
+    trials = [budget.history.trials[number] for number in sorted({BASELINE, *numbers})]
+    files = [(recorder.file(trial.number), batch(trial)) for trial in trials]
     # A run that ended long before its time is not then timed for longer than it took.
     seconds = min(budget.final_timing_seconds, max(_TIMING_SHARE * budget.clock.spent(), _LEAST_TIMING_SECONDS))
     # Files that differ only in their weights take the same time, and noise must not choose between them.
@@ -48,10 +52,16 @@ def time_again(workload: Workload, recorder: RunRecorder, budget: TimeBudget, ti
                 metrics=replace(trial.metrics, latency_ms=timing.ms),
                 baseline_latency_ms=baseline.ms,
                 speedup_range=None if timing is baseline else timing.speedup_range,
-                hardware=workload.baseline.hardware,
+                hardware=budget.history.hardware,
             )
         )
     recorder.amend(amended)
+
+
+def time_prompts(recorder: RunRecorder, timer: LatencyTimer, numbers: Iterable[int]) -> dict[int, float]:
+    """The tokens a second at which these trials' language models read a prompt."""
+    timed = {number: (recorder.file(number), timed_tokens(PROMPT_TOKENS)) for number in numbers}
+    return {number: 1000 * PROMPT_TOKENS / timer.in_turn([each], 0.0)[0].ms for number, each in timed.items()}
 
 
 def scores_on_test(workload: Workload, recorder: RunRecorder, budget: TimeBudget, test: Split) -> dict[int, float]:

@@ -61,7 +61,7 @@ class RunRecorder:
         return self._folder.artifact(folder_name(number))
 
     def file(self, number: int) -> ModelFile:
-        return self._folder.baseline() if number == BASELINE else self.artifact(number).onnx
+        return self._folder.baseline() if number == BASELINE else self.artifact(number).file
 
     def assign(self, request: TrialRequest) -> Assignment:
         """The request, with the model that it starts from."""

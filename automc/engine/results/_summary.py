@@ -28,6 +28,7 @@ class SummaryWriter:
     ) -> None:
         self.current = summary
         self.test_scores: dict[int, float] = {}
+        self.prompt_speeds: dict[int, float] = {}
         self._folder, self._history, self._clock = folder, history, clock
         self._mlflow, self._progress = mlflow, progress
 
@@ -47,6 +48,7 @@ class SummaryWriter:
             baseline=replace(self._entry(baseline), path="baseline") if baseline else None,
             best=replace(self._entry(best), path="best") if best else None,
             int8=self._entry(int8) if int8 else None,
+            preset=int8.point.get("preset") if int8 else None,
             front=tuple(map(self._entry, history.front)),
             trials=TrialCounts(**Counter(str(trial.status) for trial in history.attempts)),
             mlflow=self._mlflow.run,
@@ -65,4 +67,5 @@ class SummaryWriter:
             speedup_range=trial.speedup_range,
             standard_error=trial.standard_error,
             other_scores=trial.other_scores,
+            prompt_tokens_per_second=self.prompt_speeds.get(trial.number),
         )

@@ -2,6 +2,7 @@
 
 import json
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -51,26 +52,37 @@ class TrialReport:
     checkpoint: Checkpoint | None = None
 
 
-class TrialRunner:
+class ReportingRunner(ABC):
     """Runs trials. It lives as long as its worker, so that what they have in common is computed once."""
 
-    def __init__(
-        self, workload: Workload, placement: Placement, timer: LatencyTimer, fetch: Callable[[], Workload] | None = None
-    ) -> None:
-        """`fetch` gives the workload on another node."""
-        self._workload, self._config, self._timer = workload, workload.config, timer
-        self._runtime, self._threads = runtime_of(workload.config.target), placement.threads
-        self._tuner = FineTuner(workload, placement, fetch)
-        self._last_pruner: tuple[str, Pruner, dict[str, Ranking]] | None = None
+    def __init__(self, hardware: str) -> None:
+        self._hardware = hardware
 
     def run(self, assignment: Assignment) -> Iterator[TrialReport]:
         """Reports wherever the trial could stop. A failure is a report too: raising would cost Tune its actor."""
         started, trial = monotonic(), assignment.request.unfinished(assignment.started)
         try:
-            for report in self._steps(assignment, replace(trial, hardware=self._workload.baseline.hardware)):
+            for report in self._steps(assignment, replace(trial, hardware=self._hardware)):
                 yield replace(report, trial=replace(report.trial, seconds=monotonic() - started))
         except Exception as error:
             yield TrialReport(failed(replace(trial, seconds=monotonic() - started), error), final=True)
+
+    @abstractmethod
+    def _steps(self, assignment: Assignment, trial: Trial) -> Iterator[TrialReport]: ...
+
+
+class TrialRunner(ReportingRunner):
+    """Runs the trials of a model that is exported to ONNX."""
+
+    def __init__(
+        self, workload: Workload, placement: Placement, timer: LatencyTimer, fetch: Callable[[], Workload] | None = None
+    ) -> None:
+        """`fetch` gives the workload on another node."""
+        super().__init__(workload.baseline.hardware)
+        self._workload, self._config, self._timer = workload, workload.config, timer
+        self._runtime, self._threads = runtime_of(workload.config.target), placement.threads
+        self._tuner = FineTuner(workload, placement, fetch)
+        self._last_pruner: tuple[str, Pruner, dict[str, Ranking]] | None = None
 
     def _steps(self, assignment: Assignment, trial: Trial) -> Iterator[TrialReport]:
         workload, request = self._workload, assignment.request
@@ -85,7 +97,7 @@ class TrialRunner:
         artifact, plain_model = self._export(variant, model, plan, trial)
         trial = self._time(variant, plain_model, artifact, trial)
 
-        runner, size = self._runtime.open(artifact.onnx, self._threads), workload.estimate_size
+        runner, size = self._runtime.open(artifact.file, self._threads), workload.estimate_size
         check_free_axes(runner, plain_model, variant.inputs(2), workload.baseline.spec)
         if trial.fidelity == "repaired" and workload.task.can_estimate and len(variant.validation) > 1.5 * size:
             estimate = scored(trial, workload, runner, spread_rows(variant.validation, size))
@@ -184,12 +196,12 @@ class TrialRunner:
         references = [((workload.baseline.file, batch), seconds * (1 - share))]
         if int8 and share:
             references.append(((int8.file, batch), seconds * share))
-        times = self._timer.beside((artifact.onnx, variant.timed(batch_size)), references)
+        times = self._timer.beside((artifact.file, variant.timed(batch_size)), references)
         baseline_ms, latency_ms = times[0]
         if int8 and share:
             int8_ms, own_ms = times[1]
             latency_ms = latency_ms ** (1 - share) * (baseline_ms / int8.speedup * own_ms / int8_ms) ** share
-        size = self._runtime.size_bytes(artifact.onnx)
+        size = self._runtime.size_bytes(artifact.file)
         metrics = Metrics(0.0, latency_ms, count_macs(model, variant.timed(2)), count_params(model), size)
         return replace(trial, metrics=metrics, baseline_latency_ms=baseline_ms)
 

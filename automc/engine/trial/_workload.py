@@ -182,6 +182,11 @@ class Workload:
     training: TrainingSetup | None = None
 
     @property
+    def trains_alone(self) -> bool:
+        """Whether a fine-tune must run on one worker."""
+        return self.task.own_training is not None
+
+    @property
     def sample_size(self) -> int:
         """The examples that a probe, a ranking or a quick refit takes."""
         affordable = int(_SAMPLE_AT_ONE_MAC / max(self.baseline.metrics.macs, 1) ** 0.5)

@@ -75,7 +75,7 @@ def restore(original: nn.Module, artifact: Artifact) -> nn.Module:
     """A new model, as it was when it was saved. `original` gives the architecture."""
     model = apply_plan(original, artifact.manifest.surgery)
     attach(model, new_quantizers(model, artifact.policy, artifact.manifest.scheme))
-    saved = artifact.safetensors.read()
+    saved = artifact.weights.read()
     header = saved[8 : 8 + int.from_bytes(saved[:8], "little")]
     for name, layer in quantized_layers(model).items():
         if json.dumps(f"{name}.quantizer.input_scales").encode() in header:

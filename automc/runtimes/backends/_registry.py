@@ -5,6 +5,7 @@ import re
 from automc.config import TargetConfig
 from automc.core import InputError
 from automc.runtimes.backends._litert import LiteRt
+from automc.runtimes.backends._llamacpp import LlamaCpp
 from automc.runtimes.backends._onnxruntime import OnnxRuntime
 from automc.runtimes.backends._openvino import OpenVino
 from automc.runtimes.backends._providers import SHORT_NAMES, Provider
@@ -14,6 +15,7 @@ RUNTIMES: dict[str, type[Runtime]] = {
     "onnxruntime": OnnxRuntime,
     "openvino": OpenVino,
     "litert": LiteRt,
+    "llamacpp": LlamaCpp,
 }
 
 

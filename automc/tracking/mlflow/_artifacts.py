@@ -19,7 +19,7 @@ from mlflow.types import Schema, TensorSpec
 
 from automc.store import link_file
 
-_MODEL_SUFFIXES = (".onnx", ".safetensors", ".tflite")
+_MODEL_SUFFIXES = (".onnx", ".safetensors", ".tflite", ".gguf")
 # Protobuf's wire types, and the bytes that those of a fixed size take.
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}

@@ -25,10 +25,12 @@ def as_text(values: Mapping[str, Any]) -> dict[str, str]:
 def trial_params(trial: Trial, untouched: Sequence[str]) -> dict[str, str]:
     policy = trial.policy
     # Parallel coordinates leave out a run that lacks one of their parameters.
-    removed = {name: _REMOVED for name in untouched if is_removed(name, policy)}
-    layers = {name: asdict(layer) for name, layer in (removed | policy.layers).items()}
+    layers = dict.fromkeys((name for name in untouched if is_removed(name, policy)), _REMOVED) | policy.layers
+    values: dict[str, dict[str, Any]] = {name: _known(asdict(layer)) for name, layer in layers.items()}
+    if any(layer.type for layer in layers.values()):
+        values = {name: {"type": layer.type or "removed"} for name, layer in layers.items()}
     blocks = ", ".join(policy.removed_blocks) or "none"
-    return as_text({"layers": layers, "removed_blocks": blocks, **policy.settings, **policy.overrides})
+    return as_text({"layers": values, "removed_blocks": blocks, **policy.settings, **policy.overrides})
 
 
 def trial_metrics(trial: Trial, summary: Summary | None) -> dict[str, float]:
@@ -49,7 +51,9 @@ def trial_tags(trial: Trial, summary: Summary | None) -> dict[str, str]:
         # Its end says the most.
         tags["traceback"] = without_credentials(trial.traceback)[-MAX_PARAM_VAL_LENGTH:]
     # Only the name shows in every one of the UI's views.
-    notes: list[str] = [note for note in ("best", "int8") if note in places]
+    notes: list[str] = ["best"] if "best" in places else []
+    if "int8" in places:
+        notes.append(trial.point.get("preset", "int8"))
     if trial.estimate:
         notes.append("estimate")
     tags[MLFLOW_RUN_NAME] = f"trial-{trial.number} ({', '.join(notes)})" if notes else f"trial-{trial.number}"
@@ -57,7 +61,7 @@ def trial_tags(trial: Trial, summary: Summary | None) -> dict[str, str]:
 
 
 def entry_metrics(entry: Entry) -> dict[str, float]:
-    names = [*(field.name for field in fields(Metrics)), "test_score", "speedup"]
+    names = [*(field.name for field in fields(Metrics)), "test_score", "speedup", "prompt_tokens_per_second"]
     return entry.other_scores | _known({name: getattr(entry, name) for name in names})
 
 

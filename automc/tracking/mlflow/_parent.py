@@ -14,7 +14,7 @@ from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID, MLFLOW_RUN_NOTE
 from mlflow.utils.time import get_current_time_millis
 
 from automc.config import without_credentials
-from automc.core import Entry, InputError, MlflowRun, Summary, Trial, to_json
+from automc.core import GGUF, ONNX, Entry, InputError, MlflowRun, Summary, Trial, to_json
 from automc.store import REPORT, RunFolder, file_names
 from automc.tracking.mlflow import _fields as fields
 from automc.tracking.mlflow._artifacts import log_model, put_files, put_text
@@ -198,7 +198,7 @@ class ParentRun:
         """The best model's files go to the parent run and to its own trial's, and its ONNX file to a logged model."""
         folder = self._folder.path / "best"
         files = {name: folder / name for name in file_names(folder)}
-        with (folder / "model.onnx").open("rb") as file:
+        with files.get(GGUF, folder / ONNX).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if digest == self._model_digest:
             return
@@ -208,8 +208,11 @@ class ParentRun:
         if child:
             self._progressed(size)
             put_files(self._client, child.artifact_uri, files)
+        if GGUF in files:  # MLflow has no flavour for it.
+            self._log(self._id, tags={_DIGEST: digest})
+            return
         self._progressed(size)
-        model = log_model(self._client, self._experiment_id, self._id, files["model.onnx"])
+        model = log_model(self._client, self._experiment_id, self._id, files[ONNX])
         metrics = _now(fields.entry_metrics(entry), model.model_id)
         self._log(self._id, tags={"model_uri": model.model_uri, _DIGEST: digest}, metrics=metrics)
 

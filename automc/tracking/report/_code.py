@@ -18,6 +18,14 @@ for each in model.get_input_details():
     model.set_tensor(each["index"], np.zeros(each["shape"], each["dtype"]))  # your data goes here
 model.invoke()
 outputs = [model.get_tensor(each["index"]) for each in model.get_output_details()]"""
+_LLAMACPP = """# llama.cpp: a chat in the terminal, or a server
+llama-cli -m best/model.gguf
+llama-server -m best/model.gguf
+
+# Ollama
+echo "FROM ./best/model.gguf" > Modelfile
+ollama create my-model -f Modelfile
+ollama run my-model"""
 _OPENVINO = """import numpy as np
 import openvino
 
@@ -62,6 +70,8 @@ class _CheckpointConfig:
 def loading_code(runtime: str, artifact: Artifact) -> str:
     if runtime == "litert":
         return _LITERT
+    if runtime == "llamacpp":
+        return _LLAMACPP
     if runtime == "onnxruntime" and {"hf/onnx/model.onnx", "hf/config.json"} <= artifact.extras.keys():
         return _library_code(artifact.extras["hf/config.json"].read())
     described = artifact.manifest.inputs

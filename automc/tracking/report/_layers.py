@@ -36,7 +36,9 @@ def layer_rows(summary: Summary, trials: Sequence[Trial], policy: Policy | None)
             reasons.append(f"Stays whole: {summary.left_whole[name]}.")
         if not removed and name in summary.left_float:
             reasons.append(f"Stays float: {summary.left_float[name]}.")
-        if summary.effects and not reasons:
+        if summary.effects and not reasons and untouched.get(name, LayerPolicy(0)).type:
+            reasons.append("The search had no other type to choose for it.")
+        elif summary.effects and not reasons:
             reasons.append("The search had no narrower width to choose for it, or `space` rules one out.")
         width = untouched[name].channels if name in untouched else None
         rows.append(LayerRow(name, width, policy.layers.get(name, untouched.get(name)), removed, reasons))

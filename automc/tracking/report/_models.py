@@ -30,7 +30,7 @@ def kept_models(summary: Summary, trials: Sequence[Trial]) -> list[KeptModel]:
             continue
         held = {role: holder for role, holder in roles.items() if holder and holder.trial == entry.trial}
         kind = next(iter(held), "front")
-        name = ", ".join(held) or f"trial {entry.trial}"
+        name = ", ".join(held).replace("int8", summary.preset or "int8") or f"trial {entry.trial}"
         models[entry.trial] = KeptModel(held.get(kind, entry), kind, name, entry.trial in missed)
     return list(models.values())
 

@@ -16,8 +16,10 @@ def print_inspection(inspection: Inspection) -> None:
     console = open_console(sys.stdout)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
-    figures = (Column(name, justify="right", no_wrap=True) for name in ("Channels", "MACs", "Weights", "Float", "int8"))
-    table = Table(Column("Layer", overflow="fold"), *figures, "Pruning", box=None)
+    has_types = any(layer.types for layer in inspection.layers)
+    formats = ("F16", "Q8_0") if has_types else ("Float", "int8")
+    figures = (Column(name, justify="right", no_wrap=True) for name in ("Channels", "MACs", "Weights", *formats))
+    table = Table(Column("Layer", overflow="fold"), *figures, "Types" if has_types else "Pruning", box=None)
     for layer in inspection.layers:
         costs = wording.count(layer.macs), wording.count(layer.params)
         times = (f"{time:.3f} ms" for time in (layer.latency_ms, layer.int8_latency_ms))
@@ -56,7 +58,9 @@ def print_inspection(inspection: Inspection) -> None:
 
 
 def _pruning(layer: LayerFacts) -> str:
-    if layer.left_whole:
+    if layer.types:
+        channels = ", ".join(layer.types)
+    elif layer.left_whole:
         channels = f"stays whole: {layer.left_whole}"
     elif layer.group == layer.name:
         channels = f"to {_listed(layer.widths)}"

@@ -11,7 +11,7 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from automc.core import Origin, Summary, Trial
+from automc.core import Summary, Trial
 from automc.tracking import _wording as wording
 from automc.tracking.terminal._result import open_console, print_line, print_result
 
@@ -119,5 +119,5 @@ def _describe(trial: Trial, metric: str) -> str:
         facts.append(trial.error)
     state: str = trial.status
     if trial.status == "completed":
-        state = "plain int8" if trial.origin == Origin.INT8 else trial.fidelity
+        state = trial.point.get("preset", "plain int8") if trial.is_reference else trial.fidelity
     return wording.one_line(f"trial {trial.number} ({state}) {', '.join(facts)}")

@@ -1,0 +1,44 @@
+"""Spreads independent jobs over the cluster's cores, or its GPUs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import ray
+import torch
+
+from automc.config import Config
+from automc.engine.cluster._connection import live_nodes
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+# One driver prepares the jobs, and cannot feed more than this.
+_MOST_AT_ONCE = 32
+
+
+def spread_jobs(
+    run: Callable[[Job, Config, str], Result], config: Config, job_bytes: int, jobs: Iterable[Job]
+) -> Iterator[Result]:
+    """`run` is told its device. Jobs are made only as there is room for them, and results come as they end."""
+    nodes = [node for node in live_nodes() if node.cpus]
+    with_gpus = [node for node in nodes if node.gpus and config.train.device != "cpu"]
+    memory = min(job_bytes, *(node.memory for node in nodes))
+    slots = [min(node.cpus, node.memory // memory, node.gpus or node.cpus) for node in with_gpus or nodes]
+    cores = sum(node.cpus for node in with_gpus or nodes)
+    at_once = min(sum(slots), _MOST_AT_ONCE)
+    threads = max(min(cores // at_once, *(node.cpus for node in with_gpus or nodes)), 1)
+    remote = ray.remote(_on_a_worker).options(num_cpus=threads, num_gpus=int(bool(with_gpus)), memory=memory)
+    running: list[Any] = []
+    for job in jobs:
+        running.append(remote.remote(run, job, config, threads, "cuda" if with_gpus else "cpu"))
+        if len(running) >= at_once:
+            (ended,), running = ray.wait(running)
+            yield ray.get(ended)
+    yield from map(ray.get, running)
+
+
+def _on_a_worker(
+    run: Callable[[Job, Config, str], Result], job: Job, config: Config, threads: int, device: str
+) -> Result:
+    torch.set_num_threads(threads)
+    return run(job, config, device)

@@ -1,0 +1,1 @@
+"""Loads, measures and calibrates a language model."""
