@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def bench(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE ...", help="ONNX files. The first is the baseline.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE ...", help="ONNX or GGUF files, the baseline first.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     threads: Annotated[int, typer.Option(min=1, metavar="N", help="Threads for each file.")] = 1,
     batch_size: Annotated[

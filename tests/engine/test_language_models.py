@@ -116,6 +116,11 @@ def test_apply_takes_bits_or_an_edited_policy(original, tmp_path):
     assert summary["int8"] is None
     assert (len(small.model.layers), small.num_parameters()) == (1, summary["best"]["params"])
     assert summary["best"]["score"] == pytest.approx(divergence(small, original), rel=0.02)
+    timed = json.loads(
+        call("bench", "four/baseline/model.gguf", "four/best/model.gguf", "--seconds=0.1", "--json").stdout
+    )
+    assert timed[1]["size_bytes"] == summary_of(tmp_path / "four")["best"]["size_bytes"]
+    assert "lm.yaml: llamacpp cannot run" in call("bench", "four/best/model.gguf", "lm.yaml", expect=2).output
     with pytest.raises(automc.InputError, match="save_pretrained"):
         automc.export(small, "again.gguf")
 

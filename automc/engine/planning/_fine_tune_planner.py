@@ -36,10 +36,7 @@ class FineTunePlanner:
             self._rounds_left, self._shares = self._rounds_left + 1, _SHARES_WITH_AN_ADJUSTMENT
 
     def finished(self) -> bool:
-        if self._history.checkpoint:
-            return False
-        too_late = self._budget.seconds_left() < 1.2 * sum(self._budget.overhead(self._placement))
-        return self._rounds_left <= 0 or self._budget.trials_left() <= 0 or too_late
+        return not self._budget.allows_a_round(self._placement, self._rounds_left)
 
     def ask(self) -> TrialRequest:
         if self._history.checkpoint:

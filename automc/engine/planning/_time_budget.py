@@ -112,6 +112,11 @@ class TimeBudget:
             return min(left, ACTOR_START_SECONDS + 2 * self.clock.phases().get("search", 0.0))
         return left
 
+    def allows_a_round(self, placement: Placement, rounds_left: int) -> bool:
+        """Whether the long fine-tune may go on. A checkpoint always may."""
+        has_time = self.seconds_left() >= 1.2 * sum(self.overhead(placement))
+        return self.history.checkpoint is not None or (rounds_left > 0 and self.trials_left() > 0 and has_time)
+
     def seconds_to_finish(self, placement: Placement) -> float:
         if self.history.checkpoint is None:
             return max(self.seconds_left(), 0.0)

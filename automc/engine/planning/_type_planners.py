@@ -145,10 +145,7 @@ class TypeFineTunePlanner:
         self._rounds_left = min(wanted - 1, affordable) if checkpoint else min(wanted, max(affordable, 1))
 
     def finished(self) -> bool:
-        if self._history.checkpoint:
-            return False
-        too_late = self._budget.seconds_left() < 1.2 * sum(self._budget.overhead(self._placement))
-        return self._rounds_left <= 0 or self._budget.trials_left() <= 0 or too_late
+        return not self._budget.allows_a_round(self._placement, self._rounds_left)
 
     def ask(self) -> TrialRequest:
         budget, parent = self._budget, self._parent

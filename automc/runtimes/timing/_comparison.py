@@ -1,11 +1,12 @@
-"""Is it really faster? Times any ONNX files side by side."""
+"""Is it really faster? Times any ONNX or GGUF files side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from automc.config import TargetConfig
-from automc.core import InputError, ModelFile
+from automc.core import GGUF, InputError, ModelFile
+from automc.runtimes.backends._llamacpp import timed_tokens
 from automc.runtimes.backends._registry import runtime_of
 from automc.runtimes.timing._inputs import BenchmarkInput, Shapes, benchmark_inputs
 from automc.runtimes.timing._timer import LatencyTimer
@@ -38,9 +39,16 @@ def compare_files(
     paths: Sequence[Path], target: TargetConfig, shapes: Shapes, batch_size: int | None, seconds: float
 ) -> list[Comparison]:
     """Without a `batch_size`, each file's own shapes give it."""
+    if any(path.suffix.lower() == ".gguf" for path in paths):
+        target = target.model_copy(update={"runtime": "llamacpp"})
     runtime, timer = runtime_of(target), LatencyTimer(target)
     runtime.check()
-    files = benchmark_inputs(paths, shapes, batch_size)
+    if runtime.file_name != GGUF:
+        files = benchmark_inputs(paths, shapes, batch_size)
+    elif shapes or batch_size not in (None, 1):
+        raise InputError("A GGUF file is timed on one generated token, so it takes no --shape or --batch-size")
+    else:
+        files = [BenchmarkInput(path, {"tokens": timed_tokens()}, (), path.stat().st_size) for path in paths]
     sizes = [_shipped_size(file, target) for file in files]
     timings = timer.in_turn([(ModelFile(file.path), file.batch) for file in files], seconds)
     return [
