@@ -19,7 +19,8 @@ from tests.nets import NETS, built, images
 from tests.runtimes.files import distance, file_of, float_file
 
 
-@pytest.fixture(params=[*RUNTIMES, "CPUExecutionProvider"])
+# llama.cpp runs no ONNX file, and is tested with the language models.
+@pytest.fixture(params=[*(name for name in RUNTIMES if name != "llamacpp"), "CPUExecutionProvider"])
 def target(request):
     return TargetConfig(runtime=request.param, batch_size=2)
 

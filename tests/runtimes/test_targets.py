@@ -109,7 +109,7 @@ from automc.runtimes import runtime_of
 from automc.runtimes.backends._registry import RUNTIMES
 from tests.namespaces import attempts_to_leave
 
-for name in RUNTIMES:
+for name in RUNTIMES.keys() - {"llamacpp"}:
     runtime_of(TargetConfig(runtime=name)).open(ModelFile(Path(sys.argv[1]))).predict(torch.zeros(1, 3, 8, 8))
 print(attempts_to_leave(), "openvino_telemetry" in sys.modules, threading.active_count())
 """

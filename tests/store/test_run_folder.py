@@ -47,7 +47,7 @@ def artifact(number):
 
 def loaded(artifact):
     """With its files in memory, to compare."""
-    files = {name: ModelFile(getattr(artifact, name).read()) for name in ("onnx", "safetensors")}
+    files = {name: ModelFile(getattr(artifact, name).read()) for name in ("file", "weights")}
     return replace(artifact, **files, extras={name: ModelFile(file.read()) for name, file in artifact.extras.items()})
 
 
