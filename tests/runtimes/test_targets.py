@@ -125,3 +125,23 @@ def test_no_runtime_reaches_out_or_writes_to_the_home_folder(tmp_path):
     done = subprocess.run(argv, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.stdout.split() == ["0", "False", "1"], done.stderr
     assert not list(home.iterdir())
+
+
+_INTERRUPT_AFTER_OPENVINO = """
+import signal, sys
+from pathlib import Path
+from automc.config import TargetConfig
+from automc.core import ModelFile
+from automc.runtimes import runtime_of
+
+first, second = (runtime_of(TargetConfig(runtime="openvino")).open(ModelFile(Path(sys.argv[1]))) for _ in range(2))
+del first, second
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_signal_is_handled_after_openvino_files_were_closed_in_any_order(tmp_path):
+    (file := tmp_path / "model.onnx").write_bytes(file_of(built(nets.Gated)).read())
+    done = subprocess.run([sys.executable, "-c", _INTERRUPT_AFTER_OPENVINO, file], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "handled\n"), done.stderr

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -28,7 +29,7 @@ class OpenVino(Runtime):
         return f"OpenVINO {self._library().__version__.partition('-')[0]}"
 
     def load(self, file: ModelFile, threads: int, batch: Any) -> Runner:
-        return _Request(self._library().Core(), file, threads, batch)
+        return _Request(_core(self._library()), file, threads, batch)
 
     @property
     def int8_format(self) -> Int8Format:
@@ -44,6 +45,12 @@ class OpenVino(Runtime):
             return self.import_extra("openvino")
         finally:
             sys.modules.pop(_TELEMETRY, None)
+
+
+@cache
+def _core(library: ModuleType) -> Any:
+    """One for the process. Each installs a signal stack, and if two end out of order, the next signal crashes it."""
+    return library.Core()
 
 
 class _Request(Runner):
