@@ -218,14 +218,14 @@ def test_a_kill_at_any_moment_leaves_a_run_that_resumes(tmp_path):
 
 
 def test_further_files_travel_with_their_model_and_stay_inside(folder, tmp_path):
-    extras = {"model.gguf": ModelFile(b"GGUF"), "hf/onnx/model.onnx": ModelFile(b"unpooled")}
+    extras = {"model.tflite": ModelFile(b"TFL3"), "hf/onnx/model.onnx": ModelFile(b"unpooled")}
     folder.keep("a", replace(artifact(1), extras=extras))
     folder.set_best("a")
     folder.save_baseline(folder.artifact("a"))
     assert loaded(read_artifact(folder.path / "best")).extras == extras
-    assert {path.name for path in (folder.path / "baseline").iterdir()} == {"model.onnx", "model.gguf"}
-    assert folder.shipped_file("best") == "best/model.gguf"
-    for name in ("../x", "hf/../../x", str(tmp_path / "x"), "", "model.onnx"):
+    assert {path.name for path in (folder.path / "baseline").iterdir()} == {"model.onnx", "model.tflite"}
+    assert folder.shipped_file("best") == "best/model.tflite"
+    for name in ("../x", "hf/../../x", str(tmp_path / "x"), "", "model.onnx", "model.gguf"):
         with pytest.raises(AutomcError, match="cannot name"):
             folder.keep("b", replace(artifact(2), extras={name: ModelFile(b"x")}))
     (tmp_path / "secret").write_text("x")
