@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from time import monotonic
 from typing import Any
 
@@ -32,16 +33,16 @@ from automc.engine.prepare.language._baseline import (
 )
 from automc.engine.prepare.language._calibration import Calibration, Job, JobRunner, run_job
 from automc.engine.prepare.language._inputs import LanguageInputs
+from automc.engine.prepare.language._preset import preset_trial
 from automc.engine.prepare.language._resources import Speed, job_bytes, require_room
 from automc.engine.prepare.language._type_latency import measure_rates
 from automc.engine.results._effects import type_effects
 from automc.engine.results._final_measurements import time_again, time_prompts
 from automc.engine.trial._runner import failed
-from automc.engine.trial.language._runner import LanguageTrialRunner, measured
+from automc.engine.trial.language._runner import LanguageTrialRunner
 from automc.policies.gguf import QuantizedMatrix
 from automc.runtimes import PROMPT_TOKENS, LatencyTimer, timed_tokens
-from automc.runtimes.gguf import nearest_preset, preset_file
-from automc.search_spaces import TensorTypes
+from automc.runtimes.gguf import nearest_preset
 from automc.store import RunFolder
 from automc.tracking import Progress
 
@@ -75,10 +76,8 @@ class GgufRun(Run):
 
         progress.phase("Measuring the baseline")
         self._baseline = baseline = measure_language_baseline(inputs, self._decoder, timer)
-        self._workload, self._error = (
-            baseline.workload,
-            baseline.scores.standard_errors.get(baseline.workload.task.metric),
-        )
+        self._workload = baseline.workload
+        self._error = baseline.scores.standard_errors.get(self._workload.task.metric)
         self._profile: TypeProfile | None = None
         token_seconds = baseline.window_seconds / text.validation.shape[1]
         size = ProblemSize(
@@ -121,9 +120,8 @@ class GgufRun(Run):
                 # Ray would add only its start-up, and a copy of the file.
                 self._prepare(self._run_here)
                 self._enter_applying()
-                *_, report = LanguageTrialRunner(self._workload, here, self._timer).run(
-                    self._recorder.assign(planner.ask())
-                )
+                runner = LanguageTrialRunner(self._workload, here, self._timer)
+                *_, report = runner.run(self._recorder.assign(planner.ask()))
                 self._recorder.record(report.trial, report.artifact)
                 return
         elif budget.trials_left() <= 0 and not self._history.checkpoint:
@@ -212,29 +210,23 @@ class GgufRun(Run):
         if limit := goal.limits.get("size"):
             bits = 16 + 8 * (limit - goal.baseline.size_bytes) / space.weights()
         count, for_speed = self._calibration.affordable_types(), "latency_ms" in goal.costs
-        if count < _ENOUGH_TYPES and any(len(options) > count for options in space.options.values()):
-            self._summary.warn(f"There was time for only {count} types of each matrix. A longer search.time adds more.")
         return {name: space.shortlist(name, count, bits, for_speed) for name in space.options}
 
     def _new_profile(self, sensitivities: dict[str, dict[str, float]], removals: dict[str, float]) -> TypeProfile:
-        goal, rates = self._history.goal, {}
+        goal, rates, made = self._history.goal, {}, max(map(len, sensitivities.values()))
+        if made < min(_ENOUGH_TYPES, max(map(len, self._space.options.values()))):
+            self._summary.warn(f"There was time for only {made} types of each matrix. A longer search.time adds more.")
         if "latency_ms" in goal.costs:
             self._progress.phase("Timing each type")
-            seconds = min(
-                _TABLE_SHARE * self._clock.left(),
-                _LONGEST_TABLE_SECONDS,
-                _TABLE_TOKENS * goal.baseline.latency_ms / 1000,
-            )
+            enough = min(_TABLE_TOKENS * goal.baseline.latency_ms / 1000, _LONGEST_TABLE_SECONDS)
+            seconds = min(_TABLE_SHARE * self._clock.left(), enough)
             options = {name: tuple(each) for name, each in sensitivities.items()}
             rates = measure_rates(self._workload.format, options, self._timer, seconds)
         return TypeProfile(self._space, sensitivities, removals, rates, goal.baseline, self._workload.task.metric)
 
     def _size_of(self, types: Mapping[str, str]) -> int:
-        space = self._space
-        saved = sum(space.bytes_of(name, F16) for name in space.options) - sum(
-            space.bytes_of(*each) for each in types.items()
-        )
-        return self._baseline.file.size_bytes - saved
+        before, after = (sum(starmap(self._space.bytes_of, each.items())) for each in (self._space.untouched(), types))
+        return self._baseline.file.size_bytes - before + after
 
     def _trial_bytes(self) -> int:
         return job_bytes(self._space.layout) + self._baseline.file.size_bytes
@@ -246,21 +238,14 @@ class GgufRun(Run):
         is_limited = config.space.exclude or config.space.bits != "auto"
         if is_limited or self._budget.trials_left() <= 1 or any(trial.is_reference for trial in history.attempts):
             return
-        original, threads, form = self._baseline.file, self._budget.cores_here, workload.format
+        original, threads = self._baseline.file, self._budget.cores_here
         preset = nearest_preset(original, size)
         self._progress.phase(f"Making llama.cpp's own {preset}")
         trial = Trial(history.new_number(), "stopped", "repaired", Policy(), {"preset": preset}, Origin.PRESET)
         trial, artifact = replace(trial, started=self._clock.spent()), None
-        names, energies = form.names(self._space.untouched()), self._calibration.statistics.input_energies
+        energies = self._calibration.statistics.input_energies
         try:
-            file = preset_file(
-                original, preset, {names[f"{name}.weight"]: each for name, each in energies.items()}, threads
-            )
-            types: TensorTypes = {
-                name.removesuffix(".weight"): kind for name, kind, _ in form.read(file, frozenset()) if kind
-            }
-            trial = measured(replace(trial, policy=self._space.policy(types)), workload, file, self._timer, threads)
-            artifact = workload.artifact(file, trial.policy)
+            trial, artifact = preset_trial(trial, workload, original, energies, self._timer, threads)
         except (AutomcError, KeyError) as error:  # A later llama.cpp may use a type that is not known here.
             trial = failed(trial, error)
             self._summary.warn(f"llama.cpp's own {preset} failed: {first_line(error)}")

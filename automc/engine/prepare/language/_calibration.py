@@ -72,10 +72,8 @@ class Calibration:
         workload, length = self._workload, self._workload.train.shape[1]
         widest = max(columns for _, columns in self._decoder.layout.matrices.values())
         affordable = _HESSIAN_SHARE * self._seconds / _HESSIAN_PASSES / self._speed.token_seconds
-        tokens, own_length = (
-            int(min(affordable, _TOKENS_FOR_A_COLUMN * widest, _MOST_TOKENS)),
-            min(OWN_TEXT_LENGTH, length),
-        )
+        tokens = int(min(affordable, _TOKENS_FOR_A_COLUMN * widest, _MOST_TOKENS))
+        own_length = min(OWN_TEXT_LENGTH, length)
         own_tokens = max(tokens // OWN_TEXT_PERIOD, tokens - workload.train.numel())
         texts, own = min(own_tokens // own_length, _MOST_OWN_TEXTS), []
         if texts >= _FEWEST_OWN_TEXTS and (writer := held_in_memory(self._decoder)):
