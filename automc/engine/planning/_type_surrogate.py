@@ -14,6 +14,8 @@ from automc.surrogates import priors
 # A key or value matrix is a thousandth of the file, and the knapsack must still tell its types apart.
 _BUCKETS = 20_000
 _MOST_REMOVED_SHARE = 0.5
+# A limit is often another file's size, rounded, so a file does not fill it to the last byte.
+_SIZE_HEADROOM = 0.001
 # Of the divergence by which it differs, the least that a measured loss of perplexity is believed.
 _LEAST_LOSS_SHARE = 0.3
 
@@ -144,6 +146,7 @@ class TypeSurrogate:
         divergence, latency, size, macs, params = totals
         drop = self.drop(max(divergence, LEAST_DIVERGENCE)) * (1 + priors.LANGUAGE_DROP_MARGIN)
         latency *= self._slowdown * (1 + priors.FORECAST_LATENCY_DEVIATION)
+        size *= 1 + _SIZE_HEADROOM
         metrics = Metrics(self._profile.baseline.score + drop, latency, round(macs), round(params), round(size))
         return *self._goal.judge(metrics).rank, -drop
 
