@@ -18,7 +18,8 @@ def outlook(summary: Summary, trials: Sequence[Trial], goal: GoalConfig | None) 
     if not best or summary.status not in ("met", "unmet") or any(trial.origin == Origin.APPLIED for trial in trials):
         return ""
     scored = [trial for trial in trials if trial.number and trial.metrics and trial.reward is not None]
-    if len(scored) < _FEW_TRIALS:
+    # A language model's solver needs few trials.
+    if len(scored) < _FEW_TRIALS and not summary.preset:
         return f"Probably. The search scored only {len(scored)} trial{'' if len(scored) == 1 else 's'}."
     if near := _within_reach(summary, scored, best, bounds(summary, goal).get("score")):
         return f"Probably. {near}"
