@@ -9,7 +9,8 @@ from automc.core import LEAST_DIVERGENCE
 # The scales are wrong in proportion to the root of the divergence. Five times this rate made SmolLM2 worse.
 _RATE_AT_ONE_NAT = 1.4e-3
 _LOGITS_AT_ONCE = 2**21
-_WARM_UP_SHARE, _BETAS = 0.03, (0.9, 0.99)
+# Adam's first steps move every scale by the full rate, so the warm-up is counted in steps however short the run is.
+_WARM_UP_STEPS, _BETAS = 20, (0.9, 0.99)
 
 
 class TokenDistiller:
@@ -18,6 +19,7 @@ class TokenDistiller:
     def __init__(self, model: nn.Module, teacher_head: Tensor, lr: float | None) -> None:
         """`model` maps tokens to its head's input and its head's weight. Without `lr`, the first batch sets it."""
         self._model, self._teacher_head, self._lr = model, teacher_head, lr
+        self._steps = 0
         # A scale's gradient is tiny beside a weight's, so the usual epsilon would swamp it.
         self._optimizer = torch.optim.Adam(model.parameters(), betas=_BETAS, eps=1e-12, fused=True)
 
@@ -40,6 +42,7 @@ class TokenDistiller:
     def step(self, progress: float) -> None:
         """`progress` runs from 0 to 1 over the fine-tune."""
         assert self._lr
-        self._optimizer.param_groups[0]["lr"] = self._lr * min(progress / _WARM_UP_SHARE, 1 - progress)
+        self._steps += 1
+        self._optimizer.param_groups[0]["lr"] = self._lr * min(self._steps / _WARM_UP_STEPS, 1 - progress)
         self._optimizer.step()
         self._optimizer.zero_grad()

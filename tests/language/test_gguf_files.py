@@ -182,3 +182,13 @@ def test_a_tokenizer_that_llama_cpp_would_split_otherwise_is_refused(saved, monk
     monkeypatch.setattr(saved.tokenizer, "encode", lambda text: LanguageTokenizer.encode(saved.tokenizer, text.lower()))
     with pytest.raises(InputError, match="no rule that splits text"):
         gguf_format("tiny", saved.checkpoint.config, saved.layout, saved.tokenizer)
+
+
+@pytest.mark.parametrize("saved", ["qwen3"], indirect=True)
+def test_even_a_short_fine_tune_begins_with_small_steps(saved):
+    types = dict.fromkeys(saved.layout.matrices, "Q5_1")
+    model = TrainableModel(saved.layout, tensors_in(saved, types), types, torch.float32)
+    distiller = TokenDistiller(model, saved.decoder.head(), 1e-3)
+    distiller.backward(TOKENS, *saved.decoder.hidden_states([TOKENS]))
+    distiller.step(0.1)
+    assert 0 < max(float(each.detach().abs().max()) for each in model.parameters()) < 1e-4

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from math import ceil, prod
 from pathlib import Path
-from timeit import repeat
+from timeit import timeit
 
 import torch
 
@@ -14,7 +14,7 @@ from automc.core import DecoderLayout, InputError, block_of
 from automc.engine.trial.language._workload import free_memory
 from automc.models.language import Decoder, run_block
 
-_TIMED_TOKENS = 128
+_TIMED_TOKENS, _FEWEST_TIMINGS, _TIMING_SECONDS = 128, 10, 0.3
 # To round one weight to one type, as forward passes of one token through it, or else in seconds on one core.
 _ROUNDING_PASSES, _LEAST_ROUNDING_SECONDS = 3000, 1e-7
 # A guess: a GPU waits for the launches of each column's kernels, which serve a few thousand weights.
@@ -40,7 +40,11 @@ class Speed:
     def measure(cls, decoder: Decoder) -> "Speed":
         layout, weights = decoder.layout, decoder.block(0)
         stream = torch.randn(1, _TIMED_TOKENS, layout.width, device=decoder.device)
-        seconds = min(repeat(lambda: float(run_block(layout, stream, weights).sum()), number=1, repeat=3))
+        times: list[float] = []
+        # Threads that have just started can be a hundred times slower, for a while.
+        while len(times) < _FEWEST_TIMINGS or sum(times) < _TIMING_SECONDS:
+            times.append(timeit(lambda: float(run_block(layout, stream, weights).sum()), number=1))
+        seconds = min(times)
         timed = sum(layout.macs_of(name) for name in layout.matrices if block_of(name) == 0)
         per_weight = seconds / _TIMED_TOKENS / timed
         rounding = _ROUNDING_PASSES * per_weight
