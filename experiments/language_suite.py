@@ -3,7 +3,7 @@
     language_suite.py FOLDER [NAME ...] [--set search.time=10m]
 
 size      the best file that is no larger than IQ4_XS
-types     that file's types against Q5_0 everywhere, both trained anew for the same number of steps
+types     Q5_0 everywhere against the solver's types at that size, with the same calibration and training
 latency   the fastest file within IQ4_XS's divergence
 memory    the peak memory of `apply --bits 4` on a Llama with 1.2 billion random weights
 
@@ -25,6 +25,14 @@ from typing import Any
 import psutil
 import stock_gguf
 from models_and_tasks import AUTOMC, config_for, search
+
+from automc.config import GoalConfig, load_config
+from automc.core import Policy, to_json
+from automc.engine.planning import TrialHistory, TypeProfile, TypeSurrogate
+from automc.models.language import LanguageCheckpoint
+from automc.reward import Goal
+from automc.search_spaces import TypeSpace
+from automc.store import RunFolder
 
 NAMES = ["size", "types", "latency", "memory"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,13 +69,10 @@ class Suite:
         yield self.judged("IQ4_XS", self.peer)
 
     def types(self) -> Iterator[Row]:
-        searched = json.loads(
-            (search("smollm2", self.folder, self.out, self.settings) / "best/policy.json").read_text()
-        )
-        uniform = searched | {"layers": {name: each | {"type": "Q5_0"} for name, each in searched["layers"].items()}}
-        for name, policy in {"searched": searched, "Q5_0": uniform}.items():
-            (file := self.out / f"{name}.json").write_text(json.dumps(policy))
-            options = ["--policy", file, f"train.stop.steps={STEPS}", "search.time=15m", f"output={self.out / name}"]
+        for name, policy in same_size_policies(search("smollm2", self.folder, self.out, self.settings)).items():
+            (file := self.out / f"{name}.json").write_bytes(to_json(policy))
+            options = ["--policy", file, f"train.stop.steps={STEPS}", "search.time=15m", "search.trials=1"]
+            options.append(f"output={self.out / name}")
             subprocess.run([*AUTOMC, "apply", self.config, *options], check=True)
             yield self.judged(f"{name}, {STEPS} steps", self.out / name / "best/model.gguf")
 
@@ -96,6 +101,21 @@ class Suite:
             time.sleep(0.1)
         seconds = round(time.monotonic() - started)
         yield {"name": "memory", "exit status": process.returncode, "seconds": seconds, "peak GB": round(peak / 1e9, 2)}
+
+
+def same_size_policies(run: Path) -> dict[str, Policy]:
+    """Q5_0 everywhere, and the solver's best that is no larger, by the sensitivities of a finished search."""
+    config, folder = load_config(run / "config.yaml"), RunFolder(run)
+    space, log = TypeSpace.of(LanguageCheckpoint.open(config.model).layout, config.space), folder.tensor_log()
+    values = {
+        name: {each: log.matrices[name][each].sensitivity for each in some} for name, some in space.options.items()
+    }
+    profile = TypeProfile(space, values, log.removals, {}, folder.summary().baseline, "kl")
+    uniform = dict.fromkeys(space.options, "Q5_0")
+    limits = {"size": profile.cost(uniform, "size_bytes")}
+    goal = Goal(GoalConfig(maximize="score", limits=limits), profile.baseline, None, False, False)
+    solved = TypeSurrogate(profile, TrialHistory(goal, "", 0.0, distils=False), trained=False).best({})
+    return {"solved": space.policy(solved), "Q5_0": space.policy(uniform)}
 
 
 def save_random_llama(folder: Path) -> None:
