@@ -147,9 +147,9 @@ def test_what_distilling_learns_is_in_the_packed_blocks(saved, recompute):
     assert all(torch.equal(tensor, tensors[name]) for name, tensor in model.tensors().items())
     distiller, (states,) = TokenDistiller(model, saved.decoder.head(), 2e-3), saved.decoder.hidden_states([TOKENS])
     losses = []
-    for step in range(8):
+    for step in range(30):
         losses.append(distiller.backward(TOKENS, states))
-        distiller.step((step + 0.5) / 8)
+        distiller.step((step + 0.5) / 30)
     assert losses[0] == pytest.approx(kl(as_module(saved, types, tensors)(TOKENS).logits, original), rel=1e-3)
     after = kl(as_module(saved, types, model.tensors())(TOKENS).logits, original)
     assert after == pytest.approx(distiller.backward(TOKENS, states), rel=0.02)
