@@ -20,6 +20,8 @@ SEARCHABLE: dict[str, type | None] = {
     "methods.sparsity": None,
     "methods.distill": None,
     "methods.temperature": float,
+    "methods.feature_weight": float,
+    "methods.label_weight": float,
     "train.batch_size": int,
     "train.optimizer": None,
     "train.lr": float,

@@ -9,6 +9,7 @@ from automc.config._fields import (
     ActivationBits,
     Count,
     CountOrAuto,
+    NonNegative,
     OneOrMore,
     Positive,
     Ratios,
@@ -66,6 +67,10 @@ class MethodsConfig(Section):
     """Whether training imitates the original model."""
     temperature: Positive = 4.0
     """Softens the logits that are imitated."""
+    feature_weight: NonNegative = 1.0
+    """Multiplies the [usual weights](training.md#the-loss) of the features that are imitated."""
+    label_weight: NonNegative = 0.1
+    """The weight of the task's own loss, beside the imitated outputs."""
 
 
 class SearchConfig(Section):

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from automc.tasks import Task
 
-_LABEL_WEIGHT = 0.1
 # Feature maps hold thousands of numbers where logits hold a few, and repair a cut in far fewer examples.
 _MAP_WEIGHT = 300.0
 _HIDDEN_STATE_WEIGHT = 30.0
@@ -32,6 +31,7 @@ class Distillation:
     """Of the features: 1 for feature maps, and -1 for a transformer's hidden states."""
     feature_weight: float = 1.0
     """Multiplies the features' usual weights."""
+    label_weight: float = 0.1
 
     def loss(
         self,
@@ -47,7 +47,7 @@ class Distillation:
         features = student[len(student) - len(self.features) :]
         loss = task.divergence(student[:count], teacher[:count], self.temperature)
         if label_loss is not None:
-            loss = loss + _LABEL_WEIGHT * label_loss
+            loss = loss + self.label_weight * label_loss
         axis = self.channel_axis
         for ours, theirs, kept in zip(features, teacher[count:], self.features.values(), strict=False):
             if kept is not None:

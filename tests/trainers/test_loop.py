@@ -13,9 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from automc.config import load_config
 from automc.core import AutomcError
 from automc.data import Split
 from automc.data._tokens import TokenSplit
+from automc.engine.trial._training_settings import recipe_of
 from automc.graph import analyse, apply_plan
 from automc.runtimes import Session, export_float, serialise
 from automc.tasks import TASKS, relative_error
@@ -256,6 +258,16 @@ def test_the_fast_depthwise_gradients_are_those_of_pytorch(seed):
     wanted = torch.autograd.grad(layer(inputs), leaves, weights)
     for ours, theirs in zip(torch.autograd.grad(outputs.float(), leaves, weights), wanted, strict=True):
         assert (ours - theirs).abs().max() < (0.03 if halved else 1e-4) * theirs.abs().max()
+
+
+def test_searched_weights_scale_the_terms_of_the_loss():
+    config = load_config({"methods": {"feature_weight": {"low": 0, "high": 4}, "label_weight": {"choices": [0, 1]}}})
+    assert [each.name for each in config.hyperparameters()] == ["methods.feature_weight", "methods.label_weight"]
+    recipe = recipe_of(config.fixed({"methods.feature_weight": 0.5, "methods.label_weight": 1}), "muon")
+    logits, maps = torch.ones(2, 3), images(2)
+    distillation = replace(recipe.distillation, features={"stage": None})
+    loss = distillation.loss(task, [logits, maps + 1], [logits, maps], torch.tensor(7.0))
+    assert float(loss) == pytest.approx(7 + 0.5 * 300 / float(maps.var()), rel=0.01)
 
 
 def test_padding_counts_in_no_hidden_state_loss():

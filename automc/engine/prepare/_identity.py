@@ -11,7 +11,10 @@ from automc.store import RunFolder
 
 _MAY_CHANGE = {"workers", "backend", "device", "precision", "accumulate", "recompute", "resource"}
 # A folder from before these keys existed lacks them, and must match a config that leaves them alone.
-_ONLY_IF_CHANGED = {"shapes", "opset", "command", "stop", "resolution", "weight_bits", "options"}
+_ONLY_IF_CHANGED = {
+    *("shapes", "opset", "command", "stop", "resolution", "weight_bits", "options"),
+    *("feature_weight", "label_weight"),
+}
 _NORMALISATION = "model.normalisation"
 _TASK_METHODS = ("loss", "score", "divergence", "train", "evaluate", "unpack")
 

@@ -21,7 +21,7 @@ from automc.graph import count_macs
 from automc.models import forward, load_weights, save_weights
 from automc.policies.methods import hooks_for_training
 from automc.runtimes import Session
-from automc.trainers import Distillation, Recipe, Report, Teacher, Workers, reports_from_workers, train
+from automc.trainers import Recipe, Report, Teacher, Workers, reports_from_workers, train
 
 # However late it is, a trial takes a few steps.
 _LEAST_SECONDS = 0.5
@@ -111,9 +111,9 @@ class FineTuner:
         frozen, is_fragile = setup.frozen_norms and config.methods.distill, setup.lr_scale < 1
         kept = {module: feature.kept(plan) for module, feature in setup.features.items()}
         channel_axis = next((feature.axis for feature in setup.features.values()), 1)
-        distillation = Distillation(config.methods.temperature, kept, channel_axis)
+        distillation = replace(recipe.distillation, features=kept, channel_axis=channel_axis)
         if setup.is_text_encoder and config.methods.distill:
-            distillation = replace(distillation, feature_weight=_TEXT_FEATURE_WEIGHT)
+            distillation = replace(distillation, feature_weight=_TEXT_FEATURE_WEIGHT * distillation.feature_weight)
             recipe = replace(recipe, frozen_tables=True)
             if workload.config.train.lr is None:
                 cut = 1 - count_macs(model, data.timed(2)) / max(workload.baseline.metrics.macs, 1)

@@ -29,14 +29,14 @@ def optimizer_of(config: Config, model: nn.Module, macs: int) -> str:
 
 def recipe_of(config: Config, auto_optimizer: str, lr_scale: float = 1.0) -> Recipe:
     """The recipe as far as the config decides it."""
-    settings = config.train
+    settings, methods = config.train, config.methods
     optimizer = auto_optimizer if settings.optimizer == "auto" else settings.optimizer
     return Recipe(
         optimizer,
         settings.lr or default_rate(optimizer) * lr_scale,
         settings.weight_decay,
         settings.batch_size,
-        Distillation(config.methods.temperature),
+        Distillation(methods.temperature, feature_weight=methods.feature_weight, label_weight=methods.label_weight),
         config.seed,
         accumulate=settings.accumulate,
         recompute=settings.recompute,

@@ -13,7 +13,8 @@ _UNUSED_KEYS = (
     *("pretrain", "model.weights", "model.decode"),
     *("data.source", "data.features", "data.tokenizer", "data.classes", "data.group", "data.augment", "data.image"),
     *("methods.prune", "methods.quantize", "methods.granularity", "methods.sparsity", "methods.distill"),
-    *("methods.temperature", "space.activation_bits", "target.shapes", "target.batch_size", "target.options"),
+    *("methods.temperature", "methods.feature_weight", "methods.label_weight"),
+    *("space.activation_bits", "target.shapes", "target.batch_size", "target.options"),
     *("train.optimizer", "train.accumulate", "train.weight_decay", "train.stop.score", "train.stop.patience"),
 )
 
