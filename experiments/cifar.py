@@ -39,13 +39,13 @@ def data_settings(folder: Path, config: str) -> list[str]:
 
 
 def run(folder: Path, command: str, config: str, arguments: list[str], out: Path, cache: Path | None = None) -> Any:
-    """Returns summary.json, with what `_watch` saw as `usage`. Without a `cache`, automc starts from a cold one."""
+    """Returns summary.json, with what `_watch` saw as `usage`. A `cache` shares only the preparation."""
     record = out.with_name(f"{out.name}.json")
     if not record.exists():
         settings = [*data_settings(folder, config), f"output={json.dumps(str(out))}"]
         process = psutil.Popen(
             [sys.executable, "-m", "automc", command, HERE / f"{config}.yaml", *settings, *arguments],
-            env=os.environ | {"AUTOMC_CACHE": str(cache or out.with_name(f"{out.name}.cache"))},
+            env=os.environ | {"AUTOMC_CACHE": str(cache or out.with_name(f"{out.name}.cache")), "AUTOMC_LEARN": "0"},
         )
         usage = _watch(process)
         if process.wait() not in (0, 3):

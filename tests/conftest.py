@@ -21,6 +21,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_store(tmp_path_factory):
     os.environ["AUTOMC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Or a search would depend on which tests ran before it.
+    os.environ["AUTOMC_LEARN"] = "0"
     os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 

@@ -21,7 +21,7 @@ from automc.core._structure import Block, Feature, Group, Layer, Structure, narr
 from automc.core._summary import ChoiceEffect, Entry, MlflowRun, Summary, TrialCounts
 from automc.core._task_registry import AGREEMENT, LANGUAGE_MODEL, TASKS, TaskEntry
 from automc.core._tokens import Tokens
-from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Origin, Point, Trial
+from automc.core._trial import LEAST_DIVERGENCE, Fidelity, Forecast, Origin, Point, Trial
 
 __all__ = [
     "AGREEMENT",
@@ -57,6 +57,7 @@ __all__ = [
     "ExportSpec",
     "Feature",
     "Fidelity",
+    "Forecast",
     "GgmlType",
     "Group",
     "InputError",

@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
-from automc.core._metrics import Metrics
+from automc.core._metrics import Cost, Metrics
 from automc.core._mistakes import Mistakes
 from automc.core._policy import Policy
 
@@ -27,6 +27,17 @@ class Origin(StrEnum):
     PROMOTED = "promoted"
     FINISH = "finish"
     APPLIED = "applied"
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the surrogates expected of a fine-tune when it was planned."""
+
+    score: float
+    cost: Cost
+    """The goal's first."""
+    share: float
+    """Of the baseline's cost, since the baseline's latency is measured again later."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,7 @@ class Trial:
     """That of its score, unless that is an estimate."""
     mistakes: Mistakes | None = None
     """Likewise, for a classifier."""
+    forecast: Forecast | None = None
 
     @property
     def is_reference(self) -> bool:

@@ -40,6 +40,7 @@ from automc.engine.prepare._training_setup import searched_hyperparameters, set_
 from automc.engine.results._conclusion import enough_time
 from automc.engine.results._effects import choice_effects
 from automc.engine.results._final_measurements import scores_on_test, time_again
+from automc.engine.results._learning import Learning
 from automc.engine.trial._runner import TrialRunner, failed
 from automc.engine.trial._workload import InputFormat, Workload
 from automc.models import save_weights
@@ -100,8 +101,9 @@ class OnnxRun(Run):
             inputs.data.disk_cache,
         )
         distils = self._config.space is not None and self._config.always_distils and not inputs.task.own_training
-        labelled = not self._config.data.unlabelled
-        history = TrialHistory(goal, baseline.hardware, self._measured.standard_error, distils, labelled)
+        labelled, examples = not self._config.data.unlabelled, len(inputs.original.train)
+        self._learning = Learning(folder, [*key, inputs.task.metric], baseline.metrics.params, examples, labelled)
+        history = TrialHistory(goal, baseline.hardware, self._measured.standard_error, distils, self._learning.priors())
         budget = TimeBudget(
             self._config, self._size(), history, clock, torch.get_num_threads(), bool(self._space.choices)
         )
@@ -295,6 +297,7 @@ class OnnxRun(Run):
             self._summary.test_scores = scores_on_test(self._workload, self._recorder, self._budget, test)
         if self._profile:
             self._summary.publish(effects=choice_effects(self._profile, best.policy, self._history.goal.costs[0]))
+            self._learning.save(self._profile, self._budget)
 
     def _why_unchanged(self) -> str | None:
         return self._unchanged

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from automc.config import GoalConfig
-from automc.core import AutomcError, Cost, Metrics, Verdict
+from automc.core import AutomcError, Cost, Forecast, Metrics, Verdict
 
 Reward = Callable[[Metrics, Metrics], float]
 
@@ -88,6 +88,11 @@ class Goal:
         rests = [dict.fromkeys(costs, share) for share in _PROBES]
         moving = (cost for cost in costs if any(len({reward(rest | {cost: s}) for s in _PROBES}) > 1 for rest in rests))
         return tuple(moving) or costs
+
+    def forecast(self, predicted: Metrics) -> Forecast:
+        """What is recorded of a prediction: the score, and the first cost."""
+        cost = self.costs[0]
+        return Forecast(predicted.score, cost, getattr(predicted, cost) / max(getattr(self.baseline, cost), 1e-9))
 
     def judge(self, metrics: Metrics) -> Verdict:
         excess = {name: getattr(metrics, COSTS[name]) / limit - 1 for name, limit in self.limits.items()}

@@ -2,16 +2,19 @@
 
 from automc.store._atomic import write_file
 from automc.store._cache import Cache
+from automc.store._learned import LearnedCache
 from automc.store._links import link_file
 from automc.store._model_folder import file_names, read_artifact
-from automc.store._run_folder import JOB_VARIABLE, REPORT, Job, RunFolder
+from automc.store._run_folder import EVIDENCE, JOB_VARIABLE, REPORT, Job, RunFolder
 from automc.store._tensor_log import StoredMatrix, TensorLog
 
 __all__ = [
+    "EVIDENCE",
     "JOB_VARIABLE",
     "REPORT",
     "Cache",
     "Job",
+    "LearnedCache",
     "RunFolder",
     "StoredMatrix",
     "TensorLog",

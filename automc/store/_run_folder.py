@@ -26,6 +26,7 @@ from automc.store._table import append_row, render_table
 from automc.store._tensor_log import TensorLog
 from automc.store._trial_log import append_trial, read_trials
 
+EVIDENCE = "evidence.json"
 REPORT = "report.html"
 JOB_VARIABLE = "AUTOMC_JOB"
 """Holds the submission ID in a Ray Job's own environment."""

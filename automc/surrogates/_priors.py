@@ -6,10 +6,14 @@ Each number gives its meaning and then its source, which is one of these:
 - Judgement: a round figure that no measurement has been made for.
 - A paper, a file format, or a named measurement.
 
-A "deviation" is a standard deviation. Regression, reranking and tagging scale their divergences to suit `DROP_SCALE`,
+A "deviation" is a standard deviation. Regression, reranking and tagging scale their divergences to suit `DROP`,
 in their own files.
+
+`RECOVERY`, `DROP` and `AGREEMENT_DROP` are where `experiments/fit_priors.py` starts from. A search takes its results,
+in `fitted_priors.json`, in their place.
 """
 
+from math import log
 from typing import NamedTuple
 
 
@@ -46,18 +50,21 @@ DIVERGENCE_NOISE_FLOOR = 0.003
 
 # RecoveryModel
 
-RECOVERY_LOG_SCALE = Normal(-0.1, 0.25)
-"""The logarithm of the share of its divergence that a fine-tune keeps at its start. CIFAR."""
-RECOVERY_POWER = Normal(0.95, 0.1)
-"""Of the divergence before training. CIFAR."""
-RECOVERY_RATE = Normal(0.3, 0.025)
-"""The exponent of the examples. It is held tightly: a short fine-tune's quick gains would promise too much. CIFAR."""
-RECOVERY_OF_SETTINGS = Normal(-0.85, 0.25)
-"""The logarithm of the share of a setting's divergence that a fine-tune's first steps leave. Measured: 1,500 to 3,000
-examples left 0.35 to 0.43 of it, on EfficientNet-Lite0 at 112 and 128 pixels and on ViT-tiny at 128."""
-RECOVERY_RATE_OF_SETTINGS = Normal(0.1, 0.04)
-"""The exponent of the examples for that divergence, much of which is detail that a small image lacks. Measured:
-EfficientNet-Lite0 at 112 pixels had 0.069 after 2,000 examples, and 0.064 after 9,000."""
+RECOVERY = {
+    # The logarithm of the share of its divergence that a fine-tune keeps at its start. CIFAR.
+    "log_scale": Normal(-0.1, 0.25),
+    # Of the divergence before training. CIFAR.
+    "power": Normal(0.95, 0.1),
+    # The exponent of the examples. It is held tightly: a short fine-tune's quick gains would promise too much. CIFAR.
+    "rate": Normal(0.3, 0.025),
+    # The logarithm of the share of a setting's divergence that a fine-tune's first steps leave. Measured: 1,500 to
+    # 3,000 examples left 0.35 to 0.43 of it, on EfficientNet-Lite0 at 112 and 128 pixels and on ViT-tiny at 128.
+    "of_settings": Normal(-0.85, 0.25),
+    # The exponent of the examples for that divergence, much of which is detail that a small image lacks. Measured:
+    # EfficientNet-Lite0 at 112 pixels had 0.069 after 2,000 examples, and 0.064 after 9,000.
+    "rate_of_settings": Normal(0.1, 0.04),
+}
+"""The model's parameters, in its order."""
 RECOVERY_WARM_UP_EXAMPLES = 2000
 """The examples after which divergence falls as a power law. CIFAR."""
 RECOVERY_NOISE = 0.06
@@ -69,21 +76,26 @@ INHERITED_TRAINING = 0.9
 
 # ScoreDropModel
 
-DROP_SCALE, DROP_POWER = 14.0, 1.15
+DROP = {"log_scale": Normal(log(14.0), 0.8), "log_power": Normal(log(1.15), 0.12)}
 """Points lost = scale × divergence ^ power. Regression scales its divergence to suit. CIFAR."""
-DROP_SCALE_DEVIATION, DROP_POWER_DEVIATION = 0.8, 0.12
-"""Of their logarithms. CIFAR."""
-AGREEMENT_DROP_SCALE, AGREEMENT_DROP_POWER = 25.0, 0.65
+AGREEMENT_DROP = {"log_scale": Normal(log(25.0), 1.2), "log_power": Normal(log(0.65), 0.25)}
 """The same without labels, where no changed answer is a gain. Noise changes answers in proportion to its size, and
-the divergence by its square, so the power starts at a half. Judgement."""
-AGREEMENT_DROP_SCALE_DEVIATION, AGREEMENT_DROP_POWER_DEVIATION = 1.2, 0.25
-"""Of their logarithms, wide enough for a regression's agreement, whose power is 1. Judgement."""
+the divergence by its square, so the power starts at a half. A regression's agreement has a power of 1. Judgement."""
 DROP_NOISE = 0.12
 """The deviation of a trial's drop about the curve, as a share of it. CIFAR."""
 DROP_ERROR, ESTIMATED_DROP_ERROR = 0.6, 2.0
 """The error of a drop on the validation set, and on an estimate's examples, in the score's standard errors. CIFAR."""
 TRAINED_DROP_PRIOR = 3.0
 """The points lost, in standard errors, that count as agreeing with the curve before any long fine-tune. Judgement."""
+
+# Learning across searches
+
+LARGE_MODEL_PARAMS, PARAMS_FOR_AN_EXAMPLE = 1_000_000, 200
+"""A model with more parameters than both knows more than its data could teach it again. Judgement."""
+SEARCH_SHARE_OF_THE_VARIANCE = 0.25
+"""The share of a prior's variance that lies between searches of one model. The rest is between models. Judgement."""
+MODELS_IN_A_PRIOR = 5
+"""The number of a user's other models that weigh as much as the prior that ships. Judgement."""
 
 # The latency model and its correction
 

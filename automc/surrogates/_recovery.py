@@ -9,6 +9,7 @@ import numpy as np
 
 from automc.core import LEAST_DIVERGENCE
 from automc.surrogates import _priors as priors
+from automc.surrogates._gaussian import Gaussian, Likelihood
 
 _LEAST_POWER = 0.3
 
@@ -31,11 +32,11 @@ class FineTune(NamedTuple):
 class RecoveryModel:
     """A power law for the divergence after training, in the divergence before it and the number of examples."""
 
-    log_scale: float = priors.RECOVERY_LOG_SCALE.mean
-    power: float = priors.RECOVERY_POWER.mean
-    rate: float = priors.RECOVERY_RATE.mean
-    of_settings: float = priors.RECOVERY_OF_SETTINGS.mean
-    rate_of_settings: float = priors.RECOVERY_RATE_OF_SETTINGS.mean
+    log_scale: float
+    power: float
+    rate: float
+    of_settings: float
+    rate_of_settings: float
 
     def __call__(self, fine_tune: FineTune) -> float:
         if fine_tune.examples == 0:
@@ -48,24 +49,17 @@ class RecoveryModel:
         return exp(share_of_settings * (self.of_settings + (self.rate - self.rate_of_settings) * trained) / self.power)
 
     @classmethod
-    def fit(cls, trained: Sequence[tuple[FineTune, float]]) -> "RecoveryModel":
-        """A Bayesian linear regression on each fine-tune's final divergence. The longest ones count most."""
-        if not trained:
-            return cls()
-        means, deviations = np.array(
-            [
-                priors.RECOVERY_LOG_SCALE,
-                priors.RECOVERY_POWER,
-                priors.RECOVERY_RATE,
-                priors.RECOVERY_OF_SETTINGS,
-                priors.RECOVERY_RATE_OF_SETTINGS,
-            ]
-        ).T
+    def fit(cls, trained: Sequence[tuple[FineTune, float]], prior: Gaussian) -> "RecoveryModel":
+        """A Bayesian linear regression on each fine-tune's final divergence."""
+        posterior = prior.given([cls.likelihood(trained, prior)]) if trained else prior
+        log_scale, power, rate, of_settings, rate_of_settings = posterior.mean.tolist()
+        return cls(log_scale, max(power, _LEAST_POWER), max(rate, 0.0), of_settings, max(rate_of_settings, 0.0))
+
+    @staticmethod
+    def likelihood(trained: Sequence[tuple[FineTune, float]], prior: Gaussian) -> Likelihood:
+        """The longest fine-tunes count most. The law is linear, so the prior plays no part."""
         examples = np.array([fine_tune.examples for fine_tune, _ in trained])
         weights = (examples / examples.max()) ** 0.5 / priors.RECOVERY_NOISE
         features = np.array([fine_tune.features() for fine_tune, _ in trained])
         observed = np.log([max(divergence, LEAST_DIVERGENCE) for _, divergence in trained])
-        rows = np.vstack([features * weights[:, None], np.diag(1 / deviations)])
-        wanted = np.concatenate([observed * weights, means / deviations])
-        log_scale, power, rate, of_settings, rate_of_settings = np.linalg.lstsq(rows, wanted)[0].tolist()
-        return cls(log_scale, max(power, _LEAST_POWER), max(rate, 0.0), of_settings, max(rate_of_settings, 0.0))
+        return Likelihood.of_regression(features * weights[:, None], observed * weights)

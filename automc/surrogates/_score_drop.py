@@ -1,45 +1,58 @@
 """Learns, during the run, what divergence from the original costs in score."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.optimize import least_squares
+from scipy.optimize import OptimizeResult, least_squares
 
 from automc.surrogates import _priors as priors
+from automc.surrogates._gaussian import Array, Gaussian, Likelihood
+
+
+class Drop(NamedTuple):
+    """The score that one trial lost."""
+
+    divergence: float
+    points: float
+    error: float
+    """The standard error of the points."""
 
 
 @dataclass(frozen=True)
 class ScoreDropModel:
-    """The power law points lost = scale × divergence ^ power."""
+    """The power law points lost = scale × divergence ^ power. A prior is of the logarithms of the two."""
 
-    scale: float = priors.DROP_SCALE
-    power: float = priors.DROP_POWER
-    deviations: tuple[float, float] = priors.DROP_SCALE_DEVIATION, priors.DROP_POWER_DEVIATION
-    """Of their logarithms, before any trial."""
+    scale: float
+    power: float
 
     def __call__(self, divergence: float) -> float:
         return self.scale * divergence**self.power
 
     @classmethod
-    def of_agreement(cls) -> "ScoreDropModel":
-        """The prior for a score that compares a model with the original, and not with labels."""
-        deviations = priors.AGREEMENT_DROP_SCALE_DEVIATION, priors.AGREEMENT_DROP_POWER_DEVIATION
-        return cls(priors.AGREEMENT_DROP_SCALE, priors.AGREEMENT_DROP_POWER, deviations)
+    def fit(cls, drops: Sequence[Drop], prior: Gaussian) -> "ScoreDropModel":
+        """The maximum a posteriori model."""
+        logs = prior.mean + _solve(drops, prior).x if drops else prior.mean
+        return cls(*np.exp(logs).tolist())
 
-    def fitted(self, scored: Sequence[tuple[float, float, float]]) -> "ScoreDropModel":
-        """With this one as the prior, from each trial's divergence, its drop, and the standard error of that drop."""
-        if not scored:
-            return self
-        divergences, drops, errors = np.array(scored).T
-        # A model that has lost most of its score can lose little more, which says nothing about small losses.
-        noise = np.hypot(errors, priors.DROP_NOISE * drops * (1 + divergences))
-        prior, deviations = np.array([self.scale, self.power]), np.array(self.deviations)
+    @staticmethod
+    def likelihood(drops: Sequence[Drop], prior: Gaussian) -> Likelihood:
+        """Laplace's approximation: the law is made linear about its maximum a posteriori."""
+        solution = _solve(drops, prior)
+        slopes, residuals = solution.jac[: len(drops)], solution.fun[: len(drops)]
+        return Likelihood.of_regression(slopes, slopes @ (prior.mean + solution.x) - residuals)
 
-        def residuals(logs: NDArray[np.float64]) -> NDArray[np.float64]:
-            scale, power = prior * np.exp(logs)
-            return np.concatenate([(scale * divergences**power - drops) / noise, logs / deviations])
 
-        scale, power = (prior * np.exp(least_squares(residuals, np.zeros(2), max_nfev=20).x)).tolist()
-        return replace(self, scale=scale, power=power)
+def _solve(drops: Sequence[Drop], prior: Gaussian) -> OptimizeResult:
+    """For the difference from the prior's mean."""
+    divergences, points, errors = np.array(drops).T
+    # A model that has lost most of its score can lose little more, which says nothing about small losses.
+    noise = np.hypot(errors, priors.DROP_NOISE * points * (1 + divergences))
+    whitening = prior.whitening()
+
+    def residuals(difference: Array) -> Array:
+        scale, power = np.exp(prior.mean + difference)
+        return np.concatenate([(scale * divergences**power - points) / noise, whitening @ difference])
+
+    return least_squares(residuals, np.zeros(2), max_nfev=20)

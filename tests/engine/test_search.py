@@ -11,7 +11,10 @@ from torch.utils.data import DataLoader
 
 import automc
 from automc.config import load_config
+from automc.core import from_json
 from automc.engine.cluster import _phases
+from automc.store import LearnedCache
+from automc.surrogates import Evidence
 from tests.engine import toy
 from tests.engine.runs import AUTOMC, accuracy_of, call, outputs_of, rows_of, summary_of
 from tests.namespaces import isolated, two_nodes
@@ -31,7 +34,9 @@ def snapshots(monkeypatch):
     return found
 
 
-def test_python_objects_a_closure_and_a_default_split(net, project, snapshots):
+def test_python_objects_a_closure_and_a_default_split(net, project, snapshots, monkeypatch):
+    monkeypatch.setenv("AUTOMC_CACHE", str(project / "cache"))
+    monkeypatch.delenv("AUTOMC_LEARN")
     net = copy.deepcopy(net).requires_grad_(False)
     before, price = copy.deepcopy(net.state_dict()), 8
 
@@ -50,6 +55,12 @@ def test_python_objects_a_closure_and_a_default_split(net, project, snapshots):
     assert "probably seen" in (project / "runs/search/report.html").read_text()
     assert {row["status"] for row in rows_of(project / "runs/search")} == {"completed"}
     assert rows_of(project / "runs/search")[-1]["fidelity"] == "long"
+    assert "Forecast against outcome" in (project / "runs/search/report.html").read_text()
+    (learned,) = LearnedCache().read(Evidence, without="")
+    assert learned.is_usable and learned == from_json(
+        Evidence, (project / "runs/search/evidence.json").read_bytes(), ""
+    )
+    assert learned.fine_tunes[-1][1] == pytest.approx(float(rows_of(project / "runs/search")[-1]["divergence"]), 1e-3)
     assert not any(parameter.requires_grad for parameter in net.parameters())
     torch.testing.assert_close(net.state_dict(), before)
     # Requests and reports hold whole models, and Tune takes minutes to write a large one as hex.

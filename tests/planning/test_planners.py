@@ -52,6 +52,14 @@ def test_a_forecast_counts_on_no_more_steps_than_a_fine_tune_may_take():
     assert bound.score(cut, 100) == bound.score(cut, 1000) < free.score(cut, 100) < free.score(cut, 1000)
 
 
+def test_each_fine_tune_keeps_a_forecast_that_is_near_its_outcome():
+    search = Simulation(MadeUpModel(0), RANDOM, noise=0.0).search()
+    assert all(bool(trial.forecast) == bool(trial.examples) for trial in search.history.attempts)
+    last = rounds_of(search)[-1]
+    assert last.forecast.score == pytest.approx(last.metrics.score, abs=0.3)
+    assert 1 / last.forecast.share == pytest.approx(last.speedup, rel=0.03)
+
+
 def test_a_slow_start_still_leaves_several_trials_to_explore():
     search = Simulation(MadeUpModel(0), {"search": {"time": "2m", "controller": "random"}}).start()
     search.clock.enter("search")

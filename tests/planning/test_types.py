@@ -50,6 +50,13 @@ def test_the_fastest_within_a_divergence_follows_the_times_and_not_the_sizes(see
     assert profile.cost(best, "latency_ms") <= 1.02 * min(profile.cost(each, "latency_ms") for each in within)
 
 
+def test_a_forecast_gives_the_loss_and_the_share_of_the_first_cost():
+    profile, history, every = problem(0, minimize="size", max_drop=0.05)
+    forecast = TypeSurrogate(profile, history, trained=False).forecast(every[0])
+    assert (forecast.score, forecast.cost) == (pytest.approx(profile.divergence(every[0])), "size_bytes")
+    assert forecast.share == pytest.approx(4.5 / 16, rel=0.05)
+
+
 def test_a_block_that_matters_little_is_removed():
     profile, history, _ = problem(0, removal=0.001, minimize="size", max_drop=0.05)
     best = TypeSurrogate(profile, history, trained=False).best({})

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy.special import rel_entr, softmax
 
-from automc.surrogates import DivergenceModel, FineTune, RecoveryModel, ScoreDropModel
+from automc.surrogates import DivergenceModel, FineTune, RecoveryModel, ScoreDropModel, SearchPriors, priors
+from automc.surrogates._gaussian import Gaussian
 
 
 def table(draw, choices, largest):
@@ -26,14 +27,15 @@ def test_recovery_learns_how_much_training_wins_back(scale):
     def true(divergence, examples):
         return scale * divergence * (1 + examples / 2000) ** -0.28
 
-    recovery = RecoveryModel.fit([(FineTune(*each), true(*each)) for each in [(0.5, 3000), (0.4, 3000), (0.4, 30000)]])
+    trained = [(FineTune(*each), true(*each)) for each in [(0.5, 3000), (0.4, 3000), (0.4, 30000)]]
+    recovery = RecoveryModel.fit(trained, SearchPriors().recovery)
     assert recovery(FineTune(0.5, 90000)) == pytest.approx(true(0.5, 90000), rel=0.12)
     assert recovery(FineTune(0.5, 0)) == 0.5
 
 
 @pytest.mark.parametrize("true", [ScoreDropModel(5, 1.0), ScoreDropModel(25, 1.3)])
 def test_the_points_that_divergence_costs_come_from_the_trials(true):
-    fitted = ScoreDropModel().fitted([(each, true(each), 0.2) for each in (0.05, 0.1, 0.2, 0.4, 0.8)])
+    fitted = ScoreDropModel.fit([(each, true(each), 0.2) for each in (0.05, 0.1, 0.2, 0.4, 0.8)], SearchPriors().drop)
     assert fitted(0.15) == pytest.approx(true(0.15), rel=0.15)
 
 
@@ -47,6 +49,6 @@ def test_agreement_is_forecast_from_int8_and_one_ruined_model(spread):
         divergence = rel_entr(softmax(logits, 1), softmax(noisy, 1)).sum(1).mean()
         return divergence, 100 * (noisy.argmax(1) != logits.argmax(1)).mean(), 0.1
 
-    fitted = ScoreDropModel.of_agreement().fitted([trial(0.01), trial(0.5)])
+    fitted = ScoreDropModel.fit([trial(0.01), trial(0.5)], Gaussian.independent(priors.AGREEMENT_DROP.values()))
     divergence, drop, _ = trial(0.1)
     assert fitted(divergence) == pytest.approx(drop, rel=0.2)

@@ -12,7 +12,7 @@ import onnx
 import pytest
 import requests
 
-from automc.core import Artifact, Manifest, ModelFile, Policy
+from automc.core import Artifact, Forecast, Manifest, ModelFile, Policy
 from automc.store import RunFolder
 from automc.tracking import MlflowLog, write_report
 from tests.tracking.servers import automc_ui
@@ -83,7 +83,7 @@ def test_the_report_shows_the_front_with_its_noise(page, folder, summary):
 def test_the_report_reads_on_a_phone_and_in_the_dark(page, folder, trials, summary):
     int8 = replace(summary.best, trial=4, score=93.2, speedup=2.0, latency_ms=2.5, path="front/trial-4")
     miss = replace(int8, trial=5, score=85.3, speedup=2.6, speedup_range=(2.55, 2.65), path="front/trial-5")
-    folder.append(replace(trials[1], number=5, met=False))
+    folder.append(replace(trials[1], number=5, met=False, forecast=Forecast(92.0, "latency_ms", 0.4)))
     folder.write_text("config.yaml", "goal: {max_drop: 2}")
     long = "a_very_long_name" * 8
     summary = replace(summary, name=long, int8=int8, front=(*summary.front, miss), left_float={long: long})
@@ -114,6 +114,25 @@ def test_the_report_reads_on_a_phone_and_in_the_dark(page, folder, trials, summa
     assert brightness("backgroundColor") > 200 > 60 > brightness("color")
     page.emulate_media(color_scheme="dark")
     assert brightness("color") > 200 > 60 > brightness("backgroundColor")
+
+
+def test_a_language_models_front_needs_no_scrolling(page, folder, summary):
+    facts = {"score": 17.253, "test_score": 16.914, "standard_error": 0.42, "other_scores": {"kl": 0.04512}}
+    facts |= {"latency_ms": 21.3, "size_bytes": 81_900_000, "prompt_tokens_per_second": 1234.0}
+    best = replace(summary.best, **facts, trial=12, speedup_range=(2.41, 2.63))
+    summary = replace(
+        summary,
+        metric="perplexity",
+        preset="Q4_K_M",
+        baseline=replace(summary.baseline, **facts),
+        int8=replace(best, trial=1, path="front/trial-1"),
+        best=best,
+        front=(best, replace(best, trial=11, path="front/trial-11")),
+    )
+    page.goto(write_report(folder, summary).as_uri())
+    for width in (1140, 1200):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.locator("#front").evaluate("table => table.scrollWidth - table.clientWidth") == 0
 
 
 def test_the_ui_compares_the_trials_of_a_moved_run(page, folder, trials, summary, tmp_path, capfd):

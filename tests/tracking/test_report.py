@@ -14,6 +14,7 @@ from automc.core import (
     Artifact,
     ChoiceEffect,
     ClassChange,
+    Forecast,
     LayerPolicy,
     Manifest,
     Mistake,
@@ -63,6 +64,22 @@ def test_each_layer_has_its_reason_and_the_new_mistakes_are_listed(trials, summa
         "17 cat dog",
     ):
         assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("cost", "name", "expected", "measured"),
+    [("latency_ms", "Speed-up", "4.00×", "2.50×"), ("size_bytes", "Size", "855 kB", "342 kB")],
+)
+def test_forecasts_stand_beside_their_outcomes(cost, name, expected, measured, trials, summary):
+    assert "Forecast against outcome" not in render_report(summary, trials, None)
+    for at, score in ((1, 93.0), (3, 50.0)):
+        trials[at] = replace(trials[at], forecast=Forecast(score, cost, 0.25))
+    text = words(render_report(summary, trials, None))
+    assert "The fine-tune lost 0.50 points more than was forecast" in text
+    assert f"{name} forecast {name} measured trial 1, long (best) 0.30 0.80 {expected} {measured}" in text
+
+    trials.append(replace(trials[1], number=4, forecast=Forecast(91.0, cost, 0.25)))
+    assert "off by 1.00 points on average. Of 2 fine-tunes, 1 lost more" in render_report(summary, trials, None)
 
 
 def test_the_legend_has_only_the_marks_that_are_drawn(trials, summary):

@@ -8,6 +8,7 @@ from automc.engine.planning._hyperparameters import acts_before_training, defaul
 from automc.engine.planning._profile import ModelProfile, ProblemSize
 from automc.engine.planning._requests import Placement, Planner, TrialRequest
 from automc.engine.planning._search_planner import SearchPlanner
+from automc.engine.planning._surrogate import Surrogate
 from automc.engine.planning._time_budget import TimeBudget
 from automc.engine.planning._type_planners import TypeFineTunePlanner, TypeSearchPlanner, will_train
 from automc.engine.planning._type_surrogate import TypeProfile, TypeSurrogate
@@ -22,6 +23,7 @@ __all__ = [
     "Planner",
     "ProblemSize",
     "SearchPlanner",
+    "Surrogate",
     "TimeBudget",
     "TrialHistory",
     "TrialRequest",

@@ -1,4 +1,5 @@
 from automc.core import Origin, Point, Trial
+from automc.engine.planning._forecast import forecast
 from automc.engine.planning._hyperparameters import shaping
 from automc.engine.planning._profile import ModelProfile
 from automc.engine.planning._requests import Placement, TrialRequest
@@ -58,6 +59,7 @@ class FineTunePlanner:
             examples=parent.examples if parent else 0,
             seconds=seconds,
             cutoff=left - after,
+            forecast=forecast(self._profile, self._budget, self._placement, chosen, seconds),
         )
 
     def should_continue(self, trial: Trial) -> bool:

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from automc.core import Checkpoint, Metrics, Origin, Trial
 from automc.reward import Goal, choose_front
-from automc.surrogates import ScoreDropModel, priors
+from automc.surrogates import Drop, ScoreDropModel, SearchPriors, priors
 
 BASELINE = 0
 """The number of the untouched model's record."""
@@ -15,7 +15,9 @@ _TRIALS_FOR_THE_DROP_MODEL = 100
 class TrialHistory:
     """The finished trials, judged against the goal: the best, and the Pareto front."""
 
-    def __init__(self, goal: Goal, hardware: str, standard_error: float, distils: bool, labelled: bool = True) -> None:
+    def __init__(
+        self, goal: Goal, hardware: str, standard_error: float, distils: bool, priors: SearchPriors = SearchPriors()
+    ) -> None:
         """`standard_error` is the validation score's, or 0 where that is unknown."""
         self.goal, self.standard_error = goal, standard_error or goal.point
         self.distils = distils
@@ -28,7 +30,7 @@ class TrialHistory:
         self.checkpoint: Checkpoint | None = None
         """That of a long fine-tune which has not ended in a model."""
         self.hardware, self._last_number = hardware, BASELINE
-        self._drop_prior = ScoreDropModel() if labelled else ScoreDropModel.of_agreement()
+        self.priors = priors
         self._drop_model: ScoreDropModel | None = None
         """Fitted when it is needed."""
 
@@ -82,8 +84,22 @@ class TrialHistory:
         return self.goal.drop(trial.metrics.score)
 
     def expected_drop(self, divergence: float) -> float:
-        self._drop_model = self._drop_model or self._fit_the_drop_model()
+        self._drop_model = self._drop_model or ScoreDropModel.fit(self.drops(), self.priors.drop)
         return self._drop_model(divergence) * self.goal.point
+
+    def drops(self) -> list[Drop]:
+        """What the score-drop model is fitted to."""
+        scored = [trial for trial in self.attempts if trial.divergence is not None]
+        # Estimates all share one subset, and so one error: the last says as much as all of them.
+        last = next((trial for trial in reversed(scored) if trial.estimate), None)
+        scored = [trial for trial in scored if not trial.estimate or trial is last]
+        point, drops = self.goal.point, []
+        for trial in scored[-_TRIALS_FOR_THE_DROP_MODEL:]:
+            # Without labels the baseline is perfect, and its error says nothing of a trial's.
+            error = max(self.standard_error, trial.standard_error or 0.0)
+            error *= priors.ESTIMATED_DROP_ERROR if trial.estimate else priors.DROP_ERROR
+            drops.append(Drop(trial.divergence or 0.0, self.drop(trial) / point, error / point))
+        return drops
 
     def metrics(self, trial: Trial) -> Metrics:
         """With the latency that its speed-up gives, so that trials timed under different loads compare."""
@@ -112,18 +128,6 @@ class TrialHistory:
             return trial
         verdict = self.goal.judge(self.metrics(trial))
         return replace(trial, reward=verdict.reward, met=verdict.met)
-
-    def _fit_the_drop_model(self) -> ScoreDropModel:
-        scored = [trial for trial in self.attempts if trial.divergence is not None]
-        # Estimates all share one subset, and so one error: the last says as much as all of them.
-        scored = [trial for trial in scored if not trial.estimate] + [trial for trial in scored if trial.estimate][-1:]
-        point, rows = self.goal.point, []
-        for trial in scored[-_TRIALS_FOR_THE_DROP_MODEL:]:
-            # Without labels the baseline is perfect, and its error says nothing of a trial's.
-            error = max(self.standard_error, trial.standard_error or 0.0)
-            error *= priors.ESTIMATED_DROP_ERROR if trial.estimate else priors.DROP_ERROR
-            rows.append((trial.divergence or 0.0, self.drop(trial) / point, error / point))
-        return self._drop_prior.fitted(rows)
 
     def _choose(self, numbers: set[int]) -> None:
         if not numbers:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from automc.core import Checkpoint, Fidelity, Point, Policy, Trial
+from automc.core import Checkpoint, Fidelity, Forecast, Point, Policy, Trial
 
 # A guess. Throughput is recorded in the same unit, so fine-tunes on a GPU correct it.
 _CORES_FOR_A_GPU = 32
@@ -30,6 +30,7 @@ class TrialRequest:
     epochs: float | None = None
     checkpoint: Checkpoint | None = None
     """Its own, where it was interrupted."""
+    forecast: Forecast | None = None
 
     @classmethod
     def resuming(
@@ -37,7 +38,7 @@ class TrialRequest:
     ) -> "TrialRequest":
         trial = checkpoint.trial
         asked = trial.fidelity, trial.policy, trial.origin, trial.point, trial.parent, trial.examples
-        return cls(number, *asked, seconds, cutoff, epochs, checkpoint)
+        return cls(number, *asked, seconds, cutoff, epochs, checkpoint, forecast=trial.forecast)
 
     def unfinished(self, started: float) -> Trial:
         """The record that is logged if the trial is stopped before it has any result."""
@@ -51,6 +52,7 @@ class TrialRequest:
             self.parent,
             started=started,
             examples=self.examples,
+            forecast=self.forecast,
         )
 
 

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from math import log
 from statistics import median
@@ -19,11 +20,13 @@ from automc.core import (
     to_json,
 )
 from automc.engine.planning._cost_target import CostTarget
+from automc.engine.planning._forecast import forecast
 from automc.engine.planning._history import BASELINE
 from automc.engine.planning._hyperparameters import acts_before_training, defaults
 from automc.engine.planning._profile import ModelProfile
 from automc.engine.planning._requests import Placement, TrialRequest
 from automc.engine.planning._study import Study
+from automc.engine.planning._surrogate import Candidate
 from automc.engine.planning._time_budget import ACTOR_START_SECONDS, TimeBudget
 from automc.surrogates import priors
 
@@ -239,7 +242,9 @@ class SearchPlanner:
         verdicts = self._study.verdicts
         best = self._history.trials[max(verdicts, key=lambda number: verdicts[number].rank)]
         settings = self._training_study.ask() if self._training_study and begun else defaults(self._training)
-        return self._request(Origin.PROMOTED, "short", best.point | settings, seconds)
+        request = self._request(Origin.PROMOTED, "short", best.point | settings, seconds)
+        expected = forecast(self._profile, budget, self._placement, Candidate(best.point), seconds)
+        return replace(request, forecast=expected)
 
     def _request(self, origin: str, fidelity: Fidelity, point: Point, seconds: float | None = None) -> TrialRequest:
         number = BASELINE if origin == Origin.BASELINE else self._history.new_number()

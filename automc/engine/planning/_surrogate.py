@@ -7,7 +7,7 @@ from itertools import product
 from math import hypot, log1p, prod, sqrt
 from statistics import NormalDist, fmean, median
 
-from automc.core import INT8, LEAST_DIVERGENCE, Cost, Metrics, Point, Trial
+from automc.core import INT8, LEAST_DIVERGENCE, Cost, Forecast, Metrics, Point, Trial
 from automc.engine.planning._history import TrialHistory
 from automc.engine.planning._profile import ModelProfile, ProblemSize
 from automc.reward import COSTS
@@ -52,12 +52,12 @@ class Surrogate:
         if self._distrusts_mixed:
             # Cuts shrink the logits that a small image inflates, so together they diverge less than they harm.
             self._divergence = self._divergence.fitted(unmixed)
-        self._recovery = RecoveryModel.fit(
-            [
-                (self._fine_tune(trial.point, self._equivalent_examples(trial)), trial.divergence or 0.0)
-                for trial in trained
-            ]
-        )
+        self.fine_tunes = [
+            (self._fine_tune(trial.point, self._equivalent_examples(trial)), trial.divergence or 0.0)
+            for trial in trained
+        ]
+        """What the recovery model is fitted to."""
+        self._recovery = RecoveryModel.fit(self.fine_tunes, history.priors.recovery)
         self._excess_when_trained = self._measure_excess(trained)
         recent = [(trial.point, history.metrics(trial)) for trial in scored[-_RECENT_TRIALS:]]
         self._costs = profile.costs.fitted([(point, metrics.latency_ms) for point, metrics in recent])
@@ -110,6 +110,9 @@ class Surrogate:
             # Such a child answers much as its parent does, so it inherits a score that was worse than expected.
             drop -= min(self._residual_when_trained(parent), 0.0)
         return self._goal.score_after(drop)
+
+    def forecast(self, candidate: Candidate, core_seconds: float) -> Forecast:
+        return self._goal.forecast(self._metrics(candidate, core_seconds))
 
     def points(self, within: Point | None = None, around: Point | None = None) -> list[Point]:
         """The solver's best at every cost and the points already tried, cut from `within` and holding `around`."""

@@ -156,16 +156,19 @@ class TypeFineTunePlanner:
         left = max(budget.seconds_left() - self._spare_seconds, 1.2 * (before + after))
         seconds = left * _SHARES[self._rounds_left] - after
         self._rounds_left -= 1
+        surrogate = TypeSurrogate(self._profile, self._history, trained=True)
+        types = surrogate.best(self._weights)
         return TrialRequest(
             self._history.new_number(),
             "long",
-            self._profile.space.policy(TypeSurrogate(self._profile, self._history, trained=True).best(self._weights)),
+            self._profile.space.policy(types),
             Origin.FINISH,
             parent=parent.number if parent else None,
             examples=parent.examples if parent else 0,
             seconds=seconds,
             cutoff=left - after,
             epochs=epochs,
+            forecast=surrogate.forecast(types),
         )
 
     def should_continue(self, trial: Trial) -> bool:

@@ -6,7 +6,7 @@ from math import exp, log, prod
 from statistics import median
 from typing import Any
 
-from automc.core import LEAST_DIVERGENCE, Cost, Metrics, Origin, Point, Trial, block_name, block_of
+from automc.core import LEAST_DIVERGENCE, Cost, Forecast, Metrics, Origin, Point, Trial, block_name, block_of
 from automc.engine.planning._history import TrialHistory
 from automc.search_spaces import TensorTypes, TypeSpace, pareto_front, solve, types_of
 from automc.surrogates import priors
@@ -119,6 +119,12 @@ class TypeSurrogate:
         """The types that serve the goal best. `weights` change the solver's preferences, but not its forecasts."""
         types = max(self.front(weights), key=lambda each: self._rank(self._totals(each)))
         return self._polished(types, self._profile.weighted(weights))
+
+    def forecast(self, types: TensorTypes) -> Forecast:
+        """Without the margins that choosing leaves."""
+        divergence, latency, size, macs, params = self._totals(types)
+        score = self._profile.baseline.score + self.drop(divergence)
+        return self._goal.forecast(Metrics(score, latency * self._slowdown, round(macs), round(params), round(size)))
 
     def _loss(self, history: TrialHistory, trial: Trial) -> float:
         return max(history.drop(trial), _LEAST_LOSS_SHARE * self._usual * (trial.divergence or 0.0))

@@ -11,6 +11,7 @@ from automc.core import InputError, Policy, Summary, Trial
 from automc.store import REPORT, RunFolder
 from automc.tracking import _wording as wording
 from automc.tracking.report._code import loading_code
+from automc.tracking.report._forecasts import forecast_rows, forecast_verdict
 from automc.tracking.report._layers import explain, layer_rows
 from automc.tracking.report._models import kept_models
 from automc.tracking.report._outlook import outlook
@@ -63,6 +64,8 @@ def render_report(
         front_plots=front_plots(summary, trials, goal),
         progress_plot=progress_plot(summary, trials, goal),
         outlook=outlook(summary, trials, goal),
+        forecasts=forecast_rows(summary, trials),
+        forecast_verdict=forecast_verdict(summary, trials),
         layers=layer_rows(summary, trials, policy),
         failures=wording.by_reason(errors),
     )
