@@ -14,6 +14,7 @@ from automc.surrogates._recovery import RecoveryModel
 from automc.surrogates._score_drop import ScoreDropModel
 
 FITTED_PRIORS = "fitted_priors.json"
+HAND_SET = "hand_set"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Law:
     def prior(self, regime: Regime) -> Gaussian:
         """The fitted one, or the hand-set one where none was better."""
         fit = shipped_priors().laws.get(self.name, {}).get(regime)
-        return Gaussian.independent((fit.prior if fit else self.hand_set).values())
+        if fit is None or fit.source == HAND_SET:
+            return Gaussian.independent(self.hand_set.values())
+        return Gaussian.independent(fit.prior.values())
 
 
 RECOVERY = Law("recovery", RecoveryModel, priors.RECOVERY, lambda search: search.fine_tunes)
