@@ -4,7 +4,7 @@ cluster.py FOLDER lost_node   two workers on two nodes, streamed data, and the s
 cluster.py FOLDER device      all timing on the second node
 cluster.py FOLDER kills       ten kills at random moments
 cluster.py FOLDER scaling     the trials that one and two one-core nodes finish
-cluster.py FOLDER driver      the driver's CPU time for each trial, up to 1,000 trials
+cluster.py FOLDER driver      the driver's CPU time for each trial, up to 1,000 trials or `--trials`
 """
 
 import json
@@ -14,6 +14,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -115,23 +117,32 @@ def scaling(folder: Path, out: Path) -> dict[str, Any]:
     return {"by nodes": rates, "ratio": rates[2]["rate"] / rates[1]["rate"]}
 
 
-def driver(folder: Path, out: Path) -> dict[str, Any]:
-    """All of its threads count, MLflow's too."""
-    search = psutil.Popen(letters(folder, out, "train.epochs=0", "search.trials=1000", "search.time=1h"))
+def driver(folder: Path, out: Path, trials: int) -> dict[str, Any]:
+    """All of its threads count. MLflow's writer is a process of its own, whose time is given apart."""
+    search = psutil.Popen(letters(folder, out, "train.epochs=0", f"search.trials={trials}", "search.time=1h"))
     table, marks = out / "run/trials.csv", {}
     while search.poll() is None:
         count = table.read_text().count("\n") - 1 if table.exists() else 0
-        marks.setdefault((count + 1) // 100, (count, sum(search.cpu_times()[:2])))
+        if count >= 50 and (mark := (count - 50) // 100) not in marks:
+            writer = next(child for child in search.children() if "mlflow" in child.cmdline()[-1])
+            marks[mark] = count, sum(search.cpu_times()[:2]), sum(writer.cpu_times()[:2])
         time.sleep(0.3)
-    spans = ((marks[at], marks[at + 1]) for at in sorted(marks)[1:-1])
-    return {f"ms from {first}": round(1000 * (end - start) / (last - first)) for (first, start), (last, end) in spans}
+    return {
+        f"ms from trial {first[0]}": {
+            name: round(1000 * (last[at] - first[at]) / (last[0] - first[0]), 1)
+            for at, name in ((1, "driver"), (2, "mlflow"))
+        }
+        for first, last in pairwise(marks.values())
+    }
 
 
 def main() -> None:
     experiments = {each.__name__: each for each in (lost_node, device, kills, scaling, driver)}
     parser = parser_for(__doc__)
     parser.add_argument("experiment", choices=experiments)
+    parser.add_argument("--trials", type=int, default=1000, help="for `driver`")
     args = parser.parse_args()
+    experiments["driver"] = partial(driver, trials=args.trials)
     (out := args.out.resolve() / args.experiment).mkdir(parents=True)
     print(json.dumps(experiments[args.experiment](args.folder.resolve(), out)))
 

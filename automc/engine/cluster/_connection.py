@@ -61,10 +61,6 @@ def connect(address: str | None) -> Iterator[Path]:
                 stack.enter_context(_driver(stack.enter_context(private_ray(scratch / "ray"))))
             else:
                 stack.enter_context(_join(address))
-
-        # A custom searcher otherwise gets one pending trial, and its actors start one after another.
-        cpus = sum(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
-        stack.enter_context(environment({"TUNE_MAX_PENDING_TRIALS_PG": str(max(1, cpus))}))
         yield scratch
 
 

@@ -1,50 +1,41 @@
-"""Keeps track of a phase's running trials, between the planner and Tune."""
+"""Keeps track of a phase's workers and their trials, between the planner and Tune."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import Any, Generic, Self, TypeVar
+from typing import Any
 
 from automc.engine.planning import Planner
 from automc.engine.results._recorder import RunRecorder
 from automc.engine.trial._runner import Assignment, TrialReport
 
-T = TypeVar("T")
-
-
-@dataclass(repr=False)
-class OneShotRef(Generic[T]):
-    """A reference that is emptied on arrival. Tune keeps every config and result, and writes them all at the end."""
-
-    content: T | None
-
-    def take(self) -> T | None:
-        content, self.content = self.content, None
-        return content
-
-    def __deepcopy__(self, memo: object) -> Self:
-        # Tune copies a config several times, and copies would stay full.
-        return self
-
 
 @dataclass
 class _Running:
-    """A trial that has been handed to Tune."""
+    """A trial that a worker has taken."""
 
-    assignment: OneShotRef[Assignment]
     report: TrialReport
     """Its latest."""
     timeout: float
-    heard: float | None = None
-    """When it last gave a sign of life. None while it waits for a worker."""
+    heard: float = field(default_factory=monotonic)
+    """When it last gave a sign of life."""
 
 
 class Dispatcher:
-    """Passes trial requests from a planner to Tune, and the reports back to the recorder and the planner."""
+    """Passes trial requests from a planner to the workers, and the reports back to the recorder and the planner.
+
+    A worker is known by its Tune trial's ID. A request belongs to no worker until one is ready for it, so none is
+    held up by a worker that is slow to start, or whose node has gone.
+    """
 
     def __init__(self, planner: Planner, recorder: RunRecorder, timeout: Callable[[], float]) -> None:
         self._planner, self._recorder, self._timeout = planner, recorder, timeout
+        self._waiting: deque[Assignment] = deque()
+        self._asks_no_more = False
+        self.workers: set[str] = set()
+        """Those that are starting too."""
         self.running: dict[str, _Running] = {}
         self.error: Exception | None = None
         """The driver's own, which waits until Tune has wound down."""
@@ -53,51 +44,79 @@ class Dispatcher:
         # Tune pickles its arguments for `Tuner.restore`, which is never used: the trial log is the record.
         return tuple, ()
 
+    @property
     def finished(self) -> bool:
-        with self._keeping_errors():
-            return bool(self.error) or self._planner.finished()
+        """Whether the planner has no more requests, and all of its trials have ended."""
+        return self._asks_no_more and not self._waiting and not self.running
+
+    def add_worker(self, worker: str) -> bool:
+        """False if the planner has no request for one more."""
+        if not self._ask():
+            return False
+        self.workers.add(worker)
         return True
 
-    def start(self, key: str) -> OneShotRef[Assignment] | None:
-        with self._keeping_errors():
-            if request := self._planner.ask():
-                assignment = self._recorder.assign(request)
-                report = TrialReport(request.unfinished(assignment.started))
-                self.running[key] = _Running(OneShotRef(assignment), report, self._timeout())
-                return self.running[key].assignment
-        return None
-
-    def heard(self, key: str) -> None:
-        if key in self.running:
-            self.running[key].heard = monotonic()
+    def start(self, worker: str) -> Assignment | None:
+        """The next trial for a worker that is free. If there is none, the worker is let go."""
+        if worker not in self.workers or self.error or not (self._waiting or self._ask()):
+            self.workers.discard(worker)
+            return None
+        assignment = self._waiting.popleft()
+        self.running[worker] = _Running(_unfinished(assignment), self._timeout())
+        return assignment
 
     def hung(self) -> list[str]:
-        return [key for key, each in self.running.items() if each.heard and monotonic() > each.heard + each.timeout]
+        now = monotonic()
+        return [worker for worker, each in self.running.items() if now > each.heard + each.timeout]
 
-    def goes_on(self, key: str, report: TrialReport) -> bool:
-        """Takes a trial's report, and says whether the trial should continue."""
-        if key not in self.running:
+    def goes_on(self, worker: str, report: TrialReport | None) -> bool:
+        """Takes a worker's report, and says whether its trial should continue."""
+        if report is None or worker not in self.running:
             return False
-        self.running[key].report = replace(report, checkpoint=None)
+        running = self.running[worker]
+        running.report = replace(report, checkpoint=None)
         with self._keeping_errors():
             if report.checkpoint:
                 self._recorder.save_checkpoint(report.checkpoint)
             is_over = report.final or self.error is not None
             if not is_over and (not report.can_stop or self._planner.should_continue(report.trial)):
-                self.heard(key)
+                running.heard = monotonic()
                 return True
-        self.end(key)
+        self._end(self.running.pop(worker).report)
         return False
 
-    def end(self, key: str, error: str | None = None) -> None:
-        running = self.running.pop(key, None)
-        if running is None:
-            return
-        running.assignment.take()
+    def lose_worker(self, worker: str, cause: str) -> None:
+        """Fails its trial. One that could not start fails a waiting trial, so that the planner can give up."""
+        if worker in self.running:
+            self._end(self.running.pop(worker).report, cause)
+        elif worker in self.workers and self._waiting:
+            self._end(_unfinished(self._waiting.popleft()), cause)
+        self.workers.discard(worker)
+
+    def stop(self) -> None:
+        """Ends every trial with what it has reported so far."""
+        self._asks_no_more = True
+        self.workers.clear()
+        for worker in list(self.running):
+            self._end(self.running.pop(worker).report)
+        while self._waiting:
+            self._end(_unfinished(self._waiting.popleft()))
+
+    def _ask(self) -> bool:
+        """Queues the planner's next request, if it has one now."""
+        if self._asks_no_more or self.error:
+            return False
+        with self._keeping_errors():
+            if not self._planner.finished() and (request := self._planner.ask()):
+                self._waiting.append(self._recorder.assign(request))
+                return True
+            self._asks_no_more = self._planner.finished()
+        return False
+
+    def _end(self, report: TrialReport, error: str | None = None) -> None:
         # After an error, what is not logged is tried again on resume.
         if self.error:
             return
-        report = running.report
         if error:
             report = TrialReport(replace(report.trial, status="failed", error=error))
         with self._keeping_errors():
@@ -109,3 +128,7 @@ class Dispatcher:
             yield
         except Exception as error:
             self.error = self.error or error
+
+
+def _unfinished(assignment: Assignment) -> TrialReport:
+    return TrialReport(assignment.request.unfinished(assignment.started))

@@ -1,10 +1,16 @@
-"""Runs one phase of the search on Ray Tune: a planner's requests go out to reused actors, and reports come back."""
+"""Runs one phase of the search on Ray Tune: a planner's requests go out to the workers, and reports come back.
+
+A worker is a Tune trial that takes one request after another, since starting and ending a Tune trial costs the driver
+more than all else that it does for a request.
+"""
 
 import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Self
 
 import ray
 import torch
@@ -13,9 +19,10 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from automc.engine.cluster._broadcast import SharedWorkload
-from automc.engine.cluster._dispatcher import Dispatcher, OneShotRef
+from automc.engine.cluster._cleanup import environment
+from automc.engine.cluster._dispatcher import Dispatcher
 from automc.engine.planning import Placement
-from automc.engine.trial._runner import ReportingRunner, TrialRunner
+from automc.engine.trial._runner import Assignment, ReportingRunner, TrialReport, TrialRunner
 from automc.engine.trial.language._runner import LanguageTrialRunner
 from automc.engine.trial.language._workload import LanguageWorkload
 
@@ -38,7 +45,7 @@ def run_phase(
         tune.with_parameters(_Trainable, shared=shared, placement=placement),
         _resources(placement, spare_others),
     )
-    tune.Tuner(
+    tuner = tune.Tuner(
         tune.with_resources(trainable, tune.PlacementGroupFactory([resources])),
         tune_config=tune.TuneConfig(
             search_alg=_Searcher(dispatcher, placement.parallel),
@@ -53,7 +60,10 @@ def run_phase(
             callbacks=[watchdog],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
-    ).fit()
+    )
+    # A custom searcher otherwise gets one pending trial, and its actors start one after another.
+    with environment({"TUNE_MAX_PENDING_TRIALS_PG": str(placement.parallel)}):
+        tuner.fit()
     if dispatcher.error:
         raise dispatcher.error
     return watchdog.has_room
@@ -66,6 +76,21 @@ def _resources(placement: Placement, spare_others: bool) -> dict[str, float]:
     # A trial that starts Ray Train workers must leave them the cores. Beside the driver, it outlives their nodes.
     here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     return here if placement.parallel == 1 or spare_others else {"memory": 1}
+
+
+@dataclass(repr=False)
+class OneShotRef:
+    """A reference that is emptied on arrival. Tune keeps each trial's last result, and writes them all at the end."""
+
+    report: TrialReport | None
+
+    def take(self) -> TrialReport | None:
+        report, self.report = self.report, None
+        return report
+
+    def __deepcopy__(self, memo: object) -> Self:
+        # Tune copies a result, and the copy would stay full.
+        return self
 
 
 class _Trainable(tune.Trainable):
@@ -83,19 +108,30 @@ class _Trainable(tune.Trainable):
             self._runner = LanguageTrialRunner(workload, placement, shared.timer(workload))
         else:
             self._runner = TrialRunner(workload, placement, shared.timer(workload), shared.fetch)
-        self.reset_config(config)
+        self._steps: Iterator[TrialReport] = iter(())
 
     def reset_config(self, config: dict[str, Any]) -> bool:
-        # The config goes back to the driver with every result.
-        self._steps = self._runner.run(config["assignment"].take())
+        self._steps = iter(())
         return True
 
+    def assign(self, assignment: Assignment) -> None:
+        self._steps = self._runner.run(assignment)
+
     def step(self) -> dict[str, Any]:
-        return {"report": OneShotRef(next(self._steps))}
+        return {"report": OneShotRef(next(self._steps, None))}
+
+
+def _assign_next(dispatcher: Dispatcher, trial: Any) -> bool:
+    """False if there is nothing for this worker to do."""
+    assignment = dispatcher.start(trial.trial_id)
+    if assignment:
+        # An actor runs one caller's tasks in order, so this comes before Tune's next step.
+        trial.temporary_state.ray_actor.assign.remote(assignment)
+    return assignment is not None
 
 
 class _Searcher(Searcher):
-    """Gives Tune the planner's requests."""
+    """Has Tune start another worker, while there is room and a request for one."""
 
     def __init__(self, dispatcher: Dispatcher, parallel: int) -> None:
         super().__init__()
@@ -103,11 +139,9 @@ class _Searcher(Searcher):
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
         dispatcher = self._dispatcher
-        if len(dispatcher.running) >= self._parallel:
-            return None
-        if not dispatcher.finished() and (assignment := dispatcher.start(trial_id)):
-            return {"assignment": assignment}
-        return Searcher.FINISHED if dispatcher.finished() else None
+        if len(dispatcher.workers) < self._parallel and dispatcher.add_worker(trial_id):
+            return {}
+        return Searcher.FINISHED if dispatcher.finished or dispatcher.error else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -117,17 +151,19 @@ class _Searcher(Searcher):
 
 
 class _Scheduler(FIFOScheduler):
-    """Stops a trial where the planner says so."""
+    """Stops a trial where the planner says so, and gives its worker the next."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self._dispatcher = dispatcher
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        return self.CONTINUE if self._dispatcher.goes_on(trial.trial_id, result["report"].take()) else self.STOP
+        if self._dispatcher.goes_on(trial.trial_id, result["report"].take()) or _assign_next(self._dispatcher, trial):
+            return self.CONTINUE
+        return self.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        self._dispatcher.end(trial.trial_id, _cause_of_death(trial))
+        self._dispatcher.lose_worker(trial.trial_id, _cause_of_death(trial))
 
 
 def _cause_of_death(trial: Any) -> str:
@@ -159,7 +195,7 @@ class _Watchdog(tune.Callback, tune.Stopper):
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         self._actors = {key: actor for key, actor in self._actors.items() if key in self._dispatcher.running}
         self._actors[trial.trial_id] = trial.temporary_state.ray_actor
-        self._dispatcher.heard(trial.trial_id)
+        _assign_next(self._dispatcher, trial)
 
     def stop_all(self) -> bool:
         dispatcher = self._dispatcher
@@ -169,14 +205,15 @@ class _Watchdog(tune.Callback, tune.Stopper):
                 all(node.get(key, 0) >= each for key, each in self._resources.items()) for node in nodes
             )
         over = monotonic() > self._end or dispatcher.error is not None or not self.has_room
+        # Workers that are still starting are not waited for.
+        over = over or dispatcher.finished
         if not over:
             for key in dispatcher.hung():
                 seconds = dispatcher.running[key].timeout
-                dispatcher.end(key, f"It hung: it showed no progress for {seconds:.0f} s. See search.timeout.")
+                dispatcher.lose_worker(key, f"It hung: it showed no progress for {seconds:.0f} s. See search.timeout.")
                 ray.kill(self._actors.pop(key))
             return False
-        for key in list(dispatcher.running):
-            if key in self._actors:
-                ray.kill(self._actors.pop(key))
-            dispatcher.end(key)
+        for key in dispatcher.running:
+            ray.kill(self._actors.pop(key))
+        dispatcher.stop()
         return True
