@@ -1,11 +1,11 @@
 """Learns, during the run, what divergence from the original costs in score."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import OptimizeResult, least_squares
+from scipy.optimize import least_squares, leastsq
 
 from automc.surrogates import _priors as priors
 from automc.surrogates._gaussian import Array, Gaussian, Likelihood
@@ -33,19 +33,22 @@ class ScoreDropModel:
     @classmethod
     def fit(cls, drops: Sequence[Drop], prior: Gaussian) -> "ScoreDropModel":
         """The maximum a posteriori model."""
-        logs = prior.mean + _solve(drops, prior).x if drops else prior.mean
+        logs = prior.mean
+        if drops:
+            # This is refitted after every trial, and `least_squares` takes several times as long.
+            logs = logs + leastsq(_residuals(drops, prior), np.zeros(2), full_output=True, factor=1.0)[0]
         return cls(*np.exp(logs).tolist())
 
     @staticmethod
     def likelihood(drops: Sequence[Drop], prior: Gaussian) -> Likelihood:
         """Laplace's approximation: the law is made linear about its maximum a posteriori."""
-        solution = _solve(drops, prior)
+        solution = least_squares(_residuals(drops, prior), np.zeros(2), max_nfev=20)
         slopes, residuals = solution.jac[: len(drops)], solution.fun[: len(drops)]
         return Likelihood.of_regression(slopes, slopes @ (prior.mean + solution.x) - residuals)
 
 
-def _solve(drops: Sequence[Drop], prior: Gaussian) -> OptimizeResult:
-    """For the difference from the prior's mean."""
+def _residuals(drops: Sequence[Drop], prior: Gaussian) -> Callable[[Array], Array]:
+    """As a function of the difference from the prior's mean."""
     divergences, points, errors = np.array(drops).T
     # A model that has lost most of its score can lose little more, which says nothing about small losses.
     noise = np.hypot(errors, priors.DROP_NOISE * points * (1 + divergences))
@@ -55,4 +58,4 @@ def _solve(drops: Sequence[Drop], prior: Gaussian) -> OptimizeResult:
         scale, power = np.exp(prior.mean + difference)
         return np.concatenate([(scale * divergences**power - points) / noise, whitening @ difference])
 
-    return least_squares(residuals, np.zeros(2), max_nfev=20)
+    return residuals

@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 
 from automc.core import Checkpoint, Metrics, Origin, Trial
@@ -62,6 +63,12 @@ class TrialHistory:
         self._drop_model = None
         self._choose(self.kept | (self.trials.keys() & with_models))
         return [self.trials[number] for number in numbers]
+
+    def would_keep(self, number: int) -> bool:
+        """Whether a trial that was added without its model would be kept with it."""
+        with_model = copy(self)
+        with_model._choose(self.kept | {number})
+        return number in with_model.kept
 
     def offer_checkpoint(self, checkpoint: Checkpoint | None) -> None:
         self.checkpoint = checkpoint

@@ -80,12 +80,13 @@ class RunRecorder:
                 log.write(f"Trial {trial.number} failed.\n{trial.traceback}\n")
         if trial.number == BASELINE and not artifact:
             return trial  # It will be trained again on resume.
-        # Files come before the record that promises them.
-        if artifact:
+        (trial,) = self._history.add([trial])
+        # Files come before the record that promises them. Most models miss the front, and are never written.
+        if artifact and self._history.would_keep(trial.number):
             self._folder.keep(folder_name(trial.number), artifact)
-        if artifact and trial.number == BASELINE:
-            self._folder.save_baseline(self._folder.artifact(folder_name(BASELINE)))
-        (trial,) = self._history.add([trial], with_models=[trial.number] if artifact else [])
+            if trial.number == BASELINE:
+                self._folder.save_baseline(self._folder.artifact(folder_name(BASELINE)))
+            self._history.add([], with_models=[trial.number])
         self._log(trial)
         if trial.number != BASELINE and not self._folder.append_row(self._shown(trial)):
             self._folder.write_table(self.attempts())
