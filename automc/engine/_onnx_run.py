@@ -1,6 +1,7 @@
 """A run whose files are exported through ONNX, as those of every task but language modelling are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from automc.core import ApplyRequest, Choice, InputError, ModelFile, Origin, Policy, Range, Trial, first_line
 from automc.engine._caller import logged_to
 from automc.engine._run import Run
+from automc.engine.cluster._target import is_connected
 from automc.engine.planning import (
+    ACTOR_START_SECONDS,
     BASELINE,
     Clock,
     FixedPolicyPlanner,
@@ -52,6 +55,8 @@ from automc.tracking import Progress
 _STRUCTURE_SHARE, _STRUCTURE_SHARE_IN_APPLY = 0.1, 0.5
 """The most that finding the structure may take of the time that is left."""
 _PASSES_IN_A_REFIT, _PASSES_IN_A_LARGE_REFIT = 10, 2
+# On fewer, one process with a thread for each is about as fast as a process for each.
+_MANY_CORES = 8
 
 
 class OnnxRun(Run):
@@ -227,21 +232,45 @@ class OnnxRun(Run):
                 )
             return
 
-        self._prepare_trials(ranks=any(choice.group for choice in self._space.widths))
-        self._profile = profile = self._profiler.profile(self._workload, self._space, self._history.goal)
-        if self._profiler.hurried or not self._workload.structure.complete:
-            self._summary.warn(
-                "There was no time to measure every choice, so some were inferred. A longer search.time would help."
-            )
-        self._start_mlflow()
-        if budget.has_time_for_a_phase(ray_is_running=False):
-            self._progress.phase("Starting Ray")
-            with logged_to(self._folder.log_path):
-                # Ray takes seconds to import, which a run without it need not wait for.
-                from automc.engine.cluster._phases import on_ray
+        with ExitStack() as connection:
+            with self._spreading_the_profiler(connection):
+                self._prepare_trials(ranks=any(choice.group for choice in self._space.widths))
+                self._profile = profile = self._profiler.profile(self._workload, self._space, self._history.goal)
+            if self._profiler.hurried or not self._workload.structure.complete:
+                self._summary.warn(
+                    "There was no time to measure every choice, so some were inferred. A longer search.time would help."
+                )
+            self._start_mlflow()
+            if budget.has_time_for_a_phase(ray_is_running=is_connected()):
+                self._progress.phase("Starting Ray")
+                with logged_to(self._folder.log_path):
+                    # Ray takes seconds to import, which a run without it need not wait for.
+                    from automc.engine.cluster._phases import on_ray
 
-                with on_ray(self._workload, budget, self._recorder, self._timer) as phases:
-                    phases.search(profile, earlier, trial_bytes(self._workload), self._progress)
+                    with on_ray(self._workload, budget, self._recorder, self._timer) as phases:
+                        phases.search(profile, earlier, trial_bytes(self._workload), self._progress)
+
+    def _spreads_profiling(self) -> bool:
+        """Whether there are cores to spread over, and enough work to be worth the workers' start."""
+        workload, has_cores = self._workload, is_connected() or self._budget.cores_here >= _MANY_CORES
+        seconds = len(self._space.choices) * workload.sample_size * workload.baseline.seconds_per_example
+        return has_cores and seconds > ACTOR_START_SECONDS
+
+    @contextmanager
+    def _spreading_the_profiler(self, connection: ExitStack) -> Iterator[None]:
+        """Where that pays. Ray then stays connected, for the trials, until `connection` closes."""
+        if not self._spreads_profiling():
+            yield
+            return
+        self._progress.phase("Starting Ray")
+        connection.enter_context(logged_to(self._folder.log_path))
+        from automc.engine.cluster._connection import connect
+        from automc.engine.cluster._ray_pool import RayPool
+
+        connection.enter_context(connect(self._config.cluster.address))
+        self._profiler.pool = pool = RayPool(self._timer, self._config.target, trial_bytes(self._workload))
+        with closing(pool):
+            yield
 
     def _apply(self, policy: Policy) -> None:
         budget, here = self._budget, Placement(1, self._budget.cores_here)

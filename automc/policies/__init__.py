@@ -2,7 +2,7 @@
 
 from automc.policies._exporter import Exporter
 from automc.policies._pruner import Pruned, Pruner
-from automc.policies.importance import RANKINGS, Ranking, by_fisher, measure_fisher
+from automc.policies.importance import RANKINGS, Ranker, Ranking, by_fisher, measure_fisher
 from automc.policies.pruning import bfloat16_products
 from automc.policies.quantization import convert, restore
 
@@ -11,6 +11,7 @@ __all__ = [
     "Exporter",
     "Pruned",
     "Pruner",
+    "Ranker",
     "Ranking",
     "bfloat16_products",
     "by_fisher",

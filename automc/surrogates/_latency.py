@@ -24,6 +24,7 @@ def measure_latencies(
     space: CompressionSpace,
     time_kernels: Callable[[Sequence[Kernel]], list[KernelTime]],
     out_of_time: Callable[[], bool],
+    timers: int = 1,
 ) -> LatencyTable:
     """Times each layer at each width that one choice can give it. Two choices' effects are taken to multiply."""
     structure = space.structure
@@ -54,7 +55,7 @@ def measure_latencies(
     kernels = list(wanted)
     times: list[KernelTime] = []
     while len(times) < len(kernels) and (len(times) < needed or not out_of_time()):
-        times += time_kernels(kernels[len(times) : len(times) + _TIMED_TOGETHER])
+        times += time_kernels(kernels[len(times) : len(times) + timers * _TIMED_TOGETHER])
     return LatencyTable(tuple(zip(kernels, times, strict=False)), len(times) == len(kernels))
 
 

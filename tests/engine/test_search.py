@@ -37,6 +37,8 @@ def snapshots(monkeypatch):
 def test_python_objects_a_closure_and_a_default_split(net, project, snapshots, monkeypatch):
     monkeypatch.setenv("AUTOMC_CACHE", str(project / "cache"))
     monkeypatch.delenv("AUTOMC_LEARN")
+    # Preparing spreads, as it would for a large model on many cores.
+    monkeypatch.setattr("automc.engine._onnx_run.OnnxRun._spreads_profiling", lambda _: True)
     net = copy.deepcopy(net).requires_grad_(False)
     before, price = copy.deepcopy(net.state_dict()), 8
 

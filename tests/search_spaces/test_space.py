@@ -6,7 +6,7 @@ from automc.config import SpaceConfig, TargetConfig
 from automc.core import ExportSpec, InputError, Metrics, Policy, Scheme
 from automc.graph import analyse, count_macs, count_params
 from automc.policies import RANKINGS, Exporter, Pruner
-from automc.policies.methods import SensitivityMeter, measure_sensitivities
+from automc.policies.methods import SensitivityMeter, infer_sensitivities, measure_probe, probes_of
 from automc.runtimes import LatencyTimer, export_float, serialise
 from automc.search_spaces import CompressionSpace
 from automc.surrogates import CostModel, LatencyModel, measure_latencies
@@ -121,7 +121,8 @@ def test_every_choice_gets_a_sensitivity_that_grows_with_the_cut(model, structur
     space, sample = space_of(structure, allowed, ["latency_ms"]), images(64)
     rankings = RANKINGS["reconstruct"](model, structure, sample, None)
     meter = SensitivityMeter(space, model, TASKS["classification"](), rankings, sample)
-    found = measure_sensitivities(meter, lambda: out_of_time)
+    probes = [] if out_of_time else probes_of(space)
+    found = infer_sensitivities(meter, {(each.choice.name, each.option): measure_probe(meter, each) for each in probes})
     assert found.complete != out_of_time
     for choice in space.choices:
         shares = [found.divergences[choice.name][option] for option in choice.options]

@@ -33,12 +33,7 @@ class SharedWorkload:
 
     def __init__(self, workload: AnyWorkload, timer: LatencyTimer, store: Callable[[bytes], BlobRef] | None) -> None:
         """Without a `store` it goes into Ray's object store, from which each node reads its arrays without a copy."""
-        # Ray's own pickler does not know which of the user's modules must travel by value.
-        buffers: list[pickle.PickleBuffer] = []
-        stream = io.BytesIO()
-        _Pickler(stream, protocol=5, buffer_callback=None if store else buffers.append).dump(workload)
-        pickled = stream.getvalue()
-        self._parts: Any = store(pickled) if store else ray.put((pickled, buffers))
+        self._parts: Any = store(_pickled(workload)) if store else put_by_value(workload)
         self._remote_timer = (
             timer if isinstance(timer, RemoteLatencyTimer) else RemoteLatencyTimer.of(workload.config.target)
         )
@@ -56,8 +51,7 @@ class SharedWorkload:
             }
 
     def fetch(self) -> Any:
-        pickled, buffers = (self._parts(), []) if callable(self._parts) else ray.get(self._parts)
-        workload = pickle.loads(pickled, buffers=buffers)
+        workload = pickle.loads(self._parts()) if callable(self._parts) else get_by_value(self._parts)
         if workload.disk_cache and (node := ray.get_runtime_context().get_node_id()) != self._home:
             workload.disk_cache.path = self._copy_on(node)
         return workload
@@ -75,6 +69,23 @@ class SharedWorkload:
         except (KeyError, RayActorError):  # The node has joined since.
             _own_copies.append(_NodeCopy(self._pieces))
             return _own_copies[-1].path()
+
+
+def put_by_value(value: object) -> Any:
+    """As `ray.put`, whose own pickler does not know which of the user's modules must travel by value."""
+    buffers: list[pickle.PickleBuffer] = []
+    return ray.put((_pickled(value, buffers.append), buffers))
+
+
+def get_by_value(reference: Any) -> Any:
+    pickled, buffers = ray.get(reference)
+    return pickle.loads(pickled, buffers=buffers)
+
+
+def _pickled(value: object, on_buffer: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5, buffer_callback=on_buffer).dump(value)
+    return stream.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):

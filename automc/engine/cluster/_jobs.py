@@ -1,6 +1,6 @@
 """Spreads independent jobs over the cluster's cores, or its GPUs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import ray
@@ -8,6 +8,7 @@ import torch
 
 from automc.config import Config
 from automc.engine.cluster._connection import live_nodes
+from automc.engine.cluster._placement import Node
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -22,11 +23,7 @@ def spread_jobs(
     """`run` is told its device. Jobs are made only as there is room for them, and results come as they end."""
     nodes = [node for node in live_nodes() if node.cpus]
     with_gpus = [node for node in nodes if node.gpus and config.train.device != "cpu"]
-    memory = min(job_bytes, *(node.memory for node in nodes))
-    slots = [min(node.cpus, node.memory // memory, node.gpus or node.cpus) for node in with_gpus or nodes]
-    cores = sum(node.cpus for node in with_gpus or nodes)
-    at_once = min(sum(slots), _MOST_AT_ONCE)
-    threads = max(min(cores // at_once, *(node.cpus for node in with_gpus or nodes)), 1)
+    at_once, threads, memory = share_nodes(with_gpus or nodes, job_bytes)
     remote = ray.remote(_on_a_worker).options(num_cpus=threads, num_gpus=int(bool(with_gpus)), memory=memory)
     running: list[Any] = []
     for job in jobs:
@@ -35,6 +32,15 @@ def spread_jobs(
             (ended,), running = ray.wait(running)
             yield ray.get(ended)
     yield from map(ray.get, running)
+
+
+def share_nodes(nodes: Sequence[Node], job_bytes: int) -> tuple[int, int, int]:
+    """How many jobs run at once, and the threads and the memory of each. A node with GPUs runs one job on each."""
+    memory = min(job_bytes, *(node.memory for node in nodes))
+    slots = [min(node.cpus, node.memory // memory, node.gpus or node.cpus) for node in nodes]
+    at_once = min(sum(slots), _MOST_AT_ONCE)
+    threads = max(min(sum(node.cpus for node in nodes) // at_once, *(node.cpus for node in nodes)), 1)
+    return at_once, threads, memory
 
 
 def _on_a_worker(

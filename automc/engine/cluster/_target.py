@@ -14,6 +14,11 @@ from automc.engine.cluster._placement import Node, place_search
 from automc.runtimes import LatencyTimer, runtime_of
 
 
+def is_connected() -> bool:
+    """Whether this process has joined a Ray cluster. It does not import Ray."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 @contextmanager
 def reaching_the_target(
     config: Config, uses_cluster: bool, on_wait: Callable[[str], None] = lambda _: None
@@ -22,7 +27,7 @@ def reaching_the_target(
     target = config.target
     runtime_of(target).check()
     # A caller who has connected to a cluster already gets that one.
-    joins = config.cluster.address or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    joins = config.cluster.address or is_connected()
     if not uses_cluster:
         yield LatencyTimer(target)
     elif not joins:

@@ -9,11 +9,12 @@ from automc.engine.planning._profile import ModelProfile, ProblemSize
 from automc.engine.planning._requests import Placement, Planner, TrialRequest
 from automc.engine.planning._search_planner import SearchPlanner
 from automc.engine.planning._surrogate import Surrogate
-from automc.engine.planning._time_budget import TimeBudget
+from automc.engine.planning._time_budget import ACTOR_START_SECONDS, TimeBudget
 from automc.engine.planning._type_planners import TypeFineTunePlanner, TypeSearchPlanner, will_train
 from automc.engine.planning._type_surrogate import TypeProfile, TypeSurrogate
 
 __all__ = [
+    "ACTOR_START_SECONDS",
     "BASELINE",
     "Clock",
     "FineTunePlanner",

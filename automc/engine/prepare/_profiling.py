@@ -9,11 +9,20 @@ import torch
 
 from automc.data import spread_rows, take
 from automc.engine.planning import Clock, ModelProfile
+from automc.engine.prepare._pool import Pool
 from automc.engine.prepare._space import method_options
 from automc.engine.prepare._training_setup import searched_hyperparameters
 from automc.engine.trial._workload import Workload
 from automc.policies import Ranking, by_fisher, measure_fisher
-from automc.policies.methods import Sensitivities, SensitivityMeter, measure_sensitivities, softened_divergence
+from automc.policies.methods import (
+    Probe,
+    Sensitivities,
+    SensitivityMeter,
+    infer_sensitivities,
+    measure_probe,
+    probes_of,
+    softened_divergence,
+)
 from automc.reward import Goal
 from automc.runtimes import LatencyTimer, runtime_of
 from automc.search_spaces import CompressionSpace
@@ -41,27 +50,29 @@ class Profiler:
 
     def __init__(self, key: Sequence[str], clock: Clock, timer: LatencyTimer, progress: Progress) -> None:
         """`key` names the model and its data."""
-        self._key, self._clock, self._timer, self._progress = key, clock, timer, progress
+        self._key, self._clock, self._progress = key, clock, progress
+        self.pool = Pool(timer)
+        """Where the measurements are made."""
         self.hurried = False
         """Whether time ran out for a step, so that some of its results were inferred."""
 
     def rankings(self, workload: Workload) -> dict[str, dict[str, Ranking]]:
         """The channel rankings of each pruning method that the search may use."""
         self._progress.phase("Ranking the channels")
-        out_of_time = self._clock.deadline(_RANKING_SHARE)
-        return {each: self._ranking(workload, each, out_of_time) for each in method_options(workload.config, "prune")}
+        seconds_left = self._countdown(_RANKING_SHARE)
+        return {each: self._ranking(workload, each, seconds_left) for each in method_options(workload.config, "prune")}
 
     def profile(self, workload: Workload, space: CompressionSpace, goal: Goal) -> ModelProfile:
         own_table = runtime_of(workload.config.target).has_own_latency_table
-        latency, sensitivities = None, {}
+        # The table comes last, when the pool's workers have had time to start.
+        sensitivities = self._sensitivities(workload, space).divergences if space.choices else {}
+        latency = None
         if space.choices and space.structure.layers and "latency_ms" in goal.costs:
             float_ms = goal.baseline.latency_ms
             int8_ms = float_ms / workload.int8.speedup if workload.int8 else float_ms
             latency = LatencyModel(
                 space, self._latency_table(workload, space), float_ms, int8_ms, rescale=not own_table
             )
-        if space.choices:
-            sensitivities = self._sensitivities(workload, space).divergences
         costs = CostModel(space, goal.baseline, latency)
         chosen = {choice.name for choice in space.choices}
         return ModelProfile(
@@ -72,13 +83,19 @@ class Profiler:
             costs.useless_widths() if latency and own_table and goal.costs == ("latency_ms",) else set(),
         )
 
-    def _ranking(self, workload: Workload, method: str, out_of_time: Callable[[], bool]) -> dict[str, Ranking]:
+    def _ranking(self, workload: Workload, method: str, seconds_left: Callable[[], float]) -> dict[str, Ranking]:
         def rank() -> _Rankings:
-            known = self._by_fisher(workload, out_of_time) if method == "reconstruct" else {}
-            groups = workload.original.rank(
-                method, workload.structure, workload.task, workload.sample_size, out_of_time, known
-            )
-            return _Rankings(groups, not out_of_time())
+            structure, size = workload.structure, self.pool.size
+            groups = self._by_fisher(workload, lambda: seconds_left() < 0) if method == "reconstruct" else {}
+            if others := [name for name in structure.groups if name not in groups]:
+                ranker = workload.original.ranker(method, structure, workload.task, workload.sample_size)
+                # Each job takes a forward pass, so there are no more of them than can run at once.
+                jobs = [others[at::size] for at in range(min(size, len(others)))]
+                for _, ranked in self.pool.map(ranker, jobs, seconds_left):
+                    groups |= ranked
+                if late := [name for name in others if name not in groups]:
+                    groups |= ranker(late, lambda: True)
+            return _Rankings({name: groups[name] for name in structure.groups}, seconds_left() >= 0)
 
         found = Cache().fetch(_Rankings, [*self._structure_key(workload), method], rank, lambda each: each.complete)
         self.hurried |= not found.complete
@@ -97,10 +114,15 @@ class Profiler:
 
     def _latency_table(self, workload: Workload, space: CompressionSpace) -> LatencyTable:
         self._progress.phase("Timing each layer")
+
+        def measure() -> LatencyTable:
+            timers = self.pool.prepare_timers()
+            return measure_latencies(space, self.pool.time_kernels, self._clock.deadline(_TABLE_SHARE), timers)
+
         table = Cache().fetch(
             LatencyTable,
             [repr((space.structure.layers, space.choices, workload.config.target)), workload.baseline.hardware],
-            lambda: measure_latencies(space, self._timer.kernels, self._clock.deadline(_TABLE_SHARE)),
+            measure,
             lambda each: each.complete,
         )
         self.hurried |= not table.complete
@@ -120,13 +142,27 @@ class Profiler:
             unseen = original.train.batch(others[: count // 2 + 1])[0] if could_be_memorised and len(others) else None
             rankings = workload.rankings.get(method, {})
             meter = SensitivityMeter(space, original.model, workload.task, rankings, original.inputs(count), unseen)
-            return measure_sensitivities(meter, self._clock.deadline(_SENSITIVITY_SHARE), self._progress.step)
+            probes, seconds_left = probes_of(space), self._countdown(_SENSITIVITY_SHARE)
+            measured = {}
+            for probe, divergence in self.pool.map(partial(_probe, meter), probes, seconds_left):
+                measured[probe.choice.name, probe.option] = divergence
+                self._progress.step(len(measured), len(probes))
+            return infer_sensitivities(meter, measured)
 
         key = [*self._structure_key(workload), repr((space.choices, space.scheme)), method]
         found = Cache().fetch(Sensitivities, key, measure, lambda each: each.complete and not self.hurried)
         self.hurried |= not found.complete
         return found
 
+    def _countdown(self, share: float) -> Callable[[], float]:
+        """A function that tells the seconds that remain of this share of the time that is now left."""
+        end = self._clock.spent() + share * self._clock.left()
+        return lambda: end - self._clock.spent()
+
     def _structure_key(self, workload: Workload) -> list[str]:
         widths = {name: group.width for name, group in workload.structure.groups.items()}
         return [*self._key, repr(widths), str(workload.wide_sample_size)]
+
+
+def _probe(meter: SensitivityMeter, probe: Probe, _out_of_time: Callable[[], bool]) -> float:
+    return measure_probe(meter, probe)

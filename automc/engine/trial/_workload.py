@@ -25,8 +25,8 @@ from automc.core import (
 )
 from automc.data import DiskCache, Split, TokenSplit
 from automc.engine._signature import describe_inputs
-from automc.models import adapter_of, forward
-from automc.policies import RANKINGS, Ranking
+from automc.models import adapter_of
+from automc.policies import RANKINGS, Ranker, Ranking
 from automc.runtimes import Batches, runtime_of, with_output_names
 from automc.tasks import Task
 
@@ -92,21 +92,17 @@ class ModelAndData:
         known: Mapping[str, Ranking] | None = None,
     ) -> dict[str, Ranking]:
         """Each group's channels in order of importance, judged on about `count` examples, unless it is `known`."""
-        if known:
-            others = {name: group for name, group in structure.groups.items() if name not in known}
-            found = self.rank(method, replace(structure, groups=others), task, count, out_of_time) if others else {}
-            return {**known, **found}
+        others = [name for name in structure.groups if name not in (known or {})]
+        found = self.ranker(method, structure, task, count)(others, out_of_time) if others else {}
+        return {**(known or {}), **found}
+
+    def ranker(self, method: str, structure: Structure, task: Task, count: int) -> Ranker:
         # A wide linear layer has more inputs than a sample of short sequences has positions.
         linear = (layer for layer in structure.layers.values() if layer.over_sequence)
         needed = max((layer.inputs // prod(layer.positions) for layer in linear), default=0)
         inputs, targets = self.train.sample(min(max(count, needed), 4 * count))
-        if task.has_loss and self.train.labelled:
-            return RANKINGS[method](self.model, structure, inputs, lambda found: task.loss(found, targets), out_of_time)
-        with torch.no_grad():
-            original = forward(self.model, inputs)
-        return RANKINGS[method](
-            self.model, structure, inputs, lambda found: task.divergence(found, original), out_of_time
-        )
+        has_loss = task.has_loss and self.train.labelled
+        return Ranker(RANKINGS[method], self.model, structure, task, inputs, targets if has_loss else None)
 
 
 @dataclass(frozen=True)

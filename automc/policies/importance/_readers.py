@@ -107,6 +107,8 @@ def rank_by_readers(
                 waiting[layer].remove(name)
                 if not waiting[layer]:
                     del met[layer]
+        if not any(waiting.values()):
+            raise StopCapture
 
     if not out_of_time():
         capture_layers(model, structure, waiting, inputs, gather)

@@ -1,13 +1,15 @@
 """The compression methods, each in one file, and their registry."""
 
-from automc.policies.methods._method import CompressionMethod, MethodContext
+from automc.policies.methods._method import CompressionMethod, MethodContext, Probe
 from automc.policies.methods._registry import (
     METHODS,
     build_space,
     caveats,
     check_settings,
     hooks_for_training,
-    measure_sensitivities,
+    infer_sensitivities,
+    measure_probe,
+    probes_of,
     replay,
     with_settings,
 )
@@ -17,13 +19,16 @@ __all__ = [
     "METHODS",
     "CompressionMethod",
     "MethodContext",
+    "Probe",
     "Sensitivities",
     "SensitivityMeter",
     "build_space",
     "caveats",
     "check_settings",
     "hooks_for_training",
-    "measure_sensitivities",
+    "infer_sensitivities",
+    "measure_probe",
+    "probes_of",
     "replay",
     "softened_divergence",
     "with_settings",

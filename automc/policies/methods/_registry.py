@@ -1,6 +1,6 @@
 """The registry of compression methods, and the steps that go through all of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from automc.core import Artifact, InputError
 from automc.policies import restore
 from automc.policies.methods._channel_pruning import ChannelPruning
 from automc.policies.methods._input_size import InputSize
-from automc.policies.methods._method import CompressionMethod, MethodContext
+from automc.policies.methods._method import CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._other_weights import OtherWeights
 from automc.policies.methods._quantization import Quantization
 from automc.policies.methods._resolution import Resolution
@@ -44,26 +44,31 @@ def build_space(context: MethodContext) -> CompressionSpace:
     return CompressionSpace(context.structure, tuple(sorted(choices, key=place)), context.scheme, context.left_out)
 
 
-@torch.no_grad()
-def measure_sensitivities(
-    meter: SensitivityMeter, out_of_time: Callable[[], bool], on_progress: Callable[[int, int], None] | None = None
-) -> Sensitivities:
-    """Makes each method's probes while there is time, and has it infer the rest."""
-    choices = {name: [choice for choice in meter.space.choices if choice.method == name] for name in METHODS}
+def probes_of(space: CompressionSpace) -> list[Probe]:
+    """Every method's, in the order in which they should be made."""
+    choices = _by_method(space)
     probes = [probe for name, method in METHODS.items() for probe in method.probes(choices[name])]
-    measured: dict[tuple[str, int], float] = {}
-    for _, choice, option in sorted(probes, key=lambda probe: probe.stage):
-        if out_of_time():
-            break
-        measured[choice.name, option] = METHODS[choice.method].measure(choice, option, meter)
-        if on_progress:
-            on_progress(len(measured), len(probes))
+    return sorted(probes, key=lambda probe: probe.stage)
+
+
+@torch.no_grad()
+def measure_probe(meter: SensitivityMeter, probe: Probe) -> float:
+    return METHODS[probe.choice.method].measure(probe.choice, probe.option, meter)
+
+
+@torch.no_grad()
+def infer_sensitivities(meter: SensitivityMeter, measured: Measured) -> Sensitivities:
+    """Every option's sensitivity, from the probes that were made."""
+    choices = _by_method(meter.space)
     found: dict[str, Mapping[int, float]] = {}
     for name, method in METHODS.items():
         found |= method.sensitivities(choices[name], measured, meter)
-    return Sensitivities(
-        {each.name: dict(found[each.name]) for each in meter.space.choices}, len(measured) == len(probes)
-    )
+    complete = all((probe.choice.name, probe.option) in measured for probe in probes_of(meter.space))
+    return Sensitivities({each.name: dict(found[each.name]) for each in meter.space.choices}, complete)
+
+
+def _by_method(space: CompressionSpace) -> dict[str, list[CompressionChoice]]:
+    return {name: [choice for choice in space.choices if choice.method == name] for name in METHODS}
 
 
 def check_settings(settings: Mapping[str, int]) -> None:
