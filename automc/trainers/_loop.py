@@ -17,6 +17,7 @@ from automc.tasks import Task
 from automc.trainers._batches import Batch, batches
 from automc.trainers._cpu_kernels import fast_backward
 from automc.trainers._distillation import Distillation
+from automc.trainers._gradients import Gradients, sum_over_workers
 from automc.trainers._modes import freezing_tables, set_training_mode
 from automc.trainers._optimizers import make_optimizers
 from automc.trainers._own_loop import run_own_loop
@@ -103,17 +104,12 @@ def _steps(
     optimizers = make_optimizers(recipe.optimizer, model, lr, recipe.weight_decay)
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
     scaler = torch.amp.GradScaler(recipe.device, enabled=recipe.half == torch.float16)
+    gradients = Gradients(model, lambda part: _loss(model, part, task, recipe), recipe.batch_size, scaler)
     for batch in chain([first], stream):
-        model.zero_grad()
-        own_loss = 0.0
-        for part in batch.parts(recipe.accumulate, recipe.device):
-            loss = _loss(model, part, task, recipe) * part.size / recipe.batch_size
-            scaler.scale(loss).backward()
-            own_loss += loss.item()
+        own_loss = gradients.compute(batch, recipe.accumulate, recipe.device)
         # The first worker's clock counts, so that all take the same steps.
         own_share = state.share_done(recipe.batch_size) if rank == 0 else 0.0
-        extras = torch.tensor([own_loss, own_share], device=recipe.device)
-        total, share_done = _sum_over_workers(model, extras).tolist()
+        total, share_done = sum_over_workers([own_loss, own_share], recipe.device)
         if not math.isfinite(total):
             raise AutomcError(f"The loss became {total}; train.lr={recipe.lr:g} may be too high")
         for group, rate in rates:
@@ -173,17 +169,3 @@ def _loss(model: nn.Module, batch: Batch, task: Task, recipe: Recipe) -> Tensor:
         return recipe.distillation.loss(task, outputs, batch.teacher_outputs, label_loss, batch.token_mask)
     assert label_loss is not None
     return label_loss
-
-
-def _sum_over_workers(model: nn.Module, extras: Tensor) -> Tensor:
-    """Sums the gradients in place, and `extras` in the same message."""
-    if not dist.is_initialized():
-        return extras
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
-    message = torch.cat([*(gradient.flatten() for gradient in gradients), extras])
-    dist.all_reduce(message)
-    *sums, extras = message.split([*(gradient.numel() for gradient in gradients), len(extras)])
-    for parameter, gradient, total in zip(parameters, gradients, sums, strict=True):
-        parameter.grad = gradient.copy_(total.view(gradient.shape))
-    return extras

@@ -340,11 +340,35 @@ def test_a_frozen_vocabulary_stays_as_it_was_and_can_be_trained_afterwards():
     assert not model[2].weight.equal(before[2].weight)
 
 
-def trained_weights():
-    model = plain_net()
-    recipe = replace(RECIPE, optimizer="sgd", lr=0.1, batch_size=15)
-    list(train(model, split_of(61, ("crop", "flip")), task, None, recipe, TrainLimits(1e9, 600)))
-    return model.state_dict()
+class WithSpareLayers(nn.Module):
+    """One layer is never used, and another only for the odd bright image, which a worker's share may lack."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.unused, self.rare = plain_net(), nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def logits(self, inputs):
+        logits, bright = self.net(inputs), inputs.mean((1, 2, 3)) > 0.1
+        return logits + self.rare(logits) * bright[:, None] if bright.any() else logits
+
+
+class WithOwnCall(type(task)):
+    def training_step(self, model, inputs, targets, features):
+        outputs = [model.logits(inputs)]
+        return outputs, self.loss(outputs, targets)
+
+
+def trained_weights(rank=0):
+    plain, spare, timed = plain_net(), WithSpareLayers(), plain_net()
+    spare.forward = spare.logits
+    split, recipe = split_of(61, ("crop", "flip")), replace(RECIPE, optimizer="sgd", lr=0.1, batch_size=15)
+    list(train(plain, split, task, None, recipe, TrainLimits(1e9, 600)))
+    # Shares of 8 and 7 examples make four parts and three.
+    in_parts = replace(recipe, accumulate=4, recompute=True)
+    list(train(spare, split, WithOwnCall("accuracy"), None, in_parts, TrainLimits(1e9, 300)))
+    # The second worker's time is up at once, but only the first's clock counts.
+    list(train(timed, split, task, None, recipe, TrainLimits(0 if rank else 1e9, 150)))
+    return [model.state_dict() for model in (plain, spare, timed)]
 
 
 def test_two_workers_reach_the_weights_of_one(tmp_path, monkeypatch):
@@ -352,12 +376,14 @@ def test_two_workers_reach_the_weights_of_one(tmp_path, monkeypatch):
     workers = [subprocess.Popen([sys.executable, "-m", "tests.trainers.test_loop", tmp_path, rank]) for rank in "01"]
     assert [worker.wait(120) for worker in workers] == [0, 0]
     alone = trained_weights()
-    assert not torch.allclose(alone["0.weight"], plain_net()[0].weight, atol=1e-2)
-    torch.testing.assert_close(torch.load(tmp_path / "0.pt"), alone, atol=1e-4, rtol=1e-3)
+    assert not torch.allclose(alone[0]["0.weight"], plain_net()[0].weight, atol=1e-2)
+    assert not torch.allclose(alone[1]["rare.weight"], WithSpareLayers().rare.weight, atol=1e-4)
+    for rank in "01":
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, atol=1e-4, rtol=1e-3)
 
 
 if __name__ == "__main__":
     folder, rank = sys.argv[1:]
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=int(rank), world_size=2)
-    torch.save(trained_weights(), f"{folder}/{rank}.pt")
+    torch.save(trained_weights(int(rank)), f"{folder}/{rank}.pt")
     dist.destroy_process_group()

@@ -1,0 +1,59 @@
+"""A batch's gradients: accumulated over its parts, and summed over the workers by DistributedDataParallel."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from automc.trainers._batches import Batch
+
+
+class _Loss(nn.Module):
+    """A model and its loss as one module. DDP must see the forward pass, and a task calls the model in its own way."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
+        super().__init__()
+        self.model, self._loss = model, loss
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._loss(batch)
+
+
+class Gradients:
+    """Gives a model the gradients of the mean `loss` over a global batch of `batch_size` examples."""
+
+    def __init__(
+        self, model: nn.Module, loss: Callable[[Batch], Tensor], batch_size: int, scaler: torch.amp.GradScaler
+    ) -> None:
+        self._batch_size, self._scaler = batch_size, scaler
+        self._workers = dist.get_world_size() if dist.is_initialized() else 1
+        self._loss: nn.Module = _Loss(model, loss)
+        if self._workers > 1:
+            # An auxiliary head may have no part in the loss. Only the first worker's batch statistics are kept.
+            self._loss = DistributedDataParallel(self._loss, find_unused_parameters=True, forward_sync_buffers=False)
+
+    def compute(self, batch: Batch, parts: int, device: str) -> float:
+        """Returns this worker's share of the loss."""
+        self._loss.zero_grad()
+        total, left = 0.0, batch.size
+        for part in batch.parts(parts, device):
+            left -= part.size
+            with self._without_reducing() if left else nullcontext():
+                loss = self._loss(part) * part.size / self._batch_size
+                # DDP takes the mean over the workers, whose shares may differ in size.
+                self._scaler.scale(loss * self._workers).backward()
+            total += loss.item()
+        return total
+
+    def _without_reducing(self) -> AbstractContextManager[None]:
+        return self._loss.no_sync() if isinstance(self._loss, DistributedDataParallel) else nullcontext()
+
+
+def sum_over_workers(values: Sequence[float], device: str) -> list[float]:
+    sums = torch.tensor(values, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(sums)
+    return sums.tolist()
