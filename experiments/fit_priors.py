@@ -47,6 +47,8 @@ MEAN_DEVIATION = 2.0
 SPREAD_DEVIATION = 0.5
 # With fewer, a lower error on the models that were left out would be chance.
 FEWEST_MODELS = 3
+# A search that got little further than plain int8 must not count as one of those.
+FEWEST_TRIALS = 3
 # No search chooses a model that loses more, so it does not matter how much more.
 MOST_POINTS = 10.0
 
@@ -152,6 +154,9 @@ def read_models(paths: Sequence[Path]) -> Models:
             evidence = evidence_of(folder)
         except InputError as error:
             print(f"Skipped {path}: {error}")
+            continue
+        if len(evidence.drops) < FEWEST_TRIALS:
+            print(f"Skipped {path}: it scored too few trials")
             continue
         identity = folder.identity() or {}
         # A model that was passed from Python has no source.

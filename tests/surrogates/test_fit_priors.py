@@ -38,11 +38,12 @@ def test_a_fit_ships_only_for_the_regime_whose_error_it_lowers(script, tmp_path,
     draw = random.Random(0)
     searches = [search_of(f"large{at}", draw, draw.gauss(0.3, 0.05), 0.2, params=10**7) for at in range(3)]
     searches += [search_of(f"small{at}", draw, log_scale) for at, log_scale in enumerate([-0.3, -0.1, 0.1])]
+    searches.append(Evidence("starved", 1000, 1000, True, drops=searches[0].drops[:1]))
     for search in searches:
         (tmp_path / search.model).mkdir()
         (tmp_path / search.model / EVIDENCE).write_bytes(to_json(search))
     script.main([*map(str, sorted(tmp_path.iterdir())), str(tmp_path / "missing"), f"--out={tmp_path}/priors.json"])
-    assert "Skipped" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("Skipped") == 2
 
     fitted = from_json(FittedPriors, (tmp_path / "priors.json").read_bytes(), "")
     fits = fitted.laws["recovery"]
