@@ -30,10 +30,14 @@ from automc.surrogates import CostModel, DivergenceModel
 HARDWARE, SCORE, STANDARD_ERROR = "simulated", 92.0, 0.5
 SIZE = ProblemSize(30_000, 2_000, 2_000, True, seconds_per_example=0.001, trial_seconds=2.0)
 SIDES = (96, 128, 160, 192, 224)
+ONE_CORE = Placement(1, 1)
+RAY_TRAIN_START_SECONDS = 25.0
 
 
 class MadeUpModel:
     """A stem and some removable blocks of one layer each, perhaps with a choice of resolution."""
+
+    size = SIZE
 
     def __init__(self, seed, blocks=6, resolution=False, fragility=1.0, hides_cuts=False):
         """`fragility` multiplies the points that a divergence costs.
@@ -90,6 +94,10 @@ class MadeUpModel:
         """Examples a second, for each core."""
         return 200 * (self.latency(self.space.unpruned(int8=True)) / self.latency(point | self._all_int8())) ** 0.7
 
+    def threads_worth(self, cores):
+        """How many times as fast as one core so many train."""
+        return cores
+
     def best_speedup(self, max_drop, core_seconds):
         """By brute force, for a fine-tune of so many seconds."""
         free = [*self.space.settings, *self.space.widths]
@@ -140,7 +148,7 @@ class Simulation:
         self.config = load_config({"search": {"time": "5m", "trials": None}, "goal": {"max_drop": 2}} | self.settings)
         self.clock = Clock(self.config.search.time, self.now, lambda: self.now)
         self.history = TrialHistory(Goal(self.config.goal, self.model.baseline), HARDWARE, STANDARD_ERROR, distils=True)
-        self.budget = TimeBudget(self.config, SIZE, self.history, self.clock, self.cores, compresses=True)
+        self.budget = TimeBudget(self.config, self.model.size, self.history, self.clock, self.cores, compresses=True)
         self.requests, self._draw = [], random.Random(self.seed)
 
     def resumed(self, **settings):
@@ -158,7 +166,7 @@ class Simulation:
             BASELINE, "completed", "untouched", space.policy({}), origin=Origin.BASELINE, metrics=baseline
         )
         untouched = replace(untouched, divergence=0.0, hardware=HARDWARE, baseline_latency_ms=baseline.latency_ms)
-        point = space.plain_int8()
+        point = space.plain_int8() or space.unpruned()
         int8 = self._result(
             TrialRequest(self.history.new_number(), "repaired", space.policy(point), Origin.INT8, point)
         )
@@ -168,9 +176,9 @@ class Simulation:
     def search(self):
         profile = self.model.profile()
         if not self.history.trials:
-            self.start()
-        exploring, finishing = Placement(self.cores, 1), Placement(1, self.cores)
-        planner = SearchPlanner(profile, self.budget, exploring, self.cores)
+            self.start(with_int8=bool(self.model.space.formats))
+        exploring, finishing = self.placements()
+        planner = SearchPlanner(profile, self.budget, exploring, finishing.cores)
         try:
             self.clock.enter("search")
             if not self.history.checkpoint:
@@ -182,20 +190,24 @@ class Simulation:
             pass
         return self
 
+    def placements(self):
+        """For exploring, and for the long fine-tune."""
+        return Placement(self.cores, 1), Placement(1, self.cores)
+
     def run(self, planner, placement):
         """Tune's part: keeps `placement.parallel` trials running, and tells the planner of each as it ends."""
         running = []
         while True:
             while len(running) < placement.parallel and not planner.finished() and (request := planner.ask()):
                 self.requests.append(request)
-                trial = self._result(request, placement.cores)
+                trial = self._result(request, placement)
                 heapq.heappush(running, (self.now + trial.seconds, trial.number, trial))
             if not running:
                 return
             end, _, trial = heapq.heappop(running)
             if end > self.killed_at:
                 self._kill(trial, end)
-            self.now = end
+            self.now = max(self.now, end)
             if self._draw.random() < self.failure_rate:
                 trial = replace(trial, status="failed", error="simulated", metrics=None, divergence=None)
             elif trial.fidelity == "repaired" and not planner.should_continue(replace(trial, estimate=True)):
@@ -213,17 +225,24 @@ class Simulation:
             self.history.offer_checkpoint(Checkpoint(so_far, Manifest(), b"weights", progress, end - self.killed_at))
         raise Killed
 
-    def _result(self, request, cores=1):
+    def _useful(self, trial):
+        """The examples that count: what is cut from a parent has had none of its training."""
+        if trial.parent is None:
+            return trial.examples
+        parent = self.history.trials[trial.parent]
+        kept = min(self.model.divergence(parent.point) / self.model.divergence(trial.point), 1)
+        return trial.examples - parent.examples + kept**2 * self._useful(parent)
+
+    def _result(self, request, placement=ONE_CORE):
         model, point, gauss = self.model, request.point, self._draw.gauss
-        seconds, examples, throughput = SIZE.trial_seconds, request.examples, None
+        seconds, examples, throughput = model.size.trial_seconds, request.examples, None
         if request.fidelity != "repaired":
-            throughput, training = model.throughput(point), max(min(request.seconds, request.cutoff) - seconds, 0.5)
-            seconds, examples = 2 * seconds + training, examples + int(training * throughput * cores)
-        # What is cut from a parent has had none of its training.
-        useful = examples
-        if request.parent is not None:
-            kept = min(model.divergence(self.history.trials[request.parent].point) / model.divergence(point), 1)
-            useful -= request.examples * (1 - kept**2)
+            speed = model.throughput(point) * model.threads_worth(placement.cores)
+            starting = RAY_TRAIN_START_SECONDS if placement.train_workers else 0.0
+            training = max(min(request.seconds, request.cutoff) - seconds - starting, 0.5)
+            seconds, examples = 2 * seconds + starting + training, examples + int(training * speed)
+            throughput = speed / placement.cores
+        useful = self._useful(replace(request, examples=examples))
         divergence = model.divergence(point, useful) * math.exp(self.noise * gauss(0, 0.04))
         drop = model.drop(divergence)
         drop += self.noise * gauss(0, min(0.25, 0.3 * math.sqrt(drop)))
