@@ -2,7 +2,7 @@
 
 from automc.controllers._controller import Controller
 from automc.controllers._importances import importances
-from automc.controllers._registry import check_controller, make_controller
+from automc.controllers._registry import check_controller, is_screened, make_controller
 from automc.controllers._solver import SOLVER
 
-__all__ = ["SOLVER", "Controller", "check_controller", "importances", "make_controller"]
+__all__ = ["SOLVER", "Controller", "check_controller", "importances", "is_screened", "make_controller"]

@@ -24,6 +24,11 @@ def check_controller(name_or_reference: str) -> None:
         load_controller(name_or_reference)
 
 
+def is_screened(name_or_reference: str) -> bool:
+    """Whether the surrogates may revise its proposals. Those of the baselines, and the user's own, run as they are."""
+    return name_or_reference in CONTROLLERS and name_or_reference != "random"
+
+
 def make_controller(name_or_reference: str, space: Space, seed: int) -> Controller:
     """A built-in controller by its name, or the user's own from `file.py:Class`."""
     if name_or_reference == SOLVER:

@@ -10,8 +10,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from automc.core import Block, Group, Layer, Metrics, PruningPlan, Range, Structure
-from automc.engine.cluster._placement import Node, place_finish, place_search
+from automc.core import Block, Feature, Group, Layer, Metrics, PruningPlan, Range, Structure
+from automc.engine.cluster._placement import Node, place_rounds, place_search
 from automc.engine.planning import ProblemSize
 from automc.search_spaces import REMOVED, CompressionChoice, CompressionSpace, WidthChoice
 from automc.surrogates import CostModel
@@ -44,7 +44,7 @@ class Family:
 
 FAMILIES = {
     "cnn": Family(ProblemSize(30_000, 2_000, 8_000, True, 0.0006, 1.7), 9, (REMOVED, 8, 16, 24, 32), 0.2, 0.35, 0.33),
-    "mlp": Family(ProblemSize(14_000, 2_000, 4_000, False, 1e-5, 0.5), 3, (2, 4, 6, 8, 12, 16, 24, 32), 0.6, 0.9, 0.4),
+    "mlp": Family(ProblemSize(14_000, 2_000, 4_000, False, 1e-5, 0.5), 3, (2, 4, 6, 8, 12, 16, 24, 32), 1.8, 0.9, 0.4),
     "pretrained": Family(
         ProblemSize(1_500, 1_500, 500, True, 0.006, 6.0), 12, (REMOVED, 16, 24, 32), 0.12, 0.7, 0.15, resolution=True
     ),
@@ -58,7 +58,9 @@ class LifelikeModel(MadeUpModel):
         draw, self.family, self.size, self.fragility = random.Random(seed), family, family.size, 1.0
         names = [f"block{at}" for at in range(family.blocks)]
         layers = {
-            name: Layer(name, 32, 32, 1, (3, 3), (1, 1), (8, draw.randint(6, 12)), 1, 1.0, None, ())
+            name: Layer(
+                name, 3 if name == "stem" else 32, 32, 1, (3, 3), (1, 1), (8, draw.randint(6, 12)), 1, 1.0, None, ()
+            )
             for name in ["stem", *names]
         }
         groups = {name: Group(name, 32, {}, {name: np.arange(32)[:, None]}, {}) for name in names}
@@ -85,8 +87,9 @@ class LifelikeModel(MadeUpModel):
         self.best_training = {
             name: default * draw.lognormvariate(0, family.unfamiliarity) for name, (default, _) in TRAINING.items()
         }
-        self.space = CompressionSpace(Structure(layers, groups, blocks, frozenset(), {}, {}, {}), tuple(choices))
-        macs = sum(layer.macs(32, 32) for layer in layers.values())
+        features = {"stem": Feature(1, ("stem.weight", 0))}
+        self.space = CompressionSpace(Structure(layers, groups, blocks, frozenset(), features, {}, {}), tuple(choices))
+        macs = sum(layer.macs(layer.inputs, 32) for layer in layers.values())
         self.baseline = Metrics(SCORE, self.latency({}), macs, 9 * 32 * 32 * len(layers), 10**6)
         self.costs = CostModel(self.space, self.baseline, self.table)
 
@@ -121,7 +124,9 @@ class LifelikeModel(MadeUpModel):
 
     def _mistuning(self, point, examples):
         """A short fine-tune favours a lower rate than a long one does."""
-        best = self.best_training | {"train.lr": self.best_training["train.lr"] * (examples * self.size.seconds_per_example / 200) ** 0.1}
+        best = self.best_training | {
+            "train.lr": self.best_training["train.lr"] * (examples * self.size.seconds_per_example / 200) ** 0.1
+        }
         errors = (bend * math.log(point.get(name, usual) / best[name]) ** 2 for name, (usual, bend) in TRAINING.items())
         return math.exp(sum(errors))
 
@@ -132,7 +137,7 @@ class ClusterSimulation(Simulation):
     def placements(self):
         count = -(-self.cores // CORES_IN_A_NODE)
         nodes = [Node(self.cores // count, 0, 10**12)] * count
-        return place_search(self.config, nodes), place_finish(self.config, nodes, False)
+        return place_search(self.config, nodes), place_rounds(self.config, nodes, False, self.budget.useful_cores, 1)
 
     def run(self, planner, placement):
         self.now += ACTOR_START_SECONDS

@@ -178,7 +178,7 @@ class Simulation:
         if not self.history.trials:
             self.start(with_int8=bool(self.model.space.formats))
         exploring, finishing = self.placements()
-        planner = SearchPlanner(profile, self.budget, exploring, finishing.cores)
+        planner = SearchPlanner(profile, self.budget, exploring, self.budget.training_cores(finishing))
         try:
             self.clock.enter("search")
             if not self.history.checkpoint:

@@ -10,7 +10,7 @@ from automc.core import InputError, Policy
 from automc.engine.cluster._broadcast import AnyWorkload, SharedWorkload
 from automc.engine.cluster._connection import connect, free_nodes, gpu_warnings, live_nodes
 from automc.engine.cluster._dispatcher import Dispatcher
-from automc.engine.cluster._placement import Node, place_finish, place_search
+from automc.engine.cluster._placement import Node, place_finish, place_rounds, place_search
 from automc.engine.cluster._storage import open_storage
 from automc.engine.cluster._tune import run_phase
 from automc.engine.planning import (
@@ -30,6 +30,8 @@ from automc.engine.results._recorder import RunRecorder
 from automc.runtimes import LatencyTimer
 from automc.tracking import Progress
 
+_Place = Callable[[Config, list[Node]], Placement]
+
 
 class Phases:
     """The phases of one run, on a cluster that has been sent its workload."""
@@ -44,10 +46,12 @@ class Phases:
     def search(self, profile: ModelProfile, earlier: Sequence[Policy], trial_bytes: int, progress: Progress) -> None:
         budget, searching = self._budget, self._place(partial(place_search, trial_bytes=trial_bytes))
         budget.clock.enter("search")
-        planner = SearchPlanner(profile, budget, searching, self._finishing().cores, earlier)
+        rounds = partial(place_rounds, alone=self._alone, useful_cores=budget.useful_cores, trial_bytes=trial_bytes)
+        planner = SearchPlanner(profile, budget, searching, budget.training_cores(self._place(rounds)), earlier)
         self._explore(planner, searching, progress)
         if budget.has_finish and not planner.only_fails:
-            self._finish(lambda on: FineTunePlanner(profile, budget, on, planner.best_hyperparameters()), progress)
+            hyperparameters = planner.best_hyperparameters()
+            self._finish(lambda on: FineTunePlanner(profile, budget, on, hyperparameters), progress, rounds)
 
     def search_types(
         self, profile: TypeProfile, earlier: Sequence[Policy], trial_bytes: int, progress: Progress
@@ -71,10 +75,10 @@ class Phases:
             self._run(planner, placement, (budget.exploring_seconds_left(extended=True) + budget.seconds_left()) / 2)
         budget.clock.enter("finish")
 
-    def _finish(self, plan: Callable[[Placement], Planner], progress: Progress) -> None:
+    def _finish(self, plan: Callable[[Placement], Planner], progress: Progress, place: _Place | None = None) -> None:
         budget = self._budget
         while budget.history.best and budget.has_time_for_a_phase(ray_is_running=True):
-            placement = self._finishing()
+            placement = self._place(place) if place else self._finishing()
             fine_tuning = plan(placement)
             if fine_tuning.finished():
                 return
@@ -102,7 +106,7 @@ class Phases:
     def _finishing(self) -> Placement:
         return self._place(partial(place_finish, alone=self._alone))
 
-    def _place(self, place: Callable[[Config, list[Node]], Placement]) -> Placement:
+    def _place(self, place: _Place) -> Placement:
         """On what other jobs leave free; failing that, in the queue for all of it; failing that, on what is left."""
         config = self._budget.config
         if config.cluster.address is None:

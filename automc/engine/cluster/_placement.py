@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil
 
 from automc.config import Config
 from automc.core import InputError
@@ -41,7 +42,7 @@ def place_search(config: Config, nodes: Sequence[Node], trial_bytes: int = 1) ->
         return min(int(has // needed) for has, needed in needs if needed)
 
     room = max(sum(map(slots, nodes)) // max(workers, 1), 1)
-    parallel = room if config.search.parallel == "auto" else min(config.search.parallel, room)
+    parallel = _at_once(config, room)
     if memory and not workers and not gpus:
         # Where memory leaves cores without a trial, the trials that fit share them.
         threads = min(node.cpus // slots(node) for node in nodes if slots(node))
@@ -56,6 +57,30 @@ def place_finish(config: Config, nodes: Sequence[Node], alone: bool) -> Placemen
     sizes = range(1, max(node.cpus for node in nodes) + 1)
     threads = max(each for each in sizes if _room(nodes, each, on_gpus) >= max(workers, 1))
     return Placement(1, threads, workers, 1.0 if on_gpus else 0.0)
+
+
+def place_rounds(config: Config, nodes: Sequence[Node], alone: bool, useful_cores: int, trial_bytes: int) -> Placement:
+    """As `place_finish`; but where one fine-tune cannot use all the cores, several run side by side."""
+    whole = place_finish(config, nodes, alone)
+    if whole.gpus or config.train.workers != "auto" or config.train.backend == "ray":
+        return whole
+    nodes = [node for node in nodes if node.cpus]
+    threads = min(useful_cores, max(node.cpus for node in nodes))
+    # Ray Train takes long to start and must exchange gradients, so one node is worth half the cores on several.
+    if not alone and 2 * threads < useful_cores:
+        workers = ceil(useful_cores / whole.threads)
+        parallel = _at_once(config, whole.train_workers // workers)
+        return Placement(parallel, whole.threads, workers) if parallel > 1 else whole
+    memory = min(trial_bytes, *(node.memory for node in nodes)) if config.search.parallel == "auto" else 0
+    slots = [(node, min(node.cpus // threads, node.memory // memory if memory else node.cpus)) for node in nodes]
+    parallel = _at_once(config, sum(count for _, count in slots))
+    if parallel < 2:
+        return whole
+    return Placement(parallel, min(node.cpus // count for node, count in slots if count), memory=memory)
+
+
+def _at_once(config: Config, room: int) -> int:
+    return room if config.search.parallel == "auto" else min(config.search.parallel, room)
 
 
 def _usable(config: Config, nodes: Sequence[Node]) -> tuple[list[Node], bool]:

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cached_property
 from math import inf, log, sqrt
 
 import numpy as np
@@ -6,6 +7,7 @@ import numpy as np
 from automc.core import FLOAT_BITS, INT8, LEAST_DIVERGENCE, Choice, Origin, Point, Range, Space, Trial, Verdict
 from automc.engine.planning._history import TrialHistory
 from automc.engine.planning._profile import ModelProfile, ProblemSize
+from automc.engine.planning._screen import Screen
 from automc.engine.planning._surrogate import Candidate, Surrogate
 from automc.search_spaces import CompressionChoice, FormatChoice, WidthChoice
 from automc.surrogates import priors
@@ -34,6 +36,13 @@ class CostTarget:
     @property
     def allows_everything(self) -> bool:
         return not self._goal.minimized or self.cost * self._slack > getattr(self._goal.baseline, self._goal.minimized)
+
+    @cached_property
+    def screen(self) -> Screen:
+        """It leaves the settings as they are: an untrained trial misjudges what they trade against cuts."""
+        options = {each.name: self._open(each) for each in (*self._space.widths, *self._space.formats)}
+        elasticity = self._elasticity if self._goal.minimized else 0.0
+        return Screen(self._surrogate.divergence_model, options, self.point, self._load, elasticity, self._slack**-3)
 
     def cost_of(self, point: Point) -> float:
         return self._surrogate.cost(point, self._goal.costs[0])

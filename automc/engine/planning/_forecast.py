@@ -5,7 +5,6 @@ from automc.engine.planning._profile import ModelProfile
 from automc.engine.planning._requests import Placement
 from automc.engine.planning._surrogate import Candidate, Surrogate
 from automc.engine.planning._time_budget import TimeBudget
-from automc.surrogates import priors
 
 
 def forecast(
@@ -15,5 +14,5 @@ def forecast(
     if not budget.compresses:
         return None
     before, _ = budget.overhead(placement)
-    core_seconds = max(seconds - before, 0.0) * placement.cores**priors.THREAD_SCALING_POWER
+    core_seconds = max(seconds - before, 0.0) * budget.training_cores(placement)
     return Surrogate(profile, budget.size, budget.history).forecast(candidate, core_seconds)

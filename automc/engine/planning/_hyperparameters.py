@@ -21,3 +21,11 @@ def acts_before_training(dimension: Choice | Range) -> bool:
 
 def defaults(dimensions: Iterable[Choice | Range]) -> Point:
     return {dimension.name: default_of(dimension) for dimension in dimensions}
+
+
+def allows(dimension: Choice | Range, overrides: Point) -> bool:
+    """Whether the overrides give the dimension one of its values."""
+    value = overrides.get(dimension.name)
+    if isinstance(dimension, Choice):
+        return dimension.name in overrides and value in dimension.options
+    return isinstance(value, int | float) and dimension.low <= value <= dimension.high

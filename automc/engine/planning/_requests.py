@@ -31,6 +31,8 @@ class TrialRequest:
     checkpoint: Checkpoint | None = None
     """Its own, where it was interrupted."""
     forecast: Forecast | None = None
+    rival: bool = False
+    """Whether it runs beside a round's own fine-tune, which alone makes checkpoints."""
 
     @classmethod
     def resuming(

@@ -4,9 +4,10 @@ from functools import partial
 from math import log
 from statistics import median
 
-from automc.controllers import SOLVER
+import numpy as np
+
+from automc.controllers import SOLVER, is_screened
 from automc.core import (
-    LEAST_DIVERGENCE,
     AutomcError,
     Choice,
     Fidelity,
@@ -14,7 +15,6 @@ from automc.core import (
     Point,
     Policy,
     Range,
-    Space,
     Trial,
     Verdict,
     to_json,
@@ -22,12 +22,13 @@ from automc.core import (
 from automc.engine.planning._cost_target import CostTarget
 from automc.engine.planning._forecast import forecast
 from automc.engine.planning._history import BASELINE
-from automc.engine.planning._hyperparameters import acts_before_training, defaults
+from automc.engine.planning._hyperparameters import acts_before_training, allows, defaults
 from automc.engine.planning._profile import ModelProfile
 from automc.engine.planning._requests import Placement, TrialRequest
 from automc.engine.planning._study import Study
 from automc.engine.planning._surrogate import Candidate
 from automc.engine.planning._time_budget import ACTOR_START_SECONDS, TimeBudget
+from automc.engine.planning._training_search import TrainingSearch
 from automc.surrogates import priors
 
 # Where the solver's proposals lie, as multiples of the target's divergence.
@@ -37,26 +38,29 @@ _OTHER_MULTIPLES = (0.0, 0.5, 0.25, 1.5)
 _CUTS_ALONE = (0.55, 0.8)
 # The solver's proposals are scored in full, to fill out the front, unless they lose more points than this.
 _FRONT_DROP = 10.0
-_SHORT_FINE_TUNES, _SHORT_SHARE = 4, 0.28
 _TRIALS_WHEN_ALL_TRAIN = 16
 # Exploring takes more than its share of the time where that brings it to so many trials.
 _ENOUGH_TRIALS, _FEWEST_TRIALS = 50, 8
 # How far above the target a proposal may cost, and how that widens once all below it has been tried.
 _SLACK, _WIDENING = 1.06, 1.5
 _REPEATS_TO_GIVE_UP, _FAILURES_TO_GIVE_UP = 12, 5
+# The controller is stopped when so many trials, or two for each worker up to the second figure, have not paid.
+_PATIENCE, _MOST_PATIENCE = 20, 100
+# The percent of divergence that one percent of the training time is worth.
+_WORTH_OF_TIME = 0.3
 # The median stopping rule: a fine-tune ends if, this far along its curve, its loss is this many times the others'.
 _CURVE_POINTS_TO_JUDGE, _HOPELESS = 7, 1.5
 
 
 class SearchPlanner:
-    """Plans the exploring: the solver's proposals, then the controller's, with short fine-tunes of the best."""
+    """Plans the exploring: the solver's proposals, then the controller's, with short fine-tunes beside them."""
 
     def __init__(
         self,
         profile: ModelProfile,
         budget: TimeBudget,
         placement: Placement,
-        finishing_cores: int,
+        finishing_cores: float,
         earlier: Sequence[Policy] = (),
     ) -> None:
         """`earlier` are the policies of `search.start_from`."""
@@ -66,13 +70,16 @@ class SearchPlanner:
         # An untrained trial says nothing about a learning rate, so those have a controller of their own.
         searched = profile.hyperparameters
         self._joint = tuple(each for each in searched if budget.every_trial_trains or acts_before_training(each))
-        self._training = tuple(each for each in searched if each not in self._joint)
+        others = tuple(each for each in searched if each not in self._joint)
+        self._training = TrainingSearch(profile, budget, placement, others)
         self._core_seconds = max(budget.exploring_seconds_left(), 1.0) * placement.parallel
 
         self._running: dict[int, TrialRequest] = {}
         self._numbers = {to_json(trial.policy): trial.number for trial in self._trials(self._fidelity)}
         """Those of the finished and the running trials, by policy."""
         self._slack, self._exhausted, self._failures = _SLACK, False, 0
+        self._has_policies = True
+        """Whether the controller is still asked. Short fine-tunes may go on after that."""
         self._target = self._new_target()
         self._earlier = [self._point_of(policy) for policy in earlier]
         # Each is placed only when its turn comes, by a target that those before it have corrected.
@@ -83,10 +90,6 @@ class SearchPlanner:
             self._proposals[:0] = [CostTarget.without_cuts, *cuts_alone]
             self._proposals.append(CostTarget.without_cuts)
         self._study: Study | None = None
-        self._training_study: Study | None = None
-        if self._training:
-            space = Space(self._training, defaults(self._training), lambda _: 0.0)
-            self._training_study = self._new_study(space, self._judge_training, self._trials("short"))
 
     @property
     def only_fails(self) -> bool:
@@ -113,7 +116,10 @@ class SearchPlanner:
                 origin, point = Origin.SOLVER, defaults(self._joint) | self._proposals.pop(0)(self._target)
             if self._number_of(point) is None:
                 return self._request(origin, self._fidelity, point)
-        return self._short_fine_tune() or self._controllers_proposal()
+        request = self._short_fine_tune() or self._controllers_proposal() or self._short_fine_tune()
+        if request is None and not self._running:
+            self._exhausted = True
+        return request
 
     def should_continue(self, trial: Trial) -> bool:
         return self._deserves_a_full_score(trial) if trial.metrics else not self._is_hopeless(trial)
@@ -128,21 +134,31 @@ class SearchPlanner:
         if trial.status == "failed":
             self._failures += 1
         if trial.fidelity != self._fidelity:
-            if self._training_study:
-                self._training_study.tell(trial)
+            self._training.tell(trial)
         elif self._study and self._target.covers(trial.point):
             self._study.tell(trial)
-        if self._fidelity == "repaired" and trial.origin in (Origin.SOLVER, Origin.PROMOTED):
+        is_first_fine_tune = trial.origin == Origin.PROMOTED and len(self._training.trials) == 1
+        if self._fidelity == "repaired" and (trial.origin == Origin.SOLVER or is_first_fine_tune):
             self._correct_the_target()
 
     def best_hyperparameters(self) -> Point:
-        """Those of the best fine-tune so far, for the long one."""
-        tuned = [trial for trial in self._trials("short") if trial.metrics]
-        if not tuned:
-            return defaults(self._training + self._joint)
+        """Those for the long fine-tune."""
         if self._fidelity == "short":
-            return max(tuned, key=self._history.rank).policy.overrides
-        return max(tuned, key=lambda trial: self._judge_training(trial).reward).policy.overrides
+            tuned = [trial for trial in self._trials("short") if trial.metrics]
+            return max(tuned, key=self._history.rank).policy.overrides if tuned else defaults(self._joint)
+        best = self._best_untrained() if self._joint else None
+        joint = {each.name: best.point[each.name] for each in self._joint} if best else defaults(self._joint)
+        return joint | self._training.best()
+
+    def _best_untrained(self) -> Trial | None:
+        return max(
+            filter(lambda trial: trial.metrics, self._covered()), key=lambda t: self._judge(t).rank, default=None
+        )
+
+    def _covered(self) -> list[Trial]:
+        """The trials that lie in the controller's space."""
+        trials = (each for each in self._trials(self._fidelity) if self._target.covers(each.point))
+        return [trial for trial in trials if all(each.name in trial.point for each in self._joint)]
 
     def _deserves_a_full_score(self, estimated: Trial) -> bool:
         history = self._history
@@ -184,71 +200,87 @@ class SearchPlanner:
             if _TARGET not in self._proposals:
                 self._proposals.append(_TARGET)
 
-    def _new_study(self, space: Space, judge: Callable[[Trial], Verdict], trials: list[Trial]) -> Study:
-        return Study(self._config.search.controller, space, self._config.seed, judge, trials)
-
     def _judge(self, trial: Trial) -> Verdict:
         if trial.fidelity == "repaired" and self._space.choices:
             return self._target.verdict(trial)
         return self._history.goal.judge(self._history.metrics(trial))
 
-    def _judge_training(self, trial: Trial) -> Verdict:
-        """The share of its loss that a fine-tune won back, so that different policies compare."""
-        history, number = self._history, self._number_of(trial.point)
-        untrained = None if number is None else history.trials.get(number)
-        if untrained is None or untrained.metrics is None:
-            return Verdict(0.0, {})
-        if history.distils:
-            return Verdict(1 - (trial.divergence or 0.0) / max(untrained.divergence or 0.0, LEAST_DIVERGENCE), {})
-        return Verdict(1 - history.drop(trial) / max(history.drop(untrained), history.goal.point / 10), {})
-
     def _controllers_proposal(self) -> TrialRequest | None:
-        while not self._exhausted:
+        controller = self._config.search.controller
+        while self._has_policies:
             if self._study is None:
                 self._target = self._new_target()
                 space = self._target.controller_space(self._joint, defaults(self._joint))
                 if not space.dimensions:
-                    self._exhausted = True
                     break
-                covered = [trial for trial in self._trials(self._fidelity) if self._target.covers(trial.point)]
-                self._study = self._new_study(space, self._judge, covered)
+                self._study = Study(controller, space, self._config.seed, self._judge, self._covered())
+            if self._has_stopped_paying(self._study):
+                break
             for _ in range(_REPEATS_TO_GIVE_UP):
-                point = self._space.canonical(self._target.point | self._study.ask())
-                number = self._number_of(point)
-                if number is None:
-                    return self._request(self._config.search.controller, self._fidelity, point)
-                if number not in self._running:
-                    self._study.tell(self._history.trials[number], point)
+                proposal = self._space.canonical(self._target.point | self._study.ask())
+                for point in reversed(self._revisions(proposal)):
+                    if self._number_of(point) is None:
+                        return self._request(controller, self._fidelity, point)
+                number = self._number_of(proposal)
+                if number is not None and number not in self._running:
+                    self._study.tell(self._history.trials[number], proposal)
             # All that lies near the target has been tried.
-            self._exhausted = self._target.allows_everything or self._config.search.controller == SOLVER
+            if self._target.allows_everything or controller == SOLVER:
+                break
             self._slack, self._study = self._slack * _WIDENING, None
+        self._has_policies = False
         return None
 
-    def _short_fine_tune(self) -> TrialRequest | None:
-        """Spread over the search: the first tells how much training wins back, and later ones find better policies."""
+    def _revisions(self, proposal: Point) -> list[Point]:
+        """The proposal, and then what the surrogates would rather try."""
+        knows_the_reward = self._fidelity == "repaired" and self._space.choices and not self._history.goal.custom
+        if not knows_the_reward or not is_screened(self._config.search.controller):
+            return [proposal]
+        rng = np.random.default_rng([self._config.seed % 2**32, len(self._numbers)])
+        return list(map(self._space.canonical, self._target.screen.revisions(proposal, self._trials("repaired"), rng)))
+
+    def _has_stopped_paying(self, study: Study) -> bool:
+        """Whether the latest untrained trials have gained less than their time would have in training."""
         budget, parallel = self._budget, self._placement.parallel
-        if self._fidelity == "short" or not budget.has_finish or self._study is None or not self._study.verdicts:
+        if self._fidelity != "repaired" or not budget.has_finish or self._config.search.trials:
+            return False
+        patience, verdicts = min(max(_PATIENCE, 2 * parallel), _MOST_PATIENCE), list(study.verdicts.values())
+        if len(verdicts) <= patience:
+            return False
+        before, now = (max(each, key=lambda verdict: verdict.rank) for each in (verdicts[:-patience], verdicts))
+        seconds = patience * budget.untrained_trial_seconds() / parallel
+        # A custom reward has no known unit, so any gain will do.
+        price = 0.0 if self._history.goal.custom else _WORTH_OF_TIME * seconds / max(budget.seconds_left(), 1.0)
+        return now.miss == before.miss and now.reward - before.reward <= price
+
+    def _short_fine_tune(self) -> TrialRequest | None:
+        """Spread over the exploring. The first tells how much training wins back, and the others tune the training."""
+        budget, training = self._budget, self._training
+        ended, running = len(training.trials), sum(each.fidelity == "short" for each in self._running.values())
+        begun, left = ended + running, budget.exploring_seconds_left()
+        if begun >= (training.count if training.dimensions else min(training.count, 1)):
             return None
-        ended, running = len(self._trials("short")), sum(each.fidelity == "short" for each in self._running.values())
-        if running and not ended:  # Until the first has a result, a second would be its copy.
+        # The first one's result places the target, and later ones learn from those before them.
+        if running >= (max(training.count // 2, 1) if ended else 1):
             return None
-        begun = ended + running
-        seconds = self._core_seconds * min(_SHORT_SHARE / _SHORT_FINE_TUNES, 0.2 / parallel)
-        before, after = budget.overhead(self._placement)
-        left = budget.exploring_seconds_left()
-        due = (1 - left * parallel / self._core_seconds) * (_SHORT_FINE_TUNES + 1) > begun
-        if begun >= _SHORT_FINE_TUNES or not due or seconds < before + after or left < seconds + after:
+        if left < training.seconds + budget.overhead(self._placement)[1]:
             return None
-        verdicts = self._study.verdicts
-        best = self._history.trials[max(verdicts, key=lambda number: verdicts[number].rank)]
-        settings = self._training_study.ask() if self._training_study and begun else defaults(self._training)
-        request = self._request(Origin.PROMOTED, "short", best.point | settings, seconds)
-        expected = forecast(self._profile, budget, self._placement, Candidate(best.point), seconds)
+        if self._has_policies:
+            due = (1 - left * self._placement.parallel / self._core_seconds) * (training.count + 1) > begun
+            if not due or self._study is None or not self._study.verdicts:
+                return None
+        point = training.policy_point
+        if point is None and (best := self._best_untrained()):
+            point = best.point
+        if point is None:
+            return None
+        request = self._request(Origin.PROMOTED, "short", point | training.ask(), training.seconds)
+        expected = forecast(self._profile, budget, self._placement, Candidate(point), training.seconds)
         return replace(request, forecast=expected)
 
     def _request(self, origin: str, fidelity: Fidelity, point: Point, seconds: float | None = None) -> TrialRequest:
         number = BASELINE if origin == Origin.BASELINE else self._history.new_number()
-        policy = self._policy(point, self._joint + self._training)
+        policy = self._policy(point, self._joint + self._training.dimensions)
         if fidelity == self._fidelity:
             self._numbers[to_json(policy)] = number
         epochs = None if self._config.train.epochs == "auto" else self._config.train.epochs
@@ -271,17 +303,10 @@ class SearchPlanner:
         )
 
     def _point_of(self, policy: Policy) -> Point:
-        usable = {each.name: policy.overrides[each.name] for each in self._joint if _allows(each, policy.overrides)}
+        usable = {each.name: policy.overrides[each.name] for each in self._joint if allows(each, policy.overrides)}
         return self._space.nearest(policy) | defaults(self._joint) | usable
 
 
 def _methods(trial: Trial) -> Point:
     """Losses compare only under the same distillation."""
     return {key: value for key, value in trial.policy.overrides.items() if key.startswith("methods.")}
-
-
-def _allows(dimension: Choice | Range, overrides: Point) -> bool:
-    value = overrides.get(dimension.name)
-    if isinstance(dimension, Choice):
-        return dimension.name in overrides and value in dimension.options
-    return isinstance(value, int | float) and dimension.low <= value <= dimension.high

@@ -41,7 +41,7 @@ class Surrogate:
         self._history, self._goal, self._trains = history, history.goal, trains
         scored = [trial for trial in history.attempts if trial.divergence is not None and not history.is_foreign(trial)]
         untrained = [trial for trial in scored if trial.fidelity == "repaired"]
-        trained = [trial for trial in scored if trial.examples]
+        trained = self._best_of_each([trial for trial in scored if trial.examples])
         self._untrained = {self._key(trial.point): trial for trial in untrained}
         observed = [(trial.point, trial.divergence or 0.0) for trial in untrained]
         self._divergence = self._prior_divergence().fitted(observed)
@@ -65,10 +65,15 @@ class Surrogate:
             cost: median([getattr(metrics, cost) / self._costs(point, cost) for point, metrics in recent] or [1.0])
             for cost in ("latency_ms", "size_bytes")
         }
-        longest = sorted(trained, key=lambda trial: trial.seconds)[-2:]
+        rounds = [trial for trial in trained if trial.fidelity == "long"]
+        longest = sorted(rounds or trained, key=lambda trial: trial.seconds)[-2:]
         speeds = [trial.throughput * self._training_work(trial.point) for trial in longest if trial.throughput]
         self._speed = fmean(speeds or [1 / (priors.TRAINING_TO_SCORING * size.seconds_per_example)])
         """The examples a second that a core would train the unpruned model on."""
+
+    @property
+    def divergence_model(self) -> DivergenceModel:
+        return self._divergence
 
     def divergence(self, point: Point) -> float:
         """Before training: measured if it has been, else predicted."""
@@ -212,6 +217,11 @@ class Surrogate:
             return prior
         names = [choice.name for choice in self._space.formats if choice.kind == "bits"]
         return prior.with_total_at_most(dict.fromkeys(names, INT8), max(int8.divergence, LEAST_DIVERGENCE))
+
+    def _best_of_each(self, trained: list[Trial]) -> list[Trial]:
+        """Of fine-tunes that differ only in their hyperparameters, the best: later ones will train as it did."""
+        worst_first = sorted(trained, key=lambda trial: -(trial.divergence or 0.0))
+        return list({(trial.fidelity, trial.parent, self._key(trial.point)): trial for trial in worst_first}.values())
 
     def _measure_excess(self, trained: list[Trial]) -> float:
         """By what factor fine-tuned models lose more than their divergence foretells, if they do.

@@ -19,6 +19,10 @@ _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
 _MOST_ROUNDS, _TRIALS_FOR_A_ROUND = 3, 12
 # The share of the time that profiling leaves, and the trials that must then fit for pruning to be worth starting.
 _SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 2
+# The part of a training step that more cores do not shorten, since Python dispatches its operations one by one.
+_SERIAL_SECONDS, _FEWEST_CORES_FOR_A_ROUND = 0.015, 4
+# Training that goes this many times through its useful passes gains little from more time.
+_SATURATED = 4
 _LEAST_TIMEOUT, _DEVICE_TIMEOUT = 45.0, 660.0
 
 
@@ -62,6 +66,31 @@ class TimeBudget:
         """How late a trial may be before it is stopped."""
         return 0.04 * self.config.search.time
 
+    @property
+    def step_seconds(self) -> float:
+        """An estimate for a training step of the unpruned model, on one core."""
+        return priors.TRAINING_TO_SCORING * self.config.train.batch_size * self.size.seconds_per_example
+
+    @property
+    def useful_cores(self) -> int:
+        """Those on which one fine-tune reaches two thirds of the speed that any number would give it."""
+        return max(round(2 * self.step_seconds / _SERIAL_SECONDS), _FEWEST_CORES_FOR_A_ROUND)
+
+    @property
+    def training_saturates(self) -> bool:
+        """Whether the time holds so many passes over the data that exploring takes little from the result."""
+        passes = priors.USEFUL_PASSES_AUGMENTED if self.size.augmented else priors.USEFUL_PASSES
+        steps = _SATURATED * passes * self.size.train_examples / self.config.train.batch_size
+        return steps * self.step_seconds < self.config.search.time
+
+    def training_cores(self, placement: Placement) -> float:
+        """What a core's throughput is multiplied by, for the long fine-tune."""
+        if any(trial.fidelity == "long" and trial.throughput for trial in self.history.attempts):
+            # Its own throughput, which is by the core, has the cost of sharing the work in it already.
+            return placement.cores
+        serial = 0.0 if placement.gpus else _SERIAL_SECONDS / max(self.step_seconds, _SERIAL_SECONDS)
+        return min(placement.cores**priors.THREAD_SCALING_POWER, 1 / (serial + (1 - serial) / placement.cores))
+
     def trials_left(self) -> float:
         cap = self.config.search.trials
         return float("inf") if cap is None else cap - len(self.history.attempts)
@@ -94,7 +123,7 @@ class TimeBudget:
         if self.every_trial_trains:
             share = _EXPLORING_SHARE_WHEN_ALL_TRAIN
         else:
-            share = _EXTENDED_SHARE if extended else _EXPLORING_SHARE
+            share = _EXTENDED_SHARE if extended or self.training_saturates else _EXPLORING_SHARE
         phases = self.clock.phases()
         explored, finishing = phases.get("search", 0.0), phases.get("finish", 0.0)
         return min(ACTOR_START_SECONDS + share * (left + explored + finishing) - explored, left)
@@ -125,9 +154,8 @@ class TimeBudget:
     def timeout(self, placement: Placement) -> float:
         """The silence after which a trial has hung."""
         config = self.config
-        step = priors.TRAINING_TO_SCORING * config.train.batch_size * self.size.seconds_per_example
         waiting = _DEVICE_TIMEOUT if config.target.command or config.target.resource else _LEAST_TIMEOUT
-        return config.search.timeout or waiting + 10 * (sum(self.overhead(placement)) + step)
+        return config.search.timeout or waiting + 10 * (sum(self.overhead(placement)) + self.step_seconds)
 
     def untrained_trial_seconds(self) -> float:
         untrained = [trial for trial in self.history.attempts if trial.fidelity == "repaired"]

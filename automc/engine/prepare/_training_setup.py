@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from math import prod
+from math import isclose, prod
 
 import numpy as np
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from automc.config import default_of
 from automc.core import Choice, Range
 from automc.data import TokenSplit
 from automc.engine.planning import acts_before_training
@@ -69,7 +70,12 @@ def set_up_training(
     if baseline.pretrained and not inputs.trained_here:
         setup = _for_a_pretrained_model(usual, workload)
     # A run goes on as it began, and release 0.2.0 had only the last two.
-    for candidate in (setup, usual, replace(usual, lr_scale=_FRAGILE_LR_SCALE)):
+    candidates = setup, usual, replace(usual, lr_scale=_FRAGILE_LR_SCALE)
+    # The first fine-tune takes the default rate. Later ones may go beyond the usual range.
+    for candidate in candidates:
+        if any(isclose(rate, default_of(_searched_rates(candidate))) for rate in earlier_rates):
+            return candidate
+    for candidate in candidates:
         rates = _searched_rates(candidate)
         if all(rates.low <= rate <= rates.high for rate in earlier_rates):
             return candidate

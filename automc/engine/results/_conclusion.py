@@ -48,7 +48,7 @@ def conclusion(
     return {
         "status": "unmet" if reason else "met",
         "reason": reason,
-        "importances": importances(hyperparameters, tuned) if hyperparameters else {},
+        "importances": importances(hyperparameters, tuned) if hyperparameters and budget.every_trial_trains else {},
     }
 
 

@@ -97,7 +97,7 @@ class FineTuner:
             len(original.validation) * scoring,
             request.checkpoint.progress if request.checkpoint else 0.0,
         )
-        limits = replace(limits, start=request.examples, checkpoints=request.fidelity == "long")
+        limits = replace(limits, start=request.examples, checkpoints=request.fidelity == "long" and not request.rival)
         validate = validator(task, original.validation, device)
         return train(model, original.train, task, teacher, recipe, limits, validate, error)
 
