@@ -9,6 +9,7 @@ import pytest
 from automc.core import Origin, to_json
 from automc.engine.planning import FineTunePlanner, FixedPolicyPlanner, Placement
 from automc.engine.planning._surrogate import Candidate, Surrogate
+from tests.planning.lifelike import FAMILIES, LifelikeModel
 from tests.planning.simulator import SIZE, MadeUpModel, Simulation
 
 RANDOM = {"search": {"time": "5m", "controller": "random"}}
@@ -181,7 +182,7 @@ def test_after_a_miss_the_resolution_goes_back_up_and_the_training_is_kept():
 
 @pytest.mark.parametrize("cores", [2, 8])
 def test_a_second_short_fine_tune_waits_for_the_result_of_the_first(cores):
-    search = Simulation(MadeUpModel(0), RANDOM, cores=cores).search()
+    search = Simulation(LifelikeModel(FAMILIES["mlp"], 0), RANDOM, cores=cores).search()
     first, second, *_ = sorted(
         (each for each in search.history.attempts if each.fidelity == "short"), key=lambda each: each.started
     )

@@ -258,7 +258,7 @@ class SearchPlanner:
         budget, training = self._budget, self._training
         ended, running = len(training.trials), sum(each.fidelity == "short" for each in self._running.values())
         begun, left = ended + running, budget.exploring_seconds_left()
-        if begun >= (training.count if training.dimensions else min(training.count, 1)):
+        if begun >= training.count:
             return None
         # The first one's result places the target, and later ones learn from those before them.
         if running >= (max(training.count // 2, 1) if ended else 1):

@@ -17,6 +17,9 @@ from automc.surrogates import DivergenceModel, FineTune, RecoveryModel, priors
 # Equally likely outcomes, in standard deviations.
 _QUANTILES = [NormalDist().inv_cdf((index + 0.5) / 9) for index in range(9)]
 _RECENT_TRIALS = 100
+# A forecast is this many times less sure until a long fine-tune has shown what training wins back. That makes the
+# first round careful, which pays: a round that meets the goal is built on, and one that cuts too much is lost.
+_BEFORE_A_ROUND = 3.0
 # The length of fine-tune for which cuts and settings are weighed against each other.
 _TYPICAL_EXAMPLES = 15_000
 # Pricing every option near a point costs options × layers. Beyond this, the prices of the unpruned model must do.
@@ -66,6 +69,7 @@ class Surrogate:
             for cost in ("latency_ms", "size_bytes")
         }
         rounds = [trial for trial in trained if trial.fidelity == "long"]
+        self._deviation = priors.FORECAST_DROP_DEVIATION * (1 if rounds else _BEFORE_A_ROUND)
         longest = sorted(rounds or trained, key=lambda trial: trial.seconds)[-2:]
         speeds = [trial.throughput * self._training_work(trial.point) for trial in longest if trial.throughput]
         self._speed = fmean(speeds or [1 / (priors.TRAINING_TO_SCORING * size.seconds_per_example)])
@@ -205,7 +209,7 @@ class Surrogate:
             chance = max(chance, priors.FORECAST_COUNTING_NOISE * counting)
         return replace(
             metrics,
-            score=self._goal.score_after(drop + deviations * hypot(chance, priors.FORECAST_DROP_DEVIATION * drop)),
+            score=self._goal.score_after(drop + deviations * hypot(chance, self._deviation * drop)),
             latency_ms=metrics.latency_ms * (1 + deviations * priors.FORECAST_LATENCY_DEVIATION),
             size_bytes=round(metrics.size_bytes * (1 + deviations * priors.FORECAST_SIZE_DEVIATION)),
         )

@@ -12,14 +12,17 @@ from automc.engine.planning._study import Study
 from automc.engine.planning._time_budget import TimeBudget
 from automc.engine.planning._training_model import TrainingModel
 
-# How many there are and their share of the exploring: usually, and at most where so many of a useful length fit.
+# Many take this share of the exploring, where time is cheap: training saturates, or most cores could not speed it up.
+_FEWEST_OF_MANY, _MANY, _MOST, _SHARE_OF_MANY = 8, 16, 48, 0.6
+# Otherwise there is one; or a few, which take this share, if the config asks for a search of the training.
 _FEW, _SHARE_OF_FEW = 4, 0.28
-_ENOUGH_TO_WIDEN, _MANY, _MOST, _SHARE_OF_MANY = 8, 16, 48, 0.6
 _USEFUL_STEPS = 100
 # Of the exploring's wall-clock time, for one.
 _LONGEST_SHARE = 0.2
 _TRIALS_FOR_ONE = 4
 _PROPOSALS_TO_SCREEN = 6
+# What suits a short fine-tune need not suit a long one, so a smaller predicted gain leaves the defaults.
+_LEAST_GAIN = 0.05
 # Each has its default in the middle. The labels' weight is left out: it trades divergence for score.
 _TEMPERATURE = Range("methods.temperature", 1.0, 16.0, log=True)
 _FEATURE_WEIGHT = Range("methods.feature_weight", 0.2, 5.0, log=True)
@@ -36,7 +39,7 @@ class TrainingSearch:
         self, profile: ModelProfile, budget: TimeBudget, placement: Placement, dimensions: tuple[Choice | Range, ...]
     ) -> None:
         self._space, self._budget, self._history, self._config = profile.space, budget, budget.history, budget.config
-        self.count, self.seconds = self._divide_the_time(placement)
+        self.count, self.seconds = self._divide_the_time(placement, dimensions)
         self.dimensions = self._widened(dimensions) if dimensions else ()
         self._study: Study | None = None
         if self.dimensions:
@@ -76,9 +79,12 @@ class TrainingSearch:
             return defaults(self.dimensions)
         worked = [trial for trial in self._comparable() if trial.metrics]
         points = [{each.name: trial.point[each.name] for each in self.dimensions} for trial in worked]
-        return points[model(points)[0].argmin()]
+        (*losses, of_defaults), _ = model([*points, defaults(self.dimensions)])
+        if points[0] == defaults(self.dimensions) and min(losses) > of_defaults - _LEAST_GAIN:
+            return points[0]
+        return points[losses.index(min(losses))]
 
-    def _divide_the_time(self, placement: Placement) -> tuple[int, float]:
+    def _divide_the_time(self, placement: Placement, dimensions: tuple[Choice | Range, ...]) -> tuple[int, float]:
         """How many fine-tunes there are to be, and the seconds of each."""
         budget, search = self._budget, self._config.search
         wall = max(budget.exploring_seconds_left(), 1.0)
@@ -86,8 +92,10 @@ class TrainingSearch:
         useful = overhead + max(_USEFUL_STEPS * budget.step_seconds, overhead / 2)
         count = min(int(_SHARE_OF_MANY * core_seconds / useful), max(_MANY, min(2 * placement.parallel, _MOST)))
         seconds = _SHARE_OF_MANY * core_seconds / max(count, 1)
-        if count < _ENOUGH_TO_WIDEN:
-            count, seconds = _FEW, _SHARE_OF_FEW * core_seconds / _FEW
+        is_cheap = budget.training_saturates or placement.parallel > budget.useful_cores
+        if count < _FEWEST_OF_MANY or not is_cheap or not dimensions:
+            is_asked_for = any(each in dimensions for each in self._config.hyperparameters())
+            count, seconds = _FEW if is_asked_for else 1, _SHARE_OF_FEW * core_seconds / _FEW
         if search.trials:
             count = min(count, max(search.trials // _TRIALS_FOR_ONE, 1))
         seconds = min(seconds, _LONGEST_SHARE * wall)
@@ -103,7 +111,7 @@ class TrainingSearch:
         # A run goes on with the space that it began with.
         if begun := [trial for trial in self._history.attempts if trial.fidelity != "repaired"]:
             further = [each for each in offered if each.name in begun[0].point and each.name not in searched]
-        if not further or not self._history.distils or not (begun or self.count >= _ENOUGH_TO_WIDEN):
+        if not further or not self._history.distils or not (begun or self.count >= _FEWEST_OF_MANY):
             return dimensions
         wider = (
             replace(each, low=each.low / _WIDER_RATES, high=each.high * _WIDER_RATES)
