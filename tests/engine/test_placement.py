@@ -9,7 +9,7 @@ import torch
 from automc.config import load_config
 from automc.core import InputError
 from automc.engine.cluster import _autoscaler, _connection
-from automc.engine.cluster._placement import Node, place_finish, place_search
+from automc.engine.cluster._placement import Node, place_finish, place_rounds, place_search
 from automc.engine.cluster._target import reaching_the_target
 from automc.engine.trial._training_settings import device_of, half_of
 
@@ -26,6 +26,24 @@ def test_a_large_machine_is_filled_as_far_as_each_nodes_memory_goes():
 def test_trials_share_the_cores_that_memory_leaves_idle(cpus, parallel, threads):
     found = place_search(load_config({}), [Node(cpus, 0, 25 * GB)], 12 * GB)
     assert (found.parallel, found.threads) == (parallel, threads)
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "useful_cores", "expected"),
+    [
+        ({}, [Node(2, 0, 99 * GB)], 4, (1, 2, 0)),
+        ({}, [Node(18, 0, 99 * GB)], 4, (4, 4, 0)),
+        ({}, [Node(18, 0, 2 * GB)], 4, (2, 9, 0)),
+        ({}, [Node(16, 0, 99 * GB)] * 4, 24, (4, 16, 0)),
+        ({}, [Node(4, 0, 99 * GB)] * 12, 16, (3, 4, 4)),
+        ({}, [Node(16, 0, 99 * GB)] * 4, 200, (1, 16, 4)),
+        ({"search": {"parallel": 1}}, [Node(18, 0, 99 * GB)], 4, (1, 18, 0)),
+        ({"train": {"workers": 2}}, [Node(18, 0, 99 * GB)], 4, (1, 9, 2)),
+    ],
+)
+def test_fine_tunes_run_side_by_side_where_one_cannot_use_all_the_cores(settings, nodes, useful_cores, expected):
+    found = place_rounds(load_config(settings), nodes, False, useful_cores, GB)
+    assert (found.parallel, found.threads, found.train_workers) == expected
 
 
 def test_exploring_takes_every_core_and_the_finish_every_gpu():
@@ -134,7 +152,8 @@ def test_a_placement_fits_its_cluster_or_is_refused(seed):
         train = {"workers": draw.choice(["auto", 1, 2, 7]), "device": draw.choice(["auto", "cpu", "cuda"])}
         config = load_config({"train": train, "target": {"threads": draw.choice([1, 4])}})
         try:
-            placements = place_search(config, nodes, 2 * GB), place_finish(config, nodes, False)
+            placements = [place_search(config, nodes, 2 * GB), place_finish(config, nodes, False)]
+            placements.append(place_rounds(config, nodes, False, draw.choice([2, 4, 12]), 2 * GB))
         except InputError as error:
             assert "CPU" in str(error) or "GPU" in str(error)
             continue

@@ -74,7 +74,9 @@ def test_an_int8_model_of_release_0_2_0_with_padding_and_a_gate_exports_again(tm
     assert np.abs(again - stored).max() < 0.05 * np.abs(stored).max()
 
 
-@pytest.mark.parametrize(("rates", "low"), [([], 3e-4), ([4e-4, 2e-3], 3e-4), ([5e-5, 2e-4], 3e-5)])
+@pytest.mark.parametrize(
+    ("rates", "low"), [([], 3e-4), ([4e-4, 2e-3], 3e-4), ([5e-5, 2e-4], 3e-5), ([9e-7**0.5 / 10, 8e-4], 3e-5)]
+)
 def test_a_resumed_run_keeps_the_learning_rates_that_it_began_with(project, rates, low):
     config = load_config("toy.yaml", ["train.optimizer=adamw"])
     workload, _ = trials_here(config, UserObjects())

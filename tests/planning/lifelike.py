@@ -124,9 +124,8 @@ class LifelikeModel(MadeUpModel):
 
     def _mistuning(self, point, examples):
         """A short fine-tune favours a lower rate than a long one does."""
-        best = self.best_training | {
-            "train.lr": self.best_training["train.lr"] * (examples * self.size.seconds_per_example / 200) ** 0.1
-        }
+        best = dict(self.best_training)
+        best["train.lr"] *= (examples * self.size.seconds_per_example / 200) ** 0.1
         errors = (bend * math.log(point.get(name, usual) / best[name]) ** 2 for name, (usual, bend) in TRAINING.items())
         return math.exp(sum(errors))
 
@@ -153,6 +152,9 @@ class ClusterSimulation(Simulation):
 
     def _result(self, request, placement=ONE_CORE):
         self.now += DRIVER_SECONDS
-        trial = super()._result(request, placement)
+        # A worker that has no trial between two rounds is let go, so a rival waits for a new one.
+        starting = ACTOR_START_SECONDS if request.rival else 0.0
+        trial = super()._result(replace(request, cutoff=request.cutoff - starting), placement)
+        trial = replace(trial, seconds=trial.seconds + starting)
         self._true_drops[trial.number] = self.model.drop(self.model.divergence(trial.point, self._useful(trial)))
         return trial
