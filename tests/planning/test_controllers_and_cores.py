@@ -30,7 +30,7 @@ def test_the_screen_learns_which_sensitivity_is_wrong_and_swaps_to_the_brute_for
     def load(point):
         return sum(point.values()) / 6
 
-    truth, start = model(4.0, 1.0, 0.4), dict.fromkeys("abc", 2)
+    truth, start = model(2.5, 1.0, 0.4), dict.fromkeys("abc", 2)
     points = [dict(zip("abc", widths, strict=True)) for widths in product((1, 2, 3, 4), repeat=3)]
     trials = [
         Trial(at, "completed", "repaired", None, each, divergence=truth(each)) for at, each in enumerate(points[:-1])
