@@ -9,6 +9,7 @@ from automc.core import LEAST_DIVERGENCE, Point, Trial
 from automc.surrogates import DivergenceModel, priors
 
 _MOST_SWAPS, _MOST_MOVES, _SWAPS_TO_CHECK, _MOST_TRIALS = 3, 150, 6, 200
+_GROWTH_TO_REFIT = 1.5
 # The deviation of the logarithm of the factor by which one option's sensitivity is wrong, beyond its layer's.
 _OPTION_DEVIATION = 0.2
 # A full draw changes so many of the options that few trials would land near the best.
@@ -28,29 +29,38 @@ class Screen:
         least_load: float,
     ) -> None:
         """`options` are those that a swap may take. Down to `least_load`, load is worth `elasticity` in divergence."""
-        self._model, self._load, self._elasticity, self._least_load = model, load, elasticity, least_load
+        self._load, self._elasticity, self._least_load = load, elasticity, least_load
         cells = [(name, option) for name, each in model.sensitivities.items() for option in each]
         self._cells, self._places = cells, {cell: at for at, cell in enumerate(cells)}
         self._choices = np.repeat(np.arange(len(model.sensitivities)), [*map(len, model.sensitivities.values())])
-        self._sensitivities = np.array([model.sensitivities[name][option] for name, option in cells])
         self._open = np.array([option in options.get(name, ()) for name, option in cells])
         self._prices = np.zeros(len(cells))
         self._prices[self._open] = [load(start | dict([cells[at]])) for at in np.flatnonzero(self._open)]
-        self._start = log(model(start))
+        self._start, self._prior = start, model
         self._deviations = np.array(
             [priors.DIVERGENCE_SCALE_DEVIATION, priors.DIVERGENCE_POWER_DEVIATION]
             + [priors.LAYER_WEIGHT_DEVIATION] * len(model.sensitivities)
             + [_OPTION_DEVIATION] * len(cells)
         )
-        self._observed: dict[int, tuple[np.ndarray, float, float]] = {}
+        self._linearise([])
 
     def revisions(self, proposal: Point, untrained: Sequence[Trial], rng: np.random.Generator) -> list[Point]:
         """The proposal, and then what each of a few swaps makes of it. A swap changes one or two options."""
-        sensitivities = self._draw([trial for trial in untrained if trial.divergence is not None][-_MOST_TRIALS:], rng)
+        scored = [trial for trial in untrained if trial.divergence is not None]
+        if len(scored) > _GROWTH_TO_REFIT * self._fitted_to:
+            self._linearise(scored)
+        sensitivities = self._draw(scored[-_MOST_TRIALS:], rng)
         points = [proposal]
         while len(points) <= _MOST_SWAPS and (better := self._swap(points[-1], sensitivities, rng)):
             points.append(better)
         return points
+
+    def _linearise(self, trials: Sequence[Trial]) -> None:
+        """The regression is linear about a fitted model, and is only right where that is nearly right."""
+        self._model = self._prior.fitted([(trial.point, trial.divergence or 0.0) for trial in trials])
+        self._sensitivities = np.array([self._model.sensitivities[name][option] for name, option in self._cells])
+        self._fitted_to = len(trials)
+        self._observed: dict[int, tuple[np.ndarray, float, float]] = {}
 
     def _taken(self, point: Point) -> np.ndarray:
         return np.array([self._places[name, point[name]] for name in self._model.sensitivities])
@@ -65,7 +75,7 @@ class Screen:
             by_option[taken] = shares
             measured = max(trial.divergence or 0.0, LEAST_DIVERGENCE)
             noise = priors.DIVERGENCE_NOISE + priors.DIVERGENCE_NOISE_FLOOR / measured
-            slopes = np.concatenate([[1.0, predicted - self._start], shares, by_option])
+            slopes = np.concatenate([[1.0, predicted - log(self._model(self._start))], shares, by_option])
             self._observed[trial.number] = slopes, log(measured) - predicted, noise
         return self._observed[trial.number]
 
