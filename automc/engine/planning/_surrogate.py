@@ -288,4 +288,4 @@ class Surrogate:
 def _lies_between(choice: CompressionChoice, option: int, least: Mapping[str, int] | None, most: Point | None) -> bool:
     if most and not choice.can_follow(option, most.get(choice.name, choice.uncompressed)):
         return False
-    return not least or option == least[choice.name] or choice.capacity(option) > choice.capacity(least[choice.name])
+    return not least or choice.leads_to(option, least[choice.name])
