@@ -42,7 +42,7 @@ class TrainConfig(Section):
     optimizer: Literal["auto", "muon", "sgd", "adam", "adamw"] = "auto"
     """Or `muon`, `sgd`, `adam`, `adamw`."""
     lr: Positive | None = None
-    """By default a range that suits the optimizer is searched. A searched optimizer takes the middle of its range."""
+    """By default one that suits the optimizer, which is [tuned](search.md#tuning-the-training) where that pays."""
     weight_decay: NonNegative = 1e-4
     """Decoupled, except for `sgd` and `adam`."""
     stop: StopConfig = StopConfig()
