@@ -59,7 +59,7 @@ def plan(model: str, seed: int, arguments: argparse.Namespace) -> tuple[Search, 
     folder, out = arguments.folder.resolve(), arguments.out.resolve()
     if model == "resnet20_macs":
         common = (str(HERE / f"{model}.yaml"), *data_settings(folder, model))
-        first = Search((*common, "search.trials=1", "train.epochs=0", "data.test=null"), out / f"{model}-prepared")
+        first = Search((*common, "search.trials=1", "train.epochs=0"), out / f"{model}-prepared")
     else:
         # The seed draws the validation set, so each has a baseline of its own.
         common = (str(config_for(model, folder, out)),)
