@@ -23,6 +23,9 @@ def dump_config(config: Config) -> str:
         del document["model"]["nms_iou"]
     if "batch_size" not in config.train.model_fields_set:
         del document["train"]["batch_size"]
+    # A search may tune these unless they are set.
+    for name in {"temperature", "feature_weight"} - config.methods.model_fields_set:
+        del document["methods"][name]
     for name in OBJECTIVES:
         if document["goal"][name] is None:
             del document["goal"][name]

@@ -215,7 +215,8 @@ def test_random_configs_load_back_from_their_dump(tmp_path):
             "data={train: 'a/*.parquet', classes: [0, '1'], image: {mean: 0.5, std: 1}}",
         ]
         config = load_config({}, rng.sample(overrides, rng.randrange(len(overrides) + 1)))
-        assert load_config(write(tmp_path, dump_config(config))) == config
+        again = load_config(write(tmp_path, dump_config(config)))
+        assert again == config and "temperature" not in again.methods.model_fields_set
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from automc.engine.cluster._tune import run_phase
 from automc.engine.planning import Clock, Placement, TrialRequest
 from automc.engine.prepare._pool import Pool
 from automc.engine.prepare._profiling import Profiler
-from automc.engine.trial._runner import Assignment
+from automc.engine.trial._runner import Assignment, TrialReport
 from automc.runtimes import LatencyTimer
 from automc.tracking import Progress
 from tests.engine import toy
@@ -132,3 +132,46 @@ def test_all_workers_are_asked_for_at_once_and_no_trial_waits_for_one_that_canno
     assert run_phase(Dispatcher(script, script, lambda: 600), shared, only_one_fits, 600, scratch, False)
     assert script.told == [(number, "completed") for number in range(6)]
     assert script.wanted_at_first == 4
+
+
+class Rounds(Script):
+    """Rounds of two trials, each after the last has ended. The second is a rival, with so many seconds to start."""
+
+    def __init__(self, count, seconds):
+        super().__init__(count)
+        self._seconds = seconds
+
+    def ask(self):
+        if self.numbers[0] % 2 == 0 and len(self.told) < self.numbers[0]:
+            return None
+        return replace(super().ask(), rival=len(self.numbers) % 2 == 0)
+
+    def assign(self, request):
+        return Assignment(request, None, 0.0, time.time() + self._seconds)
+
+    def record(self, trial, artifact):
+        return trial
+
+
+def finish(dispatcher, worker, assignment):
+    dispatcher.goes_on(worker, TrialReport(replace(assignment.request.unfinished(0), status="completed"), final=True))
+
+
+def test_a_worker_waits_for_the_next_round_and_goes_after_the_last():
+    rounds = Rounds(4, seconds=600)
+    dispatcher = Dispatcher(rounds, rounds, lambda: 600)
+    assert dispatcher.add_worker("a") and dispatcher.add_worker("b")
+    for expected in ({"a", "b"}, {"a"}):
+        own, rival = dispatcher.start("a"), dispatcher.start("b")
+        finish(dispatcher, "b", rival)
+        assert dispatcher.start("b") is None and dispatcher.workers == expected
+        finish(dispatcher, "a", own)
+    assert dispatcher.finished and len(rounds.told) == 4
+
+
+def test_a_rival_that_finds_no_worker_in_time_does_not_hold_up_the_next_round():
+    rounds = Rounds(4, seconds=-1)
+    dispatcher = Dispatcher(rounds, rounds, lambda: 600)
+    assert dispatcher.add_worker("a") and dispatcher.add_worker("never starts")
+    finish(dispatcher, "a", dispatcher.start("a"))
+    assert dispatcher.start("a").request.number == 2 and rounds.told == [(0, "completed"), (1, "stopped")]

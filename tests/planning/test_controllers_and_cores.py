@@ -35,6 +35,7 @@ def test_the_screen_learns_which_sensitivity_is_wrong_and_swaps_to_the_brute_for
     trials = [
         Trial(at, "completed", "repaired", None, each, divergence=truth(each)) for at, each in enumerate(points[:-1])
     ]
+    trials.append(Trial(99, "completed", "repaired", None, {"of an earlier space": 8}, divergence=0.01))
     screen = Screen(model(1, 1, 1), dict.fromkeys("abc", (1, 2, 3, 4)), start, load, 0.0, 1.0)
     revisions = screen.revisions(start, trials, np.random.default_rng(0))
     assert revisions[0] == start and all(load(point) <= 1 for point in revisions)
@@ -73,6 +74,13 @@ def test_a_resumed_run_tunes_what_it_began_with(tuned):
     first = trials_of(tuned, "short")[0]
     earlier.history.add([replace(first, point={k: v for k, v in first.point.items() if "methods." not in k})])
     assert dimensions(earlier) == (RATES,)
+
+
+def test_defaults_that_failed_are_not_tried_again(tuned):
+    search, first = ClusterSimulation(tuned.model, FEWEST_MACS).start(with_int8=False), trials_of(tuned, "short")[0]
+    search.history.add([replace(first, status="failed", error="out of memory", metrics=None, divergence=None)])
+    training = TrainingSearch(search.model.profile(), search.budget, Placement(2, 1), (RATES,))
+    assert len({training.ask()["train.lr"] for _ in range(3)}) > 1
 
 
 def test_what_the_config_sets_is_not_tuned():

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from automc.engine.planning import Planner
@@ -57,9 +57,14 @@ class Dispatcher:
         return True
 
     def start(self, worker: str) -> Assignment | None:
-        """The next trial for a worker that is free. If there is none, the worker is let go."""
+        """The next trial for a worker that is free. If there is none, and none can follow, the worker is let go."""
+        # A rival that found no worker in time would only hold up the next round.
+        while self._waiting and self._waiting[0].request.rival and self._waiting[0].cutoff < time():
+            self._end(_unfinished(self._waiting.popleft()))
         if worker not in self.workers or self.error or not (self._waiting or self._ask()):
-            self.workers.discard(worker)
+            # A running trial's result may bring more requests, and a new worker would take seconds to start.
+            if self._asks_no_more or self.error or not self.running:
+                self.workers.discard(worker)
             return None
         assignment = self._waiting.popleft()
         self.running[worker] = _Running(_unfinished(assignment), self._timeout())

@@ -25,7 +25,7 @@ from automc.runtimes import LatencyTimer
 _CORES_FOR_A_TIMED_THREAD = 4
 # How long a job may run on after its time, before its worker counts as hung.
 _GRACE_SECONDS = 10.0
-_TIMING_SECONDS = 60.0
+_TIMING_SECONDS = 20.0
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, Self
 
 import ray
@@ -26,7 +26,7 @@ from automc.engine.trial._runner import Assignment, ReportingRunner, TrialReport
 from automc.engine.trial.language._runner import LanguageTrialRunner
 from automc.engine.trial.language._workload import LanguageWorkload
 
-_LOOK_SECONDS = 5.0
+_LOOK_SECONDS, _IDLE_SECONDS = 5.0, 1.0
 
 
 def run_phase(
@@ -114,20 +114,25 @@ class _Trainable(tune.Trainable):
         self._steps = iter(())
         return True
 
-    def assign(self, assignment: Assignment) -> None:
-        self._steps = self._runner.run(assignment)
+    def assign(self, assignment: Assignment | None) -> None:
+        """With None, it waits for a step."""
+        self._steps = self._runner.run(assignment) if assignment else iter(())
 
     def step(self) -> dict[str, Any]:
-        return {"report": OneShotRef(next(self._steps, None))}
+        report = next(self._steps, None)
+        if report is None:
+            sleep(_IDLE_SECONDS)
+        return {"report": OneShotRef(report)}
 
 
 def _assign_next(dispatcher: Dispatcher, trial: Any) -> bool:
-    """False if there is nothing for this worker to do."""
+    """False if this worker is no longer needed."""
     assignment = dispatcher.start(trial.trial_id)
-    if assignment:
-        # An actor runs one caller's tasks in order, so this comes before Tune's next step.
-        trial.temporary_state.ray_actor.assign.remote(assignment)
-    return assignment is not None
+    if trial.trial_id not in dispatcher.workers:
+        return False
+    # An actor runs one caller's tasks in order, so this comes before Tune's next step.
+    trial.temporary_state.ray_actor.assign.remote(assignment)
+    return True
 
 
 class _Searcher(Searcher):
@@ -193,7 +198,7 @@ class _Watchdog(tune.Callback, tune.Stopper):
         return False
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        self._actors = {key: actor for key, actor in self._actors.items() if key in self._dispatcher.running}
+        self._actors = {key: actor for key, actor in self._actors.items() if key in self._dispatcher.workers}
         self._actors[trial.trial_id] = trial.temporary_state.ray_actor
         _assign_next(self._dispatcher, trial)
 

@@ -46,7 +46,9 @@ class Screen:
 
     def revisions(self, proposal: Point, untrained: Sequence[Trial], rng: np.random.Generator) -> list[Point]:
         """The proposal, and then what each of a few swaps makes of it. A swap changes one or two options."""
-        scored = [trial for trial in untrained if trial.divergence is not None]
+        # Plain int8 may be from before a resume, when the space had other choices.
+        choices = self._prior.sensitivities.keys()
+        scored = [trial for trial in untrained if trial.divergence is not None and choices <= trial.point.keys()]
         if len(scored) > _GROWTH_TO_REFIT * self._fitted_to:
             self._linearise(scored)
         sensitivities = self._draw(scored[-_MOST_TRIALS:], rng)

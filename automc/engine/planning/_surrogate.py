@@ -183,7 +183,7 @@ class Surrogate:
 
     def _references(self, allowed: Prices) -> list[Point]:
         """The least compressed points, in float and in int8."""
-        in_float = {name: max(options) for name, options in allowed.items()}
+        in_float = {name: list(options)[-1] for name, options in allowed.items()}
         in_int8 = in_float | {
             choice.name: max(allowed[choice.name], key=choice.capacity) for choice in self._space.formats
         }

@@ -60,9 +60,9 @@ class TrainingSearch:
     def ask(self) -> Point:
         """The defaults first. Then, of several proposals by the controller, that with the lowest confidence bound."""
         model = self._model()
-        if self._study is None or model is None:
+        if self._study is None or not self.trials:
             return defaults(self.dimensions)
-        if not is_screened(self._config.search.controller):
+        if model is None or not is_screened(self._config.search.controller):
             return self._study.ask()
         proposals = [self._study.ask() for _ in range(_PROPOSALS_TO_SCREEN)]
         losses, deviations = model(proposals)

@@ -33,6 +33,8 @@ from automc.tracking import Progress
 # The most that each may take of the time that is left.
 _TABLE_SHARE, _RANKING_SHARE, _SENSITIVITY_SHARE = 0.05, 0.08, 0.12
 _FISHER_SHARE, _TOKENS_IN_A_FISHER_BATCH = 0.05, 1024
+# Each takes a forward pass, and on a busy cluster the driver has to do them all.
+_MOST_RANKING_JOBS = 4
 _ROWS_TO_TRUST = 2
 """For each unknown of a layer's refit."""
 
@@ -85,11 +87,10 @@ class Profiler:
 
     def _ranking(self, workload: Workload, method: str, seconds_left: Callable[[], float]) -> dict[str, Ranking]:
         def rank() -> _Rankings:
-            structure, size = workload.structure, self.pool.size
+            structure, size = workload.structure, min(self.pool.size, _MOST_RANKING_JOBS)
             groups = self._by_fisher(workload, lambda: seconds_left() < 0) if method == "reconstruct" else {}
             if others := [name for name in structure.groups if name not in groups]:
                 ranker = workload.original.ranker(method, structure, workload.task, workload.sample_size)
-                # Each job takes a forward pass, so there are no more of them than can run at once.
                 jobs = [others[at::size] for at in range(min(size, len(others)))]
                 for _, ranked in self.pool.map(ranker, jobs, seconds_left):
                     groups |= ranked

@@ -30,6 +30,8 @@ class RunRecorder:
         self._best: int | None = None
         self._latest: tuple[int, Artifact] | None = None
         """The last long fine-tune's model, which the next may start from though it is not on the front."""
+        self._rivals: set[int] = set()
+        """The long fine-tunes that make no checkpoints."""
         logged, on_disk = folder.trials(), folder.kept()
         history.add(logged, with_models=[trial.number for trial in logged if folder_name(trial.number) in on_disk])
         checkpoint = folder.checkpoint()
@@ -66,6 +68,8 @@ class RunRecorder:
     def assign(self, request: TrialRequest) -> Assignment:
         """The request, with the model that it starts from."""
         start = None
+        if request.rival:
+            self._rivals.add(request.number)
         if checkpoint := request.checkpoint:
             start = Artifact(ModelFile(b""), ModelFile(checkpoint.weights), request.policy, checkpoint.manifest)
             request = replace(request, checkpoint=replace(checkpoint, weights=b""))
@@ -92,8 +96,9 @@ class RunRecorder:
             self._folder.write_table(self.attempts())
         if artifact and trial.fidelity == "long":
             self._latest = trial.number, artifact
-            self._history.offer_checkpoint(None)
-            self._folder.drop_checkpoint()
+            if trial.number not in self._rivals:
+                self._history.offer_checkpoint(None)
+                self._folder.drop_checkpoint()
         self._store_the_front()
         self._summary.publish()
         if trial.number != BASELINE:
