@@ -5,12 +5,13 @@ from dataclasses import replace
 from math import isclose, prod
 
 import numpy as np
+import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from automc.config import default_of
 from automc.core import Choice, Range
-from automc.data import TokenSplit
+from automc.data import TokenSplit, spread_rows
 from automc.engine.planning import acts_before_training
 from automc.engine.prepare._inputs import Inputs
 from automc.engine.prepare._references import teacher_file
@@ -51,12 +52,16 @@ def set_up_training(
         return None
     # Without compression training should beat the original, not stay close to it.
     features = workload.structure.features if config.space else {}
-    teacher, frozen_norms = None, False
+    teacher, frozen_norms, norms_fit = None, False, False
     if baseline.pretrained and not workload.task.own_training:
         is_faster = workload.int8 and workload.int8.speedup > _INT8_SPEEDUP_FOR_A_TEACHER
         teacher = teacher_file(inputs, baseline, features, int8_layers if is_faster else ())
         part = config.train.batch_size // config.train.accumulate
-        frozen_norms = should_freeze_bn(original.model, original.inputs(max(min(part, workload.sample_size), 2)))
+        count = max(min(part, workload.sample_size), 2)
+        frozen_norms = should_freeze_bn(original.model, original.inputs(count))
+        if frozen_norms and original.train.augmentations:
+            augmented, _ = original.train.batch(spread_rows(original.train, count), torch.Generator().manual_seed(0))
+            norms_fit = not should_freeze_bn(original.model, augmented)
     setup = usual = TrainingSetup(
         teacher=teacher,
         features=features,
@@ -65,6 +70,7 @@ def set_up_training(
         batch_size=config.train.batch_size,
         frozen_norms=frozen_norms,
         memory=inputs.data.memory,
+        norms_fit_augmented_data=norms_fit,
     )
     # A model that `pretrain` made has just shown that it can take the usual rates.
     if baseline.pretrained and not inputs.trained_here:

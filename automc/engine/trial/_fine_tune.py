@@ -16,10 +16,11 @@ from automc.config import Config
 from automc.core import Feature, PruningPlan
 from automc.engine.planning import Placement, TrialRequest
 from automc.engine.trial._training_settings import device_of, half_of, held_out_error, limits_of, recipe_of, validator
-from automc.engine.trial._workload import ModelAndData, Workload
+from automc.engine.trial._workload import ModelAndData, TrainingSetup, Workload
 from automc.graph import count_macs
 from automc.models import forward, load_weights, save_weights
 from automc.policies.methods import hooks_for_training
+from automc.policies.quantization import quantized_layers
 from automc.runtimes import Session
 from automc.trainers import Recipe, Report, Teacher, Workers, reports_from_workers, train
 
@@ -35,6 +36,7 @@ _TEXT_FEATURE_WEIGHT = 0.1
 _DEEP_CUT, _LEAST_SHARE_OF_THE_RATE = 0.5, 0.25
 # A wide one starts from a refit so close that the full rate ruins it: halved, BERT gained at 1e-5 and lost at 3e-5.
 _DEEP_WIDE_CUT, _WIDE_RATE_POWER, _LEAST_WIDE_SHARE = 0.8, 5, 0.04
+_COARSE_BITS = 3
 
 
 class FineTuner:
@@ -104,11 +106,12 @@ class FineTuner:
     def _recipe(self, model: nn.Module, plan: PruningPlan, config: Config, data: ModelAndData, workers: int) -> Recipe:
         workload, setup = self._workload, self._workload.training
         assert setup
-        recipe = recipe_of(config, setup.optimizer, setup.lr_scale)
+        optimizer, frozen_norms = _optimizer_and_frozen_norms(model, setup)
+        recipe = recipe_of(config, optimizer, setup.lr_scale)
         if not self._knows_half and not workload.task.own_training:
             count = min(recipe.batch_size // workers // recipe.accumulate, workload.sample_size // 2 + 2)
             self._half, self._knows_half = half_of(config, model, data.inputs(max(count, 2)), self._device), True
-        frozen, is_fragile = setup.frozen_norms and config.methods.distill, setup.lr_scale < 1
+        frozen, is_fragile = frozen_norms and config.methods.distill, setup.lr_scale < 1
         kept = {module: feature.kept(plan) for module, feature in setup.features.items()}
         channel_axis = next((feature.axis for feature in setup.features.values()), 1)
         distillation = replace(recipe.distillation, features=kept, channel_axis=channel_axis)
@@ -144,6 +147,16 @@ class FineTuner:
             )
             self._teacher = Teacher(model, workload.original.train, setup.memory, len(setup.features))
         return self._teacher
+
+
+def _optimizer_and_frozen_norms(model: nn.Module, setup: TrainingSetup) -> tuple[str, bool]:
+    """The setup's, unless the model's weights are rounded or masked."""
+    bits = [layer.quantizer.layer.bits for layer in quantized_layers(model).values()]
+    # At 2 bits and with frozen norms, SOAP left ResNet-20 a sixth further from its teacher than Muon did.
+    optimizer = "muon" if bits and setup.optimizer == "soap" else setup.optimizer
+    # Coarse rounding shifts a channel's mean and scale at every step, which a batch's own statistics take out.
+    needs_statistics = any(each <= _COARSE_BITS for each in bits) and setup.norms_fit_augmented_data
+    return optimizer, setup.frozen_norms and not needs_statistics
 
 
 def _share_of_the_rate(cut: float, is_wide: bool) -> float:

@@ -158,6 +158,8 @@ class TrainingSetup:
     """The bound on the teacher's remembered answers."""
     is_text_encoder: bool = False
     """Whether it is a pretrained transformer of texts, which is distilled in a way of its own."""
+    norms_fit_augmented_data: bool = False
+    """Whether frozen norms hold the statistics of this very data, as augmented, so that they could train too."""
 
 
 @dataclass(frozen=True)

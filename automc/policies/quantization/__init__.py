@@ -3,7 +3,14 @@
 from automc.policies.quantization._gptq import round_weights
 from automc.policies.quantization._hooks import GradualSparsity, OscillationDampening
 from automc.policies.quantization._quantizer import Quantizer
-from automc.policies.quantization._simulation import attach, convert, new_quantizers, outputs_with_int8, restore
+from automc.policies.quantization._simulation import (
+    attach,
+    convert,
+    new_quantizers,
+    outputs_with_int8,
+    quantized_layers,
+    restore,
+)
 from automc.policies.quantization._tables import FEWEST_TABLE_BITS, TABLE_BITS, packable_tables
 
 __all__ = [
@@ -17,6 +24,7 @@ __all__ = [
     "new_quantizers",
     "outputs_with_int8",
     "packable_tables",
+    "quantized_layers",
     "restore",
     "round_weights",
 ]
