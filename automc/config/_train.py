@@ -39,8 +39,8 @@ class TrainConfig(Section):
     """For each trial but a search's long fine-tune. `auto` follows the time left, and 0 never trains."""
     batch_size: Count = 64
     """The global batch, whatever the number of workers. If not set, fewer for a text encoder or a large image model."""
-    optimizer: Literal["auto", "soap", "muon", "sgd", "adam", "adamw"] = "auto"
-    """Or `soap`, `muon`, `sgd`, `adam`, `adamw`."""
+    optimizer: Literal["auto", "muon", "sgd", "adam", "adamw"] = "auto"
+    """Or `muon`, `sgd`, `adam`, `adamw`."""
     lr: Positive | None = None
     """By default one that suits the optimizer, which is [tuned](search.md#tuning-the-training) where that pays."""
     weight_decay: NonNegative = 1e-4

@@ -8,23 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from automc.models import is_transformer
-from automc.trainers._soap import Soap, soap_work
-
-LEARNING_RATES = {
-    "soap": (0.004, 0.01),
-    "muon": (0.004, 0.01),
-    "sgd": (0.003, 0.03),
-    "adam": (3e-4, 3e-3),
-    "adamw": (3e-4, 3e-3),
-}
+LEARNING_RATES = {"muon": (0.004, 0.01), "sgd": (0.003, 0.03), "adam": (3e-4, 3e-3), "adamw": (3e-4, 3e-3)}
 """The range that is searched for each optimizer, unless `train.lr` says otherwise."""
 
 _MOMENTUM = 0.9
 _NEWTON_SCHULZ_STEPS = 4
-_ADAM_BESIDE_MATRICES = 0.3
-# As a share of the original's forward pass over a batch.
-_MOST_SOAP_WORK = 1 / 3
+_ADAM_BESIDE_MUON = 0.3
 
 
 def default_rate(name: str) -> float:
@@ -33,7 +22,7 @@ def default_rate(name: str) -> float:
 
 
 def make_optimizers(name: str, model: nn.Module, lr: float, weight_decay: float) -> list[Optimizer]:
-    """SOAP and Muon take only matrices, so they come with AdamW for the other parameters."""
+    """Muon takes only matrices, so it comes with AdamW for the other parameters."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if name == "sgd":
         sgd = torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=weight_decay, nesterov=True, fused=True)
@@ -42,12 +31,10 @@ def make_optimizers(name: str, model: nn.Module, lr: float, weight_decay: float)
             sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return [sgd]
     optimizers: list[Optimizer] = []
-    if name in ("soap", "muon"):
+    if name == "muon":
         if matrices := [parameter for parameter in parameters if _is_matrix(parameter)]:
-            kind = Soap if name == "soap" else Muon
-            optimizers.append(kind(matrices, lr, weight_decay))
-        parameters = [parameter for parameter in parameters if not _is_matrix(parameter)]
-        lr *= _ADAM_BESIDE_MATRICES
+            optimizers.append(Muon(matrices, lr, weight_decay))
+        parameters, lr = [parameter for parameter in parameters if not _is_matrix(parameter)], lr * _ADAM_BESIDE_MUON
     if parameters:
         adam = torch.optim.Adam if name == "adam" else torch.optim.AdamW
         optimizers.append(adam(parameters, lr, weight_decay=weight_decay, fused=True))
@@ -55,10 +42,8 @@ def make_optimizers(name: str, model: nn.Module, lr: float, weight_decay: float)
 
 
 def choose_optimizer(model: nn.Module, macs: int, batch_size: int) -> str:
-    """SOAP learns the most from each batch, and then Muon. Each is chosen where its own work is small beside that."""
+    """Muon learns more from each batch. It is chosen where its own work is small beside the batch's, as in CNNs."""
     matrices = [parameter.flatten(1) for parameter in model.parameters() if _is_matrix(parameter)]
-    if matrices and not is_transformer(model) and sum(map(soap_work, matrices)) < _MOST_SOAP_WORK * macs * batch_size:
-        return "soap"
     work = sum(3 * _NEWTON_SCHULZ_STEPS * matrix.numel() * min(matrix.shape) for matrix in matrices)
     return "muon" if matrices and work < macs * batch_size else "adamw"
 

@@ -17,11 +17,11 @@ from automc.config import load_config
 from automc.core import AutomcError, LayerPolicy, Scheme
 from automc.data import Split
 from automc.data._tokens import TokenSplit
-from automc.engine.trial._fine_tune import _optimizer_and_frozen_norms
+from automc.engine.trial._fine_tune import _freezes_norms
 from automc.engine.trial._training_settings import recipe_of
 from automc.engine.trial._workload import TrainingSetup
 from automc.graph import analyse, apply_plan
-from automc.policies.quantization._quantizer import Quantizer
+from automc.policies.quantization import Quantizer
 from automc.runtimes import Session, export_float, serialise
 from automc.tasks import TASKS, relative_error
 from automc.trainers import (
@@ -38,7 +38,6 @@ from automc.trainers import (
 )
 from automc.trainers._batches import batches
 from automc.trainers._cpu_kernels import fast_backward
-from automc.trainers._optimizers import make_optimizers
 from tests import nets
 from tests.nets import built, images
 
@@ -143,43 +142,17 @@ def test_a_diverging_loss_is_an_error_that_names_the_rate():
         list(train(model, split_of(64), task, None, replace(RECIPE, optimizer="sgd", lr=1e20), TrainLimits(600, 3200)))
 
 
-def test_an_optimizer_is_chosen_whose_own_work_is_small_beside_a_batch():
-    assert choose_optimizer(nn.Conv2d(16, 16, 3), 16 * 16 * 9 * 1024, 64) == "soap"
-    assert choose_optimizer(nn.Conv2d(512, 512, 3), 512 * 512 * 9 * 196, 64) == "muon"
-    assert choose_optimizer(nn.Linear(512, 512), 512 * 512, 64) == "adamw"
-
-
-def test_soap_fits_correlated_inputs_closer_than_muon_though_a_channel_is_dead(monkeypatch):
-    def error(name):
-        torch.manual_seed(0)
-        layer, wanted = nn.Linear(16, 3, bias=False), nn.Linear(16, 3, bias=False).requires_grad_(False)
-        mixing = torch.logspace(0, -2, 16)[:, None] * torch.linalg.qr(torch.randn(16, 16)).Q
-        mixing[:, 0] = 0
-        (optimizer,) = make_optimizers(name, layer, 0.05, 0.0)
-        for step in range(200):
-            inputs = torch.randn(4, 16) @ mixing
-            optimizer.param_groups[0]["lr"] = 0.05 * (1 - step / 200)
-            optimizer.zero_grad()
-            (layer(inputs) - wanted(inputs)).square().mean().backward()
-            optimizer.step()
-        return (layer(mixing) - wanted(mixing)).square().mean().item()
-
-    rotated = error("soap")
-    assert rotated < 0.5 * error("muon")
-    monkeypatch.setattr("automc.trainers._soap._LONGEST_SIDE", 8)
-    assert rotated < error("soap") < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("bits", "norms_fit", "wanted"),
-    [(32, True, ("soap", True)), (4, True, ("muon", True)), (2, True, ("muon", False)), (2, False, ("muon", True))],
-)
-def test_rounded_weights_train_with_muon_and_coarse_ones_with_batch_statistics(bits, norms_fit, wanted):
+@pytest.mark.parametrize(("bits", "norms_fit", "frozen"), [(4, True, True), (2, True, False), (2, False, True)])
+def test_coarse_weights_train_with_batch_statistics_where_those_fit_the_data(bits, norms_fit, frozen):
     model = plain_net()
-    if bits < 32:
-        model[0].quantizer = Quantizer(model[0].weight, LayerPolicy(8, bits), Scheme())
-    setup = TrainingSetup(None, {}, "soap", 1.0, 64, True, 0, norms_fit_augmented_data=norms_fit)
-    assert _optimizer_and_frozen_norms(model, setup) == wanted
+    model[0].quantizer = Quantizer(model[0].weight, LayerPolicy(8, bits), Scheme())
+    setup = TrainingSetup(None, {}, "muon", 1.0, 64, True, 0, norms_fit_augmented_data=norms_fit)
+    assert _freezes_norms(model, setup) == frozen
+
+
+def test_muon_is_chosen_for_convolutions_and_not_for_wide_linear_layers():
+    assert choose_optimizer(nn.Conv2d(64, 64, 3), 64 * 64 * 9 * 256, 64) == "muon"
+    assert choose_optimizer(nn.Linear(512, 512), 512 * 512, 64) == "adamw"
 
 
 def test_a_batch_in_parts_and_recomputed_activations_change_nothing():
@@ -406,8 +379,7 @@ def trained_weights(rank=0):
     list(train(spare, split, WithOwnCall("accuracy"), None, in_parts, TrainLimits(1e9, 300)))
     # The second worker's time is up at once, but only the first's clock counts.
     list(train(timed, split, task, None, recipe, TrainLimits(0 if rank else 1e9, 150)))
-    list(train(soap := plain_net(), split, task, None, replace(recipe, optimizer="soap"), TrainLimits(1e9, 150)))
-    return [model.state_dict() for model in (plain, spare, timed, soap)]
+    return [model.state_dict() for model in (plain, spare, timed)]
 
 
 def test_two_workers_reach_the_weights_of_one(tmp_path, monkeypatch):
@@ -417,10 +389,8 @@ def test_two_workers_reach_the_weights_of_one(tmp_path, monkeypatch):
     alone = trained_weights()
     assert not torch.allclose(alone[0]["0.weight"], plain_net()[0].weight, atol=1e-2)
     assert not torch.allclose(alone[1]["rare.weight"], WithSpareLayers().rare.weight, atol=1e-4)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in "01")
-    torch.testing.assert_close(first, second, atol=0, rtol=0)
-    # SOAP's first eigenvectors, of a covariance of low rank, depend on rounding.
-    torch.testing.assert_close(first[:-1], alone[:-1], atol=1e-4, rtol=1e-3)
+    for rank in "01":
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, atol=1e-4, rtol=1e-3)
 
 
 if __name__ == "__main__":

@@ -106,12 +106,11 @@ class FineTuner:
     def _recipe(self, model: nn.Module, plan: PruningPlan, config: Config, data: ModelAndData, workers: int) -> Recipe:
         workload, setup = self._workload, self._workload.training
         assert setup
-        optimizer, frozen_norms = _optimizer_and_frozen_norms(model, setup)
-        recipe = recipe_of(config, optimizer, setup.lr_scale)
+        recipe = recipe_of(config, setup.optimizer, setup.lr_scale)
         if not self._knows_half and not workload.task.own_training:
             count = min(recipe.batch_size // workers // recipe.accumulate, workload.sample_size // 2 + 2)
             self._half, self._knows_half = half_of(config, model, data.inputs(max(count, 2)), self._device), True
-        frozen, is_fragile = frozen_norms and config.methods.distill, setup.lr_scale < 1
+        frozen, is_fragile = _freezes_norms(model, setup) and config.methods.distill, setup.lr_scale < 1
         kept = {module: feature.kept(plan) for module, feature in setup.features.items()}
         channel_axis = next((feature.axis for feature in setup.features.values()), 1)
         distillation = replace(recipe.distillation, features=kept, channel_axis=channel_axis)
@@ -149,14 +148,11 @@ class FineTuner:
         return self._teacher
 
 
-def _optimizer_and_frozen_norms(model: nn.Module, setup: TrainingSetup) -> tuple[str, bool]:
-    """The setup's, unless the model's weights are rounded or masked."""
+def _freezes_norms(model: nn.Module, setup: TrainingSetup) -> bool:
     bits = [layer.quantizer.layer.bits for layer in quantized_layers(model).values()]
-    # At 2 bits and with frozen norms, SOAP left ResNet-20 a sixth further from its teacher than Muon did.
-    optimizer = "muon" if bits and setup.optimizer == "soap" else setup.optimizer
     # Coarse rounding shifts a channel's mean and scale at every step, which a batch's own statistics take out.
     needs_statistics = any(each <= _COARSE_BITS for each in bits) and setup.norms_fit_augmented_data
-    return optimizer, setup.frozen_norms and not needs_statistics
+    return setup.frozen_norms and not needs_statistics
 
 
 def _share_of_the_rate(cut: float, is_wide: bool) -> float:
