@@ -19,11 +19,10 @@ from statistics import fmean
 from typing import Any, get_args
 
 import numpy as np
-from run_evidence import evidence_of
 from scipy.optimize import minimize
 
-from automc.core import LEAST_DIVERGENCE, InputError, to_json
-from automc.store import RunFolder
+from automc.core import LEAST_DIVERGENCE, InputError, from_json, to_json
+from automc.store import EVIDENCE, RunFolder
 from automc.surrogates import Evidence, _laws, priors
 from automc.surrogates._evidence import Regime
 from automc.surrogates._gaussian import Array, Gaussian, Likelihood
@@ -142,6 +141,16 @@ def _informing(law: Law, models: Models, regimes: Sequence[Regime]) -> Models:
         for name, searches in models.items()
     }
     return {name: searches for name, searches in found.items() if searches}
+
+
+def evidence_of(folder: RunFolder) -> Evidence:
+    path = folder.path / EVIDENCE
+    if not path.is_file():
+        raise InputError(f"it has no {EVIDENCE}, which a search that distils has written since release 0.4.0")
+    evidence = from_json(Evidence, path.read_bytes(), path)
+    if not evidence.is_usable:
+        raise InputError("its evidence holds impossible numbers")
+    return evidence
 
 
 def read_models(paths: Sequence[Path]) -> Models:

@@ -3,13 +3,12 @@
 import importlib
 import math
 import random
-from dataclasses import asdict
 from statistics import fmean, stdev
 
 import pytest
 
-from automc.core import ChoiceEffect, Entry, LayerPolicy, Metrics, Policy, Summary, Trial, from_json, to_json
-from automc.store import EVIDENCE, RunFolder
+from automc.core import from_json, to_json
+from automc.store import EVIDENCE
 from automc.surrogates import Evidence, FineTune, RecoveryModel, SearchPriors, _laws, priors
 from automc.surrogates._laws import DROP, RECOVERY, FittedPriors
 from tests.surrogates.laws import recovered, search_of
@@ -54,30 +53,6 @@ def test_a_fit_ships_only_for_the_regime_whose_error_it_lowers(script, tmp_path,
     for params, law in ((10**7, (0.3, 0.2)), (1000, (-0.1, 0.3))):
         model = RecoveryModel.fit([], SearchPriors.of(Evidence("new", params, 1000, True)).recovery)
         assert model(FineTune(0.3, 40_000)) == pytest.approx(recovered(0.3, 40_000, *law), rel=0.1)
-
-
-def test_a_log_without_evidence_gives_the_divergence_before_training(script, tmp_path):
-    removals, metrics = {"a": 0.1, "b": 0.2, "c": 0.05}, Metrics(90.0, 1.0, 1, 1, 1)
-
-    def trial(number, fidelity, removed, divergence, **facts):
-        policy = Policy(layers={"stem": LayerPolicy(8)}, removed_blocks=tuple(removed))
-        facts |= {"metrics": metrics, "divergence": divergence, "baseline_latency_ms": 1.0}
-        return Trial(number, "completed", fidelity, policy, **facts)
-
-    (tmp_path / "train.csv").write_text("1\n" * 10**6)
-    with (folder := RunFolder(tmp_path / "run")).claim({}):
-        folder.write_text("config.yaml", f"data: {{train: {tmp_path}/train.csv}}")
-        folder.append(trial(0, "untouched", "", 0.0))
-        for number, removed in enumerate(["a", "ab", "bc", "c"], start=1):
-            folder.append(trial(number, "repaired", removed, 2 * sum(removals[block] for block in removed)))
-        folder.append(trial(5, "long", "ac", 0.1, examples=1000))
-        folder.append(trial(6, "long", "ac", 0.08, examples=3000, parent=5))
-        effects = tuple(ChoiceEffect((), f"removing {name}", False, "macs", 1, each) for name, each in removals.items())
-        baseline = Entry(**asdict(metrics), test_score=None, trial=0, speedup=1.0, path="baseline")
-        folder.write_summary(Summary(baseline=baseline, effects=effects))
-    evidence = script.evidence_of(folder)
-    assert [after for _, after in evidence.fine_tunes] == [0.1, 0.08] and len(evidence.drops) == 6
-    assert evidence.fine_tunes[1][0] == pytest.approx((0.3, 2000 + 0.9 * 1000, 0.0), rel=0.01)
 
 
 def test_the_priors_that_ship_have_their_laws_parameters():
