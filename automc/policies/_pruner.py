@@ -85,10 +85,12 @@ class Pruner:
         layers = {layer for name in removed for layer in structure.groups[name].readers}
         layers.update(self._scheme.coded(policy))
         names = list(structure.layers)
-        for block in map(structure.blocks.__getitem__, blocks):
+        merged = [name for name in policy.merged_blocks if name in structure.blocks and structure.blocks[name].merge]
+        # The next block makes up for much of what one loses.
+        for block in map(structure.blocks.__getitem__, blocks + merged):
             after = names.index(block.layers[-1]) + 1
             layers.update(names[after : after + len(block.layers)])
-        merges = structure.merges(policy.merged_blocks)
+        merges = structure.merges(merged)
         layers.update(merge.last for merge in merges)
         return structure.plan(removed, blocks, merges), layers - structure.removed_layers(policy)
 
