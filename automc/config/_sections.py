@@ -29,7 +29,7 @@ class SpaceConfig(Section):
     channels: bool = True
     """Whether layers may be narrowed."""
     blocks: bool = True
-    """Whether residual blocks may be removed, or [merged](pruning.md#merged-blocks)."""
+    """Whether residual blocks may be removed."""
     resolution: Annotated[
         Literal["auto", False] | Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore],
         expecting("auto, false, or sizes in pixels"),

@@ -17,7 +17,7 @@ from automc.core._policy import FLOAT16, FLOAT_BITS, INT8, LayerPolicy, Policy, 
 from automc.core._quantization import Calibration, Int8Format
 from automc.core._request import ApplyRequest, UserObjects
 from automc.core._space import Choice, Range, Space
-from automc.core._structure import Block, Feature, Group, Layer, Merge, Structure, narrowing
+from automc.core._structure import Block, Feature, Group, Layer, Structure, narrowing
 from automc.core._summary import ChoiceEffect, Entry, MlflowRun, Summary, TrialCounts
 from automc.core._task_registry import AGREEMENT, LANGUAGE_MODEL, TASKS, TaskEntry
 from automc.core._tokens import Tokens
@@ -69,7 +69,6 @@ __all__ = [
     "LayerFacts",
     "LayerPolicy",
     "Manifest",
-    "Merge",
     "Metrics",
     "Mistake",
     "Mistakes",

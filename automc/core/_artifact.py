@@ -22,8 +22,8 @@ class PruningPlan:
 
     kept: dict[str, dict[int, tuple[int, ...]]] = field(default_factory=dict)
     """For each narrowed parameter or buffer, and each of its narrowed axes, the original indices that stay."""
-    skipped: dict[str, Literal["input", "copy", "zero", "input, None", "zero, None"]] = field(default_factory=dict)
-    """What each removed module now returns: its input, a copy of it, or zeros; alone or first of a pair."""
+    skipped: dict[str, Literal["input", "zero", "input, None", "zero, None"]] = field(default_factory=dict)
+    """The modules of removed blocks, each with what it now returns: its input or zeros, alone or first of a pair."""
     counts: dict[str, int] = field(default_factory=dict)
     """The new values of modules' attributes that state a size, such as `attention.num_heads`."""
 

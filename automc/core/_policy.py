@@ -39,8 +39,6 @@ class Policy:
     """Choices that concern the whole model, such as `resolution`. Where there are none, the key is not written."""
     other_int8: Annotated[tuple[str, ...], Field(exclude_if=not_)] = ()
     """The modules outside `layers` that are int8, such as embedding tables and recurrent layers. Likewise."""
-    merged_blocks: Annotated[tuple[str, ...], Field(exclude_if=not_)] = ()
-    """The residual blocks in which the second convolution does the work of both. Likewise."""
 
     @property
     def int8(self) -> set[str]:

@@ -110,22 +110,12 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Merge:
-    """How a block's two convolutions become one: the first is removed, and the last is fitted to the block's input."""
-
-    first: str
-    last: str
-    removal: PruningPlan
-
-
-@dataclass(frozen=True)
 class Block:
     """A residual block that can be removed."""
 
     name: str
     layers: tuple[str, ...]
     removal: PruningPlan
-    merge: Merge | None = None
 
 
 @dataclass(frozen=True)
@@ -164,28 +154,11 @@ class Structure:
     complete: bool = True
     """False if time ran out before every group and block was checked."""
 
-    def plan(
-        self, removed_channels: Mapping[str, Indices], removed_blocks: Iterable[str], merges: Iterable[Merge] = ()
-    ) -> PruningPlan:
-        """The plan that takes the given channels out of the named groups, and removes or merges blocks."""
+    def plan(self, removed_channels: Mapping[str, Indices], removed_blocks: Iterable[str]) -> PruningPlan:
+        """The plan that takes the given channels out of the named groups, and removes the named blocks."""
         plan = narrowing({self.groups[name]: channels for name, channels in removed_channels.items()}, self.shapes)
-        removals = [self.blocks[name].removal.skipped for name in removed_blocks]
-        for merge in merges:
-            removals.append(merge.removal.skipped)
-            # The last layer is fitted afresh, so any of its inputs will do, if they are as many as the block's.
-            read = plan.kept.get(f"{merge.first}.weight", {}).get(1, range(self.layers[merge.first].inputs))
-            plan.kept.setdefault(f"{merge.last}.weight", {})[1] = tuple(range(len(read)))
+        removals = (self.blocks[name].removal.skipped for name in removed_blocks)
         return replace(plan, skipped={name: returns for skipped in removals for name, returns in skipped.items()})
-
-    def merges(self, blocks: Iterable[str]) -> list[Merge]:
-        """Those of the named blocks that are still to be merged. A fine-tuned model may have had some merged."""
-        return [merge for name in blocks if name in self.blocks and (merge := self.blocks[name].merge)]
-
-    def removed_layers(self, policy: Policy) -> set[str]:
-        """Those of its removed blocks, and the first of each merged one."""
-        blocks = (self.blocks[name] for name in policy.removed_blocks if name in self.blocks)
-        removed = {layer for block in blocks for layer in block.layers}
-        return removed | {merge.first for merge in self.merges(policy.merged_blocks)}
 
     def widths(self, group_widths: Mapping[str, int]) -> dict[str, list[int]]:
         """Each layer's input and output channels, once the named groups have these widths."""

@@ -60,7 +60,7 @@ def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
             latency_ms=times[kernels[name, False]].work * layer.repeats,
             int8_latency_ms=times[kernels[name, True]].work * layer.repeats,
             group=group.name if group else None,
-            widths=tuple(width * group.unit for width in widths[group.name] if width > 0) if group else (),
+            widths=tuple(width * group.unit for width in widths[group.name] if width) if group else (),
             block=blocks.get(name),
             bits=bits,
             activation_bits=tuple(sorted({*narrow, *(FLOAT_BITS for each in bits if each > INT8)})),

@@ -215,7 +215,7 @@ class OnnxRun(Run):
     def _left_float(self) -> dict[str, str]:
         """The graph is the original's, so it still has the blocks that an applied policy removes."""
         blocks = self._applied.removed_blocks if self._applied else ()
-        removed = self._workload.structure.removed_layers(self._applied or Policy())
+        removed = {layer for block in blocks for layer in self._workload.structure.blocks[block].layers}
         reasons = left_float(self._graph, self._int8_layers(), self._workload.baseline.spec.int8)
         inside = tuple(f"{block}." for block in blocks)
         return {name: why for name, why in reasons.items() if name not in removed and not name.startswith(inside)}

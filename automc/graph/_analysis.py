@@ -16,7 +16,6 @@ from automc.graph._features import find_features, find_layer_norms
 from automc.graph._groups import find_groups
 from automc.graph._layers import find_layers
 from automc.graph._left_whole import other_weights
-from automc.graph._merges import with_merges
 from automc.graph._trace import Call, stored_shapes, trace
 
 
@@ -60,7 +59,7 @@ def analyse(model: nn.Module, example: Any, out_of_time: Callable[[], bool] = la
     return Structure(
         layers=layers,
         groups=groups,
-        blocks=with_merges(blocks, branches, layers),
+        blocks=blocks,
         branch_ends=branch_ends(branches, traced.calls),
         features=find_features(traced, branches, channels, example),
         left_whole={name: reason for name, reason in reasons.items() if name not in producers},

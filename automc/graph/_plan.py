@@ -12,7 +12,7 @@ from automc.graph._trace import stored_tensors
 
 
 class Skipped(nn.Module):
-    """The stand-in for a module that was removed. It returns its input, a copy or zeros, alone or first of a pair."""
+    """The stand-in for a module of a removed block. It returns its input or zeros, alone or first of a pair."""
 
     def __init__(self, returns: str) -> None:
         super().__init__()
@@ -21,10 +21,7 @@ class Skipped(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, None]:
         x = args[0] if args else next(each for each in kwargs.values() if isinstance(each, Tensor))
         first, _, second = self.returns.partition(", ")
-        if first == "zero":
-            x = torch.zeros_like(x)
-        elif first == "copy":
-            x = x.clone()
+        x = torch.zeros_like(x) if first == "zero" else x
         return (x, None) if second else x
 
     def extra_repr(self) -> str:

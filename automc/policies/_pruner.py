@@ -19,8 +19,6 @@ from automc.policies.quantization import Quantizer, attach, new_quantizers, outp
 
 # This much of a layer's sparsity costs next to nothing at once, and the gradual schedule starts from there.
 _SPARSITY_BEFORE_TRAINING = 2 / 3
-# Not zero, since the refit takes its inputs' units and its filters' lengths from them.
-_OLD_WEIGHTS_IN_A_MERGE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Pruner:
         plan, layers = self._plan(policy, rankings)
         names = list(self._structure.layers)
         first = next((index for index, name in enumerate(names) if name in layers), len(names))
-        layers = set(names[first:]) - self._structure.removed_layers(policy)
+        layers = set(names[first:]) - self._removed_layers(policy)
         model = apply_plan(self._model, plan)
         return Pruned(model, plan, self._refit(model, policy, plan, layers, will_train))
 
@@ -85,14 +83,14 @@ class Pruner:
         layers = {layer for name in removed for layer in structure.groups[name].readers}
         layers.update(self._scheme.coded(policy))
         names = list(structure.layers)
-        merged = [name for name in policy.merged_blocks if name in structure.blocks and structure.blocks[name].merge]
-        # The next block makes up for much of what one loses.
-        for block in map(structure.blocks.__getitem__, blocks + merged):
+        for block in map(structure.blocks.__getitem__, blocks):
             after = names.index(block.layers[-1]) + 1
             layers.update(names[after : after + len(block.layers)])
-        merges = structure.merges(merged)
-        layers.update(merge.last for merge in merges)
-        return structure.plan(removed, blocks, merges), layers - structure.removed_layers(policy)
+        return structure.plan(removed, blocks), layers - self._removed_layers(policy)
+
+    def _removed_layers(self, policy: Policy) -> set[str]:
+        blocks = self._structure.blocks
+        return {layer for name in policy.removed_blocks if name in blocks for layer in blocks[name].layers}
 
     def _changed_modules(self, plan: PruningPlan, layers: Collection[str]) -> set[nn.Module]:
         """The original's modules that a plan changes, or a refit of `layers`."""
@@ -121,9 +119,6 @@ class Pruner:
         will_train: bool,
         needs_outputs: bool = True,
     ) -> list[Tensor]:
-        for merge in self._structure.merges(policy.merged_blocks):
-            # The refit is drawn towards the present weights, which were for other inputs.
-            Affine(model, self._structure.layers[merge.last]).scale(_OLD_WEIGHTS_IN_A_MERGE)
         rounding = _Rounding(model, new_quantizers(model, policy, self._scheme), will_train)
         for name in rounding.quantizers.keys() - set(refittable(self._structure)):
             affine = Affine(model, self._structure.layers[name])

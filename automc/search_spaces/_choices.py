@@ -9,8 +9,6 @@ from automc.core import INT8, Cost, Point, Policy
 
 REMOVED = 0
 """As a width: the block that holds these channels goes altogether."""
-MERGED = -1
-"""As a width: these channels go, and the block's second convolution reads its input."""
 DENSE = 100
 """As a density, which is the percentage of weights that are not zeros."""
 
@@ -22,7 +20,6 @@ class Edits:
     widths: dict[str, int] = field(default_factory=dict)
     """By group."""
     removed_blocks: list[str] = field(default_factory=list)
-    merged_blocks: list[str] = field(default_factory=list)
     formats: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     """By layer: its `bits`, `activation_bits` and `density`."""
     quantizes_others: bool = False
@@ -76,10 +73,6 @@ class CompressionChoice:
             return True
         return self.capacity(option) <= self.capacity(trained)
 
-    def leads_to(self, option: int, target: int) -> bool:
-        """Whether an option is the target, or a step on the way to it."""
-        return option == target or self.capacity(option) > self.capacity(target)
-
     def write(self, option: int, edits: Edits) -> None:
         if option != self.uncompressed:
             edits.settings[self.name] = option
@@ -94,7 +87,7 @@ class CompressionChoice:
 
 @dataclass(frozen=True)
 class WidthChoice(CompressionChoice):
-    """The width of a group of coupled channels, or the removal or merging of a block, or both."""
+    """The width of a group of coupled channels, or the removal of a block, or both."""
 
     layer: str
     group: str | None = None
@@ -109,30 +102,17 @@ class WidthChoice(CompressionChoice):
     @property
     def narrower(self) -> list[int]:
         """The widths that cut the group and leave it in place."""
-        return [width for width in self.options[:-1] if width not in (REMOVED, MERGED)]
-
-    def can_follow(self, option: int, trained: int) -> bool:
-        # A narrowed block's second convolution has too few inputs to be merged, and a merged one has none to narrow.
-        if MERGED in (option, trained):
-            return option in (trained, REMOVED) or trained == self.uncompressed
-        return option <= trained
-
-    def leads_to(self, option: int, target: int) -> bool:
-        return self.can_follow(target, option)
+        return [width for width in self.options[:-1] if width != REMOVED]
 
     def write(self, option: int, edits: Edits) -> None:
         if self.block and option == REMOVED:
             edits.removed_blocks.append(self.block)
-        elif self.block and option == MERGED:
-            edits.merged_blocks.append(self.block)
         elif self.group:
             edits.widths[self.group] = option
 
     def read(self, policy: Policy) -> int | None:
         if self.block in policy.removed_blocks:
             return REMOVED
-        if self.block in policy.merged_blocks and MERGED in self.options:
-            return MERGED
         # The group's own layer may have gone with a removed block.
         layer = next((name for name in self.units if name in policy.layers), None)
         if layer is None:

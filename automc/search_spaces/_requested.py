@@ -28,10 +28,7 @@ def requested_policy(
     check_names("module that can be int8", given.other_int8, others)
     check_names("layer", given.layers, structure.layers)
     check_names("removable block", given.removed_blocks, structure.blocks)
-    check_names("mergeable block", given.merged_blocks, [name for name, each in structure.blocks.items() if each.merge])
-    merged = (name for name in dict.fromkeys(given.merged_blocks) if name not in given.removed_blocks)
-    given = replace(given, merged_blocks=tuple(merged))
-    gone = structure.removed_layers(given)
+    gone = {layer for name in given.removed_blocks for layer in structure.blocks[name].layers}
     groups = {}
     for name, group in structure.groups.items():
         if request.prune is None:

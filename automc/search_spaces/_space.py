@@ -72,8 +72,6 @@ class CompressionSpace:
         for block in edits.removed_blocks:
             for layer in self.structure.blocks[block].layers:
                 del widths[layer]
-        for merge in self.structure.merges(edits.merged_blocks):
-            widths[merge.last][0] = widths.pop(merge.first)[0]
         formats = {name: _format(**values) for name, values in edits.formats.items() if name in widths}
         int8 = {name for name, (_, activation_bits, _) in formats.items() if activation_bits != FLOAT_BITS}
         return Architecture(widths, formats, int8, edits)
@@ -100,7 +98,6 @@ class CompressionSpace:
             overrides=dict(overrides or {}) | edits.overrides,
             settings=edits.settings,
             other_int8=tuple(self.other_weights) if architecture.is_quantized else (),
-            merged_blocks=tuple(edits.merged_blocks),
         )
 
     def nearest(self, policy: Policy) -> Point:

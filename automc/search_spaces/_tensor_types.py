@@ -86,7 +86,7 @@ class TypeSpace:
     def requested(self, request: ApplyRequest) -> TensorTypes:
         """What `apply` was asked for. A matrix that is not named stays F16."""
         given, blocks = request.policy, [block_name(index) for index in range(self.layout.blocks)]
-        if request.prune or request.sparsity or given.settings or given.overrides or given.merged_blocks:
+        if request.prune or request.sparsity or given.settings or given.overrides:
             raise InputError("A language model takes --bits, or a policy's types and removed_blocks, and nothing else")
         check_names("layer", given.layers, self.options)
         check_names("removable block", given.removed_blocks, blocks)

@@ -29,7 +29,7 @@ class DivergenceModel:
 
     def share_of_settings(self, point: Point) -> float:
         """How much of the point's summed sensitivity is theirs."""
-        theirs = sum(self.sensitivities[name].get(point[name], 0.0) for name in self.settings if name in point)
+        theirs = sum(self.sensitivities[name].get(point.get(name, -1), 0.0) for name in self.settings)
         return theirs / sum(self._row(point)) if theirs else 0.0
 
     def with_total_at_most(self, options: Point, total: float) -> "DivergenceModel":
@@ -47,7 +47,7 @@ class DivergenceModel:
         return replace(self, sensitivities=sensitivities)
 
     def _row(self, point: Point) -> list[float]:
-        return [options.get(point[name], 0.0) if name in point else 0.0 for name, options in self.sensitivities.items()]
+        return [options.get(point.get(name, -1), 0.0) for name, options in self.sensitivities.items()]
 
     def fitted(self, trials: Sequence[tuple[Point, float]]) -> "DivergenceModel":
         """The maximum a posteriori model given the trials' divergences, with this one as the prior."""

@@ -59,7 +59,7 @@ class LatencyCorrection:
         terms += [priors.MIXING_DEVIATION * ms * share for share in self._mixing(architecture)]
         terms += [priors.FACTOR_DEVIATION * ms * log(factor) for factor in factors]
         saving = priors.SAVING_DEVIATION * prod(factors)
-        terms += [saving * own.get(point[name], 0.0) if name in point else 0.0 for name, own in self._savings.items()]
+        terms += [saving * options.get(point.get(name, -1), 0.0) for name, options in self._savings.items()]
         return np.array(terms)
 
     def _mixing(self, architecture: Architecture) -> tuple[float, float]:

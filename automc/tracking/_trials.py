@@ -6,9 +6,7 @@ from automc.core import Policy, Summary, Trial
 
 
 def is_removed(layer: str, policy: Policy) -> bool:
-    """A merged block keeps the layer that the policy names."""
-    blocks = policy.removed_blocks if layer in policy.layers else (*policy.removed_blocks, *policy.merged_blocks)
-    return any(f"{layer}.".startswith(f"{block}.") for block in blocks)
+    return any(f"{layer}.".startswith(f"{block}.") for block in policy.removed_blocks)
 
 
 def timed_elsewhere(trial: Trial, summary: Summary) -> bool:

@@ -104,7 +104,6 @@ def test_inspect_gives_each_layers_cost_and_the_reason_for_what_is_left_out(proj
     assert sum(layer["macs"] for layer in layers.values()) == found["baseline"]["macs"]
     assert (layers["blocks.0.conv2"]["group"], layers["blocks.0.conv2"]["block"]) == ("stem.0", "blocks.0")
     assert (layers["blocks.0.conv1"]["bits"], layers["blocks.1.conv1"]["bits"]) == ([8, 32], [32])
-    assert min(layers["blocks.0.conv1"]["widths"]) == 8
     assert "space.exclude" in layers["blocks.1.conv1"]["left_whole"]
     assert "output" in layers["head"]["left_whole"]
     assert {"sparsity", "weights under 8 bits"} <= found["left_out"].keys()

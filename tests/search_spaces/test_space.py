@@ -28,7 +28,7 @@ def structure(model):
 
 def test_widths_for_latency_suit_the_kernels(structure):
     space = space_of(structure, SpaceConfig(), ["latency_ms"])
-    assert {option % 8 for choice in space.widths if choice.group for option in choice.narrower} == {0}
+    assert {option % 8 for choice in space.widths if choice.group for option in choice.options} == {0}
     assert {choice.block for choice in space.widths if 0 in choice.options} == {"early.0", "late.1"}
 
 

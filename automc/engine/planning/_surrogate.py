@@ -183,7 +183,7 @@ class Surrogate:
 
     def _references(self, allowed: Prices) -> list[Point]:
         """The least compressed points, in float and in int8."""
-        in_float = {name: list(options)[-1] for name, options in allowed.items()}
+        in_float = {name: max(options) for name, options in allowed.items()}
         in_int8 = in_float | {
             choice.name: max(allowed[choice.name], key=choice.capacity) for choice in self._space.formats
         }
@@ -288,4 +288,4 @@ class Surrogate:
 def _lies_between(choice: CompressionChoice, option: int, least: Mapping[str, int] | None, most: Point | None) -> bool:
     if most and not choice.can_follow(option, most.get(choice.name, choice.uncompressed)):
         return False
-    return not least or choice.leads_to(option, least[choice.name])
+    return not least or option == least[choice.name] or choice.capacity(option) > choice.capacity(least[choice.name])

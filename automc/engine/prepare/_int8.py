@@ -62,5 +62,4 @@ def is_plain_int8(policy: Policy, workload: Workload) -> bool:
     """Whether a policy asks for nothing but some layers in ordinary int8."""
     whole = all(layer.channels == workload.structure.layers[name].outputs for name, layer in policy.layers.items())
     packed = Scheme(granularity=workload.config.methods.granularity).coded(policy)
-    whole = whole and not (policy.removed_blocks or policy.merged_blocks)
-    return bool(policy.int8) and whole and not (policy.settings or policy.float16 or packed)
+    return bool(policy.int8) and whole and not (policy.removed_blocks or policy.settings or policy.float16 or packed)

@@ -87,7 +87,9 @@ def searched_space(
     if had is None:
         space = find_space(inputs, structure, others, costs)
     else:
-        space = find_space(inputs, _as_it_was(structure, had), others, costs)
+        # A block's choice is named after a group inside it, so a newly found group would rename it.
+        groups = {name: group for name, group in structure.groups.items() if f"{name}.channels" in had}
+        space = find_space(inputs, replace(structure, groups=groups), others, costs)
         space = replace(space, choices=tuple(choice for choice in space.choices if choice.name in had))
     if config.space and not space.choices and not config.hyperparameters():
         raise InputError(
@@ -95,17 +97,6 @@ def searched_space(
         )
     _check_storage(config, space.scheme, space.policy({choice.name: choice.options[0] for choice in space.formats}))
     return space
-
-
-def _as_it_was(structure: Structure, choices: Collection[str]) -> Structure:
-    """Without the groups and merges that a run had no choice for, since they would rename a block's choice."""
-    blocks = {
-        name: block if f"{name}.channels" in choices else replace(block, merge=None)
-        for name, block in structure.blocks.items()
-    }
-    inner = {block.merge.first for block in blocks.values() if block.merge}
-    groups = {name: group for name, group in structure.groups.items() if f"{name}.channels" in choices or name in inner}
-    return replace(structure, groups=groups, blocks=blocks)
 
 
 def applied_policy(config: Config, request: ApplyRequest, structure: Structure, others: Collection[str]) -> Policy:
@@ -130,7 +121,7 @@ def with_table_bits(policy: Policy, bits: int | None, model: nn.Module) -> Polic
 
 def prunes(policy: Policy, structure: Structure) -> bool:
     narrows = any(layer.channels < structure.layers[name].outputs for name, layer in policy.layers.items())
-    return narrows or bool(policy.removed_blocks or policy.merged_blocks)
+    return narrows or bool(policy.removed_blocks)
 
 
 def why_unchanged(request: ApplyRequest, policy: Policy, structure: Structure) -> str | None:

@@ -4,7 +4,6 @@ from automc.core import FLOAT_BITS, INT8, ChoiceEffect, Cost, Policy, block_name
 from automc.engine.planning import ModelProfile, TypeProfile
 from automc.search_spaces import (
     DENSE,
-    MERGED,
     REMOVED,
     CompressionChoice,
     CompressionSpace,
@@ -24,7 +23,7 @@ def choice_effects(profile: ModelProfile, policy: Policy, cost: Cost) -> tuple[C
         for option in _worth_explaining(choice, chosen, profile.useless):
             taken = option == chosen
             change, layers = _describe(choice, option, space)
-            removes = taken and isinstance(choice, WidthChoice) and option in (REMOVED, MERGED)
+            removes = taken and isinstance(choice, WidthChoice) and option == REMOVED
             if not removes and layers:
                 # A removed layer is explained by its block's removal alone.
                 layers = tuple(name for name in layers if name in policy.layers)
@@ -90,8 +89,6 @@ def _describe(choice: CompressionChoice, option: int, space: CompressionSpace) -
         return changes[choice.attribute], (choice.layer,)
     if isinstance(choice, WidthChoice) and choice.block and option == REMOVED:
         return f"removing {choice.block}", space.structure.blocks[choice.block].layers
-    if isinstance(choice, WidthChoice) and choice.block and option == MERGED:
-        return f"merging the convolutions of {choice.block}", space.structure.blocks[choice.block].layers
     if isinstance(choice, WidthChoice) and choice.group:
         group = space.structure.groups[choice.group]
         layers = tuple(group.producers)

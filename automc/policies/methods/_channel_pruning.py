@@ -8,19 +8,17 @@ import numpy as np
 from automc.core import LEAST_DIVERGENCE, Block, Group, Structure
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._sensitivity import SensitivityMeter
-from automc.search_spaces import MERGED, REMOVED, Prices, WidthChoice
+from automc.search_spaces import REMOVED, Prices, WidthChoice
 
 _MOST_STEPS = 8
 # Convolution kernels, float and int8, work on 8 or 16 channels at a time. The latency table settles which.
 _KERNEL_STEP = 8
 # A small file should not be a slow one, and int8 kernels read channels in fours.
 _INT8_STEP = 4
-# The usual ratio of their sensitivities in ResNets, for a block that there was no time to probe.
-_MERGING_TO_REMOVAL = 0.3
 
 
 class ChannelPruning(CompressionMethod[WidthChoice]):
-    """Structured pruning: narrows groups of coupled channels, and removes or merges residual blocks."""
+    """Structured pruning: narrows groups of coupled channels, and removes residual blocks."""
 
     def choices(self, context: MethodContext) -> list[WidthChoice]:
         structure, step = context.structure, 1
@@ -41,18 +39,14 @@ class ChannelPruning(CompressionMethod[WidthChoice]):
             if inner:
                 choice = choices[inner[0]]
                 choices[inner[0]] = replace(choice, options=(REMOVED, *choice.options), block=block.name)
-                # A block of half the width has as many weights and MACs, and loses less. But a merged one is faster.
-                if block.merge and "latency_ms" in context.costs:
-                    choices[inner[0]] = _with_merging(choices[inner[0]])
             else:
                 name = f"{block.name}.kept"
                 choices[name] = WidthChoice(name, (REMOVED, 1), block.layers[0], block=block.name)
         return [choice for choice in choices.values() if len(choice.options) > 1]
 
     def probes(self, choices: Sequence[WidthChoice]) -> list[Probe]:
-        """Each block's removal and merging, and each group's middle and narrowest widths."""
+        """Each block's removal, and each group's middle and narrowest widths."""
         probes = [Probe(0, choice, REMOVED) for choice in choices if choice.block]
-        probes += [Probe(1, choice, MERGED) for choice in choices if MERGED in choice.options]
         for choice in choices:
             if widths := choice.narrower:
                 probes.append(Probe(1, choice, widths[len(widths) // 2]))
@@ -61,7 +55,7 @@ class ChannelPruning(CompressionMethod[WidthChoice]):
         return probes
 
     def measure(self, choice: WidthChoice, option: int, meter: SensitivityMeter) -> float:
-        if option in choice.narrower and meter.rankings[choice.layer].predicts_divergence:
+        if option != REMOVED and meter.rankings[choice.layer].predicts_divergence:
             return _ranking_loss(meter, choice, option)
         return super().measure(choice, option, meter)
 
@@ -87,18 +81,9 @@ class ChannelPruning(CompressionMethod[WidthChoice]):
                 own[width] = _ranking_loss(meter, choice, width) * float(np.exp(log_rate))
             if choice.block:
                 removal = measured.get((choice.name, REMOVED), usual_removal)
-                if MERGED in own:
-                    own[MERGED] = measured.get((choice.name, MERGED), _MERGING_TO_REMOVAL * removal)
                 own = {width: min(divergence, removal) for width, divergence in own.items()} | {REMOVED: removal}
             found[choice.name] = own
         return found
-
-
-def _with_merging(choice: WidthChoice) -> WidthChoice:
-    """Merging takes its place by its cost. The choice is named after the block, which tells a resumed run of it."""
-    place = sum(2 * width < choice.uncompressed for width in choice.options)
-    options = (*choice.options[:place], MERGED, *choice.options[place:])
-    return replace(choice, name=f"{choice.block}.channels", options=options)
 
 
 def _ranking_loss(meter: SensitivityMeter, choice: WidthChoice, width: int) -> float:

@@ -49,11 +49,6 @@ class Affine:
         return matrix.norm(dim=1).clamp_min(1e-8) / self.weight.flatten(1).norm(dim=1).clamp_min(1e-8)
 
     @torch.no_grad()
-    def scale(self, factor: float) -> None:
-        """Multiplies the matrix. Under a normalisation the filters keep their lengths."""
-        (self._norm or self._layer).weight.mul_(factor)
-
-    @torch.no_grad()
     def assign(self, matrix: Tensor, gains: Tensor, mean: Tensor, centre: Tensor, patches: Tensor) -> None:
         """Sets the map that takes inputs at `centre` to outputs at `mean`. `patches` are a sample, less `centre`."""
         weight, bias, norm = self.weight, self._bias, self._norm

@@ -19,7 +19,6 @@ def fuse_layers(graph: OnnxGraph) -> None:
             continue
         if node.op_type == "Conv":
             fuser.absorb_padding(node)
-            fuser.skip_second_relu(node)
         if is_affine(graph, node) and (node.op_type != "MatMul" or graph.rank(node.input[0]) == 2):
             fuser.absorb_scaling(node)
         fuser.nodes.append(node)
@@ -34,17 +33,6 @@ class _Fuser(Builder):
         self._writers, self._readers = graph.writers(), graph.readers()
         self.absorbed: set[str] = set()
         """The results of the nodes that have become part of an earlier one."""
-
-    def skip_second_relu(self, node: NodeProto) -> None:
-        """A merged block applies its ReLU to its input, which has had one. In int8 that would cost two conversions."""
-        relu = self._writers.get(node.input[0])
-        if relu is None or relu.op_type != "Relu" or len(self._readers[relu.input[0]]) == 1:
-            return
-        source = self._writers.get(relu.input[0])
-        while source and source.op_type == "MaxPool":
-            source = self._writers.get(source.input[0])
-        if source and source.op_type == "Relu":
-            node.input[0] = relu.input[0]
 
     def pool(self, node: NodeProto) -> bool:
         """A mean over an image has no int8 kernel, but the same thing spelled as pooling does."""

@@ -29,10 +29,8 @@ def trial_params(trial: Trial, untouched: Sequence[str]) -> dict[str, str]:
     values: dict[str, dict[str, Any]] = {name: _known(asdict(layer)) for name, layer in layers.items()}
     if any(layer.type for layer in layers.values()):
         values = {name: {"type": layer.type or "removed"} for name, layer in layers.items()}
-    blocks = {"removed_blocks": ", ".join(policy.removed_blocks) or "none"}
-    if policy.merged_blocks:
-        blocks["merged_blocks"] = ", ".join(policy.merged_blocks)
-    return as_text({"layers": values, **blocks, **policy.settings, **policy.overrides})
+    blocks = ", ".join(policy.removed_blocks) or "none"
+    return as_text({"layers": values, "removed_blocks": blocks, **policy.settings, **policy.overrides})
 
 
 def trial_metrics(trial: Trial, summary: Summary | None) -> dict[str, float]:
