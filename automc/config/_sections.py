@@ -66,9 +66,9 @@ class MethodsConfig(Section):
     distill: bool = True
     """Whether training imitates the original model."""
     temperature: Positive = 4.0
-    """Softens the logits that are imitated."""
+    """Softens the logits that are imitated. If not set, a search may [tune it](search.md#tuning-the-training)."""
     feature_weight: NonNegative = 1.0
-    """Multiplies the [usual weights](training.md#the-loss) of the features that are imitated."""
+    """Multiplies the [usual weights](training.md#the-loss) of the features that are imitated. Likewise."""
     label_weight: NonNegative = 0.1
     """The weight of the task's own loss, beside the imitated outputs."""
 

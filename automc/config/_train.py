@@ -34,7 +34,7 @@ class TrainConfig(Section):
     backend: Literal["auto", "ray", "local"] = "auto"
     """`ray` is Ray Train. `auto` is too, unless there is one worker. `local` has one."""
     workers: CountOrAuto = "auto"
-    """For each trial. `auto` is one, and for the long fine-tune one on each GPU, or else on each node."""
+    """For each trial. `auto` is one, and for the long fine-tune one on each GPU, or on each node that it can use."""
     epochs: Annotated[NonNegative | Literal["auto"], expecting("a number from 0, or auto")] = "auto"
     """For each trial but a search's long fine-tune. `auto` follows the time left, and 0 never trains."""
     batch_size: Count = 64

@@ -7,6 +7,7 @@ import pytest
 
 from automc.core import Range, Trial
 from automc.engine.planning import FineTunePlanner, Placement
+from automc.engine.planning._rivals import other_rates
 from automc.engine.planning._screen import Screen
 from automc.engine.planning._training_model import TrainingModel
 from automc.engine.planning._training_search import TrainingSearch
@@ -105,3 +106,9 @@ def test_rivals_train_beside_each_round_and_end_with_it(failure_rate):
     assert all(rival.rival for rival in rivals) and len({repr(rival.point) for rival in (own, *rivals)}) == 6
     assert {rival.point["train.lr"] for rival in rivals if rival.policy.layers == own.policy.layers} >= {1.6e-3}
     assert search.history.best.met and search.history.best.examples and search.clock.spent() < 300
+
+
+@pytest.mark.parametrize(("own", "wanted"), [(8.0, [10.0, 5.0]), (16.0, [25.6, 10.0])])
+def test_rivals_keep_to_the_range_of_rates_unless_tuning_has_left_it(own, wanted):
+    others = other_rates({"train.lr": own}, Range("train.lr", 1.0, 10.0), 2)
+    assert [each["train.lr"] for each in others] == pytest.approx(wanted)

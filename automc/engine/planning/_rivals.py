@@ -44,5 +44,8 @@ def other_policies(
 def other_rates(hyperparameters: Point, rates: Range, count: int) -> list[Point]:
     """The hyperparameters with other learning rates. Short fine-tunes cannot tell which suits a long one."""
     own = hyperparameters[rates.name]
-    others = dict.fromkeys(min(max(own * factor, rates.low), rates.high) for factor in _RATE_FACTORS)
+    others = [own * factor for factor in _RATE_FACTORS]
+    # Only a range that the config left open can have been tuned beyond.
+    if rates.low <= own <= rates.high:
+        others = list(dict.fromkeys(min(max(rate, rates.low), rates.high) for rate in others))
     return [hyperparameters | {rates.name: rate} for rate in others if rate != own][:count]
