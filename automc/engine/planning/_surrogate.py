@@ -69,6 +69,7 @@ class Surrogate:
             for cost in ("latency_ms", "size_bytes")
         }
         rounds = [trial for trial in trained if trial.fidelity == "long"]
+        self._may_gamble = any(trial.met for trial in rounds)
         self._deviation = priors.FORECAST_DROP_DEVIATION * (1 if rounds else _BEFORE_A_ROUND)
         longest = sorted(rounds or trained, key=lambda trial: trial.seconds)[-2:]
         speeds = [trial.throughput * self._training_work(trial.point) for trial in longest if trial.throughput]
@@ -149,6 +150,9 @@ class Surrogate:
             # Until some model meets the goal, only the nearness to it counts.
             gains = [verdict.reward - incumbent.reward for verdict in verdicts if verdict.met and incumbent.met]
             improvement = sum(gain for gain in gains if gain > 0) / len(verdicts)
+            # A small chance of a vast speed-up can outweigh all else, and leave the search with no trained model.
+            if not self._may_gamble and not self._goal.judge(likely).met:
+                improvement = 0.0
             miss, reward = fmean(verdict.miss for verdict in verdicts), fmean(verdict.reward for verdict in verdicts)
             return improvement, -miss, reward, -self._goal.drop(likely.score)
 
