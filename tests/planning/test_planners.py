@@ -9,6 +9,7 @@ import pytest
 from automc.core import Origin, to_json
 from automc.engine.planning import FineTunePlanner, FixedPolicyPlanner, Placement
 from automc.engine.planning._surrogate import Candidate, Surrogate
+from automc.surrogates import CostModel
 from tests.planning.lifelike import FAMILIES, LifelikeModel
 from tests.planning.simulator import SIZE, MadeUpModel, Simulation
 
@@ -213,3 +214,18 @@ def test_fine_tunes_that_lose_more_than_their_divergence_foretells_make_forecast
     usual = forecast_over_the_curve(1.0)
     assert forecast_over_the_curve(0.5) == pytest.approx(usual)
     assert 1.3 * usual < forecast_over_the_curve(2.0) < 2 * usual
+
+
+def test_no_long_shot_is_chosen_before_a_round_has_met_the_goal():
+    model = MadeUpModel(0)
+    # Without its blocks the model takes next to no time, so the last cut is worth more than all the others.
+    model.milliseconds["stem"] = 0.002
+    model.baseline = replace(model.baseline, latency_ms=model.latency({}))
+    model.costs = CostModel(model.space, model.baseline, model.table)
+    history = Simulation(model, RANDOM).start().history
+    surrogate = Surrogate(model.profile(), SIZE, history)
+    candidates = list(map(Candidate, surrogate.points()))
+    for core_seconds in (30, 100, 300, 1000):
+        chosen = surrogate.choose(candidates, core_seconds, history.best)
+        assert chosen.point != history.best.point
+        assert history.goal.drop(surrogate.score(chosen, core_seconds)) <= 2
