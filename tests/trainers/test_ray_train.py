@@ -24,7 +24,9 @@ ELEMENTS = 5_000_000
 
 def controller():
     raylet = psutil.Process().parent()
-    (process,) = (each for each in raylet.children() if "TrainController" in " ".join(each.cmdline()))
+    controllers = (each for each in raylet.children() if "TrainController" in " ".join(each.cmdline()))
+    # The last run's may still be exiting.
+    process = max(controllers, key=psutil.Process.create_time)
     return {"controller_has_torch": any("libtorch" in mapped.path for mapped in process.memory_maps())}
 
 
