@@ -20,6 +20,8 @@ from tests.engine.runs import AN_HOUR, accuracy_of, call, outputs_of, rows_of, s
 
 RELEASES = Path(__file__).parents[1] / "releases"
 
+SCRIPTED = sorted(path.parent.name for path in RELEASES.glob("[0-9]*/table.yaml"))
+
 
 def test_a_run_of_the_first_release_opens_and_resumes_on_other_hardware(tmp_path, monkeypatch):
     shutil.copytree(RELEASES / "first", tmp_path, dirs_exist_ok=True)
@@ -63,6 +65,28 @@ def test_the_starters_run_of_release_0_2_0_opens_and_resumes_with_the_space_that
     assert summary["int8"]["trial"] == 7
     points = [json.loads(line)["trial"]["point"] for line in (run / "trials.jsonl").read_text().splitlines()]
     assert len({frozenset(point.keys() - {"train.lr"}) for point in points if point}) == 1
+
+
+@pytest.mark.parametrize("release", SCRIPTED)
+def test_a_run_of_a_later_release_opens_reports_loads_and_resumes(release, tmp_path, monkeypatch):
+    shutil.copytree(RELEASES / release, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    run, command = tmp_path / "run", ["search", "table.yaml", "output=run"]
+    stored, rows = summary_of(run), rows_of(run)
+    assert rows[-1]["fidelity"] == "long"
+    assert f"the best is trial {stored['best']['trial']}" in call(*command).output
+    call("report", "run")
+    assert f"trial {rows[-1]['trial']}" in (run / "report.html").read_text()
+
+    table = torch.from_numpy(np.loadtxt("validation.csv", np.float32, delimiter=",", skiprows=1))
+    for entry in (stored["best"], *stored["front"]):
+        automc.export(automc.load(run / entry["path"], trust_code=True), "again.onnx")
+        assert accuracy_of("again.onnx", table[:, :-1], table[:, -1]) == pytest.approx(entry["score"])
+
+    call(*command, f"search.trials={len(rows) + 1}")
+    *kept, added = rows_of(run)
+    assert [(row["trial"], row["score"]) for row in kept] == [(row["trial"], row["score"]) for row in rows]
+    assert (added["status"], summary_of(run)["status"]) == ("completed", "met")
 
 
 def test_an_int8_model_of_release_0_2_0_with_padding_and_a_gate_exports_again(tmp_path):
