@@ -35,17 +35,12 @@ def place_search(config: Config, nodes: Sequence[Node], trial_bytes: int = 1) ->
     nodes = for_training if gpus else [node for node in nodes if node.cpus]
     if threads > (most := max(node.cpus for node in nodes)):
         raise InputError(f"target.threads is {threads}, but no node has more than {most} CPUs")
-    memory = min(trial_bytes, *(node.memory for node in nodes)) if config.search.parallel == "auto" else 0
-
-    def slots(node: Node) -> int:
-        needs = ((node.cpus, threads), (node.gpus, gpus), (node.memory, memory))
-        return min(int(has // needed) for has, needed in needs if needed)
-
-    room = max(sum(map(slots, nodes)) // max(workers, 1), 1)
-    parallel = _at_once(config, room)
+    memory = _reserved_memory(config, nodes, trial_bytes)
+    slots = _slots(nodes, threads, gpus, memory)
+    parallel = _at_once(config, max(sum(slots) // max(workers, 1), 1))
     if memory and not workers and not gpus:
         # Where memory leaves cores without a trial, the trials that fit share them.
-        threads = min(node.cpus // slots(node) for node in nodes if slots(node))
+        threads = _cores_for_a_slot(nodes, slots)
     return Placement(parallel, 1 if workers else threads, workers, gpus, memory)
 
 
@@ -71,12 +66,33 @@ def place_rounds(config: Config, nodes: Sequence[Node], alone: bool, useful_core
         workers = ceil(useful_cores / whole.threads)
         parallel = _at_once(config, whole.train_workers // workers)
         return Placement(parallel, whole.threads, workers) if parallel > 1 else whole
-    memory = min(trial_bytes, *(node.memory for node in nodes)) if config.search.parallel == "auto" else 0
-    slots = [(node, min(node.cpus // threads, node.memory // memory if memory else node.cpus)) for node in nodes]
-    parallel = _at_once(config, sum(count for _, count in slots))
+    memory = _reserved_memory(config, nodes, trial_bytes)
+    slots = _slots(nodes, threads, 0.0, memory)
+    parallel = _at_once(config, sum(slots))
     if parallel < 2:
         return whole
-    return Placement(parallel, min(node.cpus // count for node, count in slots if count), memory=memory)
+    return Placement(parallel, _cores_for_a_slot(nodes, slots), memory=memory)
+
+
+def _reserved_memory(config: Config, nodes: Sequence[Node], trial_bytes: int) -> int:
+    """The bytes that each trial reserves. It is 0 where the user has set how many run at once."""
+    if config.search.parallel != "auto":
+        return 0
+    return min(trial_bytes, *(node.memory for node in nodes))
+
+
+def _slots(nodes: Sequence[Node], threads: int, gpus: float, memory: int = 0) -> list[int]:
+    """How many workers with these needs fit on each node."""
+    slots = []
+    for node in nodes:
+        needs = ((node.cpus, threads), (node.gpus, gpus), (node.memory, memory))
+        slots.append(min(int(has // needed) for has, needed in needs if needed))
+    return slots
+
+
+def _cores_for_a_slot(nodes: Sequence[Node], slots: Sequence[int]) -> int:
+    """The most cores that every slot can have."""
+    return min(node.cpus // count for node, count in zip(nodes, slots, strict=True) if count)
 
 
 def _at_once(config: Config, room: int) -> int:
@@ -95,7 +111,7 @@ def _usable(config: Config, nodes: Sequence[Node]) -> tuple[list[Node], bool]:
 
 
 def _room(nodes: Sequence[Node], threads: int, on_gpus: bool) -> int:
-    return sum(min(node.cpus // threads, node.gpus if on_gpus else node.cpus) for node in nodes)
+    return sum(_slots(nodes, threads, 1.0 if on_gpus else 0.0))
 
 
 def _train_workers(config: Config, default: int, nodes: Sequence[Node], on_gpus: bool) -> int:
