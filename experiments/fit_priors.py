@@ -35,6 +35,8 @@ from automc.surrogates._laws import (
     ForecastError,
     Law,
     RegimeFit,
+    pooled_over_searches,
+    split_covariance,
 )
 
 Models = dict[str, list[Evidence]]
@@ -58,18 +60,15 @@ def fit_prior(law: Law, models: Sequence[Sequence[Evidence]]) -> Gaussian:
     if not models:
         return hand_set
     of_the_mean = Gaussian(hand_set.mean, MEAN_DEVIATION**2 * hand_set.covariance)
-    observed = [[law.model.likelihood(law.observations(search), hand_set) for search in own] for own in models]
+    observed = [law.search_likelihoods(searches, hand_set) for searches in models]
 
     def covariance(log_spreads: Array) -> Array:
         return hand_set.covariance * np.exp(2 * log_spreads)
 
     def likelihoods(log_spreads: Array) -> list[Likelihood]:
-        between_searches = priors.SEARCH_SHARE_OF_THE_VARIANCE * covariance(log_spreads)
-        between_models = covariance(log_spreads) - between_searches
-        return [
-            Likelihood.joint([search.marginal(between_searches) for search in own]).marginal(between_models)
-            for own in observed
-        ]
+        total = covariance(log_spreads)
+        _, between_models = split_covariance(total)
+        return [pooled_over_searches(searches, total).marginal(between_models) for searches in observed]
 
     def loss(log_spreads: Array) -> float:
         evidence = Likelihood.joint(likelihoods(log_spreads)).marginal(of_the_mean.covariance).log_at(hand_set.mean)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from automc.core import from_json
 from automc.surrogates import _priors as priors
 from automc.surrogates._evidence import Evidence, Regime
-from automc.surrogates._gaussian import Gaussian, Likelihood
+from automc.surrogates._gaussian import Array, Gaussian, Likelihood
 from automc.surrogates._recovery import RecoveryModel
 from automc.surrogates._score_drop import ScoreDropModel
 
@@ -27,10 +27,12 @@ class Law:
     observations: Callable[[Evidence], Sequence[Any]]
 
     def likelihood(self, searches: Sequence[Evidence], prior: Gaussian) -> Likelihood:
-        """That of one model's parameters, from its searches, each of which has goals and luck of its own."""
-        between_searches = priors.SEARCH_SHARE_OF_THE_VARIANCE * prior.covariance
-        own = (self.model.likelihood(self.observations(search), prior) for search in searches)
-        return Likelihood.joint([each.marginal(between_searches) for each in own])
+        """The likelihood of one model's parameters, from its searches, each of which has goals and luck of its own."""
+        return pooled_over_searches(self.search_likelihoods(searches, prior), prior.covariance)
+
+    def search_likelihoods(self, searches: Sequence[Evidence], prior: Gaussian) -> list[Likelihood]:
+        """The likelihood of each search's own parameters."""
+        return [self.model.likelihood(self.observations(search), prior) for search in searches]
 
     def prior(self, regime: Regime) -> Gaussian:
         """The fitted one, or the hand-set one where none was better."""
@@ -38,6 +40,18 @@ class Law:
         if fit is None or fit.source == HAND_SET:
             return Gaussian.independent(self.hand_set.values())
         return Gaussian.independent(fit.prior.values())
+
+
+def split_covariance(covariance: Array) -> tuple[Array, Array]:
+    """A prior's covariance as its two parts: between the searches of one model, and between models."""
+    between_searches = priors.SEARCH_SHARE_OF_THE_VARIANCE * covariance
+    return between_searches, covariance - between_searches
+
+
+def pooled_over_searches(searches: Sequence[Likelihood], covariance: Array) -> Likelihood:
+    """The likelihood of a model's parameters, with each search's own integrated out. `covariance` is the prior's."""
+    between_searches, _ = split_covariance(covariance)
+    return Likelihood.joint([search.marginal(between_searches) for search in searches])
 
 
 RECOVERY = Law("recovery", RecoveryModel, priors.RECOVERY, lambda search: search.fine_tunes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from automc.surrogates import _priors as priors
 from automc.surrogates._evidence import Evidence
 from automc.surrogates._gaussian import Gaussian
-from automc.surrogates._laws import AGREEMENT_DROP, DROP, RECOVERY, Law
+from automc.surrogates._laws import AGREEMENT_DROP, DROP, RECOVERY, Law, split_covariance
 
 # These bound the time that starting takes.
 _MOST_OTHER_MODELS, _MOST_SEARCHES_OF_A_MODEL = 8, 3
@@ -33,8 +33,7 @@ def _updated(law: Law, search: Evidence, earlier: Sequence[Evidence]) -> Gaussia
     for each in filter(law.observations, earlier):
         by_model.setdefault(each.model, []).append(each)
     prior, own = law.prior(search.regime), by_model.pop(search.model, [])
-    between_searches = priors.SEARCH_SHARE_OF_THE_VARIANCE * prior.covariance
-    between_models = prior.covariance - between_searches
+    between_searches, between_models = split_covariance(prior.covariance)
 
     others = [
         law.likelihood(searches[:_MOST_SEARCHES_OF_A_MODEL], prior).marginal(between_models)
