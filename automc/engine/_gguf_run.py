@@ -1,9 +1,8 @@
 """A run that gives a language model's GGUF files."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import starmap
 from time import monotonic
 from typing import Any
 
@@ -192,15 +191,17 @@ class GgufRun(Run):
         self._workload = replace(self._workload, disk_cache=DiskCache(str(log.path), log.size), matrices=log.matrices)
 
         if self._applied:
-            size = self._size_of(self._applied)
+            # A file's size is counted, so it needs no sensitivities and no timings.
+            profile = TypeProfile(self._space, {}, {}, {}, self._history.goal.baseline, self._workload.task.metric)
+            types = self._applied
         else:
             sensitivities = {
                 name: {each: log.matrices[name][each].sensitivity for each in options if each in log.matrices[name]}
                 for name, options in self._space.options.items()
             }
-            self._profile = self._new_profile(sensitivities, log.removals)
-            size = self._size_of(TypeSurrogate(self._profile, self._history, will_train(self._budget)).best({}))
-        self._try_a_preset(size)
+            self._profile = profile = self._new_profile(sensitivities, log.removals)
+            types = TypeSurrogate(profile, self._history, will_train(self._budget)).best({})
+        self._try_a_preset(round(profile.cost(types, "size_bytes")))
         del self._calibration
         torch.cuda.empty_cache()
         self._start_mlflow()
@@ -223,10 +224,6 @@ class GgufRun(Run):
             options = {name: tuple(each) for name, each in sensitivities.items()}
             rates = measure_rates(self._workload.format, options, self._timer, seconds)
         return TypeProfile(self._space, sensitivities, removals, rates, goal.baseline, self._workload.task.metric)
-
-    def _size_of(self, types: Mapping[str, str]) -> int:
-        before, after = (sum(starmap(self._space.bytes_of, each.items())) for each in (self._space.untouched(), types))
-        return self._baseline.file.size_bytes - before + after
 
     def _trial_bytes(self) -> int:
         return job_bytes(self._space.layout) + self._baseline.file.size_bytes
