@@ -14,7 +14,7 @@ from automc.engine._signature import zeros_like_described
 from automc.models import adopt, build_model, copy_of, replay_normalisation, unwrapped
 from automc.policies import Exporter
 from automc.policies.methods import replay
-from automc.runtimes import runtime_of
+from automc.runtimes import converting_runtime, runtime_of
 from automc.store import read_artifact, write_file
 
 _ORIGIN = "_automc_origin"
@@ -69,8 +69,8 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
         file = exporter.file(calibrated)
     except KeyError:
         raise InputError("The model's layers have changed since it was loaded. Pass a batch as `calibration`") from None
-    if path.suffix == ".tflite":
-        target = TargetConfig(runtime="litert", batch_size=len(tree_leaves(example)[0]))
+    if runtime := converting_runtime(path):
+        target = TargetConfig(runtime=runtime, batch_size=len(tree_leaves(example)[0]))
         file = runtime_of(target).shipped(ModelFile(file)).read()
     try:
         write_file(path, file)

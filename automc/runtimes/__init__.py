@@ -3,7 +3,7 @@
 from automc.runtimes._onnx_graph import OnnxGraph
 from automc.runtimes.backends._llamacpp import PROMPT_TOKENS, timed_tokens
 from automc.runtimes.backends._onnxruntime import Session
-from automc.runtimes.backends._registry import runtime_of
+from automc.runtimes.backends._registry import converting_runtime, runtime_of
 from automc.runtimes.backends._runner import Batches, Runner
 from automc.runtimes.backends._runtime import Runtime
 from automc.runtimes.export._checks import (
@@ -61,6 +61,7 @@ __all__ = [
     "calibrate",
     "check_free_axes",
     "compare_files",
+    "converting_runtime",
     "declared_axes",
     "export_float",
     "find_failing_axis",

@@ -95,11 +95,7 @@ class OnnxGraph:
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Gives inputs, outputs and the nodes' results other names."""
-        for slot in (*self.inputs, *self.outputs):
-            slot.name = names.get(slot.name, slot.name)
-        for node in self.nodes:
-            rename_operands(node, names)
-            node.output[:] = [names.get(name, name) for name in node.output]
+        rename_tensors([*self.inputs, *self.outputs], self.nodes, names)
 
     def set_nodes(self, nodes: Sequence[NodeProto]) -> None:
         """Makes `nodes` the graph, less whatever no output needs."""
@@ -166,6 +162,15 @@ def operands_of(node: NodeProto) -> list[str]:
 def rename_operands(node: NodeProto, names: Mapping[str, str]) -> None:
     for inner in nested_nodes(node):
         inner.input[:] = [names.get(name, name) for name in inner.input]
+
+
+def rename_tensors(slots: Iterable[ValueInfoProto], nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
+    """Renames tensors in place: among a graph's inputs and outputs, and wherever the nodes read or write them."""
+    for slot in slots:
+        slot.name = names.get(slot.name, slot.name)
+    for node in nodes:
+        rename_operands(node, names)
+        node.output[:] = [names.get(name, name) for name in node.output]
 
 
 class Builder:

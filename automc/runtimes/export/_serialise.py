@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, defs, helper
 
 from automc.core import ModelFile
-from automc.runtimes._onnx_graph import OnnxGraph, attributes, nested_nodes, rename_operands
+from automc.runtimes._onnx_graph import OnnxGraph, attributes, nested_nodes, rename_operands, rename_tensors
 
 _FINGERPRINT_VALUES = 64
 # Below this, a Transpose node is about as large as the matrix that it saves.
@@ -40,11 +40,7 @@ def with_output_names(file: ModelFile, names: list[str]) -> ModelFile:
     renamed = {output.name: name for output, name in zip(model.graph.output, names, strict=True) if output.name != name}
     if not renamed:
         return file
-    for output in model.graph.output:
-        output.name = renamed.get(output.name, output.name)
-    for node in model.graph.node:
-        node.input[:] = [renamed.get(name, name) for name in node.input]
-        node.output[:] = [renamed.get(name, name) for name in node.output]
+    rename_tensors(model.graph.output, model.graph.node, renamed)
     return ModelFile(model.SerializeToString())
 
 
@@ -86,9 +82,7 @@ def _shorten_names(graph: OnnxGraph) -> None:
     short = (name for name in _words() if name not in taken)
     names = dict(zip(sorted(inner - public, key=lambda name: (-uses[name], name)), short, strict=False))
     graph.constants = {names.get(name, name): array for name, array in graph.constants.items()}
-    for node in graph.nodes:
-        node.output[:] = [names.get(name, name) for name in node.output]
-        rename_operands(node, names)
+    rename_tensors((), graph.nodes, names)
 
 
 def _words() -> Iterator[str]:
