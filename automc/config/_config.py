@@ -18,7 +18,7 @@ from automc.config._sections import ClusterConfig, MethodsConfig, SearchConfig, 
 from automc.config._target import TargetConfig
 from automc.config._train import PretrainConfig, TrainConfig
 from automc.config._yaml import plain
-from automc.core import TASKS, Choice, InputError, Range
+from automc.core import TASKS, Choice, InputError, Range, has_model_args
 
 
 def _known_task(task: str) -> str:
@@ -113,16 +113,24 @@ class Config(Section):
             raise InputError("model.decode: is for `task: detection`")
         if self.pretrain and self.model and self.model.weights:
             raise InputError("pretrain: is for a model without weights; leave out this or model.weights")
-        if self.pretrain and any(each.name.startswith("model.args.") for each in self._searched):
+        if self.pretrain and self.searches_model_args:
             raise InputError("pretrain: trains one model, so model.args cannot be searched beside it")
 
     @property
     def always_distils(self) -> bool:
-        return self.methods.distill and all(each.name != "methods.distill" for each in self._searched)
+        return self.methods.distill and not self.searched("methods.distill")
+
+    @property
+    def searches_model_args(self) -> bool:
+        return has_model_args(each.name for each in self._searched)
 
     def hyperparameters(self) -> tuple[Choice | Range, ...]:
         """The ranges and choices, named by dotted key."""
         return self._searched
+
+    def searched(self, key: str) -> Choice | Range | None:
+        """The range or choice at a dotted key, or None where the key has one value."""
+        return next((each for each in self._searched if each.name == key), None)
 
     def fixed(self, overrides: Mapping[str, Any]) -> Self:
         """A config that searches nothing: these hyperparameters are set, and the others take their defaults."""

@@ -13,7 +13,7 @@ from automc.core._metrics import Cost, Metrics, Verdict
 from automc.core._mistakes import ClassChange, Mistake, Mistakes
 from automc.core._model_file import ModelFile
 from automc.core._normalisation import Normalisation, NormalisationStep, PlainLayer
-from automc.core._policy import FLOAT16, FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme
+from automc.core._policy import FLOAT16, FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme, has_model_args
 from automc.core._quantization import Calibration, Int8Format
 from automc.core._request import ApplyRequest, UserObjects
 from automc.core._space import Choice, Range, Space
@@ -97,6 +97,7 @@ __all__ = [
     "block_of",
     "first_line",
     "from_json",
+    "has_model_args",
     "narrowing",
     "renumbered",
     "silence_telemetry",

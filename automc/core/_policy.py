@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import not_
 from typing import Annotated, Any, Literal
@@ -49,6 +50,11 @@ class Policy:
     @property
     def float16(self) -> set[str]:
         return {name for name, layer in self.layers.items() if layer.bits == FLOAT16}
+
+
+def has_model_args(keys: Iterable[str]) -> bool:
+    """Whether any of these dotted config keys is an argument of the model, which may change its architecture."""
+    return any(key.startswith("model.args.") for key in keys)
 
 
 @dataclass(frozen=True)

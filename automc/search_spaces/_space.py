@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from automc.core import FLOAT_BITS, INT8, InputError, LayerPolicy, Point, Policy, Scheme, Structure
+from automc.core import FLOAT_BITS, INT8, InputError, LayerPolicy, Point, Policy, Scheme, Structure, has_model_args
 from automc.search_spaces._choices import DENSE, CompressionChoice, Edits, FormatChoice, WidthChoice
 
 
@@ -84,7 +84,7 @@ class CompressionSpace:
         return point | {name: usual[name] for name in gone}
 
     def policy(self, point: Point, overrides: Mapping[str, Any] | None = None) -> Policy:
-        if overrides and not self.choices and any(key.startswith("model.args.") for key in overrides):
+        if overrides and not self.choices and has_model_args(overrides):
             # Other arguments may build other layers than those that are known here.
             return Policy(overrides=dict(overrides))
         architecture = self.architecture(point)

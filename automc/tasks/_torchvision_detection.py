@@ -20,7 +20,7 @@ class TorchvisionDetection(Detection):
     learns_from_labels = True
 
     def configure(self, config: Config, model: nn.Module) -> None:
-        if any(each.name == "data.image.size" for each in config.hyperparameters()):
+        if config.searched("data.image.size"):
             raise InputError("data.image.size cannot be searched for a detector that resizes its own input")
         self._classes = TorchvisionDetectorAdapter(model).class_count or 0
         self.target_format = BoxTargets(self._classes)

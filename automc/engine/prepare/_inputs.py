@@ -109,7 +109,7 @@ def preprocess(picture: Image, settings: dict[str, Any]) -> Tensor:
 
 def _load_data(config: Config, task: Task, load: Callable[[DataConfig], Data]) -> Data:
     """Where the image size is searched, images are decoded at the largest."""
-    sizes = next((each for each in config.hyperparameters() if each.name == "data.image.size"), None)
+    sizes = config.searched("data.image.size")
     if sizes is None or config.data.image.size is None:
         return load(config.data)
     options = sizes.options if isinstance(sizes, Choice) else (int(sizes.high),)

@@ -56,7 +56,9 @@ class LoadedModel:
         result = self.callable
         if self.may_rewrite:
             # Searched arguments may build other architectures, whose modules have other names and shapes.
-            result = normalise(result, example, not _searches_args(self.config), keep_trainable=_trains(self.config))
+            result = normalise(
+                result, example, not self.config.searches_model_args, keep_trainable=_trains(self.config)
+            )
         # A frozen layer could not recover from its pruning.
         for parameter in result.model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
@@ -100,7 +102,7 @@ def _build(config: Config, own_task: bool) -> BuiltModel:
 def _copy_given(config: Config, given: nn.Module) -> BuiltModel:
     if not isinstance(given, nn.Module):
         raise InputError(f"`model` must be a torch.nn.Module, not a {type(given).__name__}")
-    if _searches_args(config):
+    if config.searches_model_args:
         raise InputError("model.args can only be searched for a model that is built from model.source")
     _check_size(given)
     model = adopt(copy_of(unwrapped(given)), None, {}).cpu().eval()
@@ -120,10 +122,6 @@ def _trains(config: Config) -> bool:
     """Whether the user asked for training from labels, and not only for compression."""
     from_labels = config.train.epochs != 0 and config.space is None
     return (config.pretrain is not None or from_labels) and not config.data.unlabelled
-
-
-def _searches_args(config: Config) -> bool:
-    return any(each.name.startswith("model.args.") for each in config.hyperparameters())
 
 
 def _with_model_settings(config: Config, **settings: Any) -> Config:

@@ -66,7 +66,7 @@ def _varies(data: Data, place: int, own: list[int], shape: tuple[int, ...]) -> b
 def _check_image_size_can_change(config: Config, task: Task) -> None:
     if task.predicts_boxes:
         raise InputError("target.shapes: a detector is scored at the size that it ships at. Set data.image.size")
-    if any(each.name == "data.image.size" for each in config.hyperparameters()):
+    if config.searched("data.image.size"):
         raise InputError("target.shapes: sets the image size that ships, so data.image.size cannot be searched")
 
 

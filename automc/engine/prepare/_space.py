@@ -135,9 +135,9 @@ def why_unchanged(request: ApplyRequest, policy: Policy, structure: Structure) -
 
 def method_options(config: Config, method: str) -> tuple[Any, ...]:
     """The values that a key under `methods` may take."""
-    for searched in config.hyperparameters():
-        if searched.name == f"methods.{method}" and isinstance(searched, Choice):
-            return searched.options
+    searched = config.searched(f"methods.{method}")
+    if isinstance(searched, Choice):
+        return searched.options
     return (getattr(config.methods, method),)
 
 

@@ -131,7 +131,7 @@ def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
     searched = config.hyperparameters()
     if training is None:
         return tuple(filter(acts_before_training, searched))
-    if config.train.lr is not None or any(dimension.name == "train.optimizer" for dimension in searched):
+    if config.train.lr is not None or config.searched("train.optimizer"):
         return searched
     return (*searched, _searched_rates(training))
 

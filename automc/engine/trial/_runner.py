@@ -10,7 +10,18 @@ from time import monotonic, time
 
 from torch import Tensor, nn
 
-from automc.core import Artifact, AutomcError, Checkpoint, Metrics, ModelFile, Policy, PruningPlan, Scheme, Trial
+from automc.core import (
+    Artifact,
+    AutomcError,
+    Checkpoint,
+    Metrics,
+    ModelFile,
+    Policy,
+    PruningPlan,
+    Scheme,
+    Trial,
+    has_model_args,
+)
 from automc.data import spread_rows, take
 from automc.engine.planning import Placement, TrialRequest, shaping
 from automc.engine.trial._fine_tune import FineTuner
@@ -138,7 +149,7 @@ class TrialRunner(ReportingRunner):
             sample, structure, rankings = variant.inputs(size), workload.structure, workload.rankings.get(method, {})
             if assignment.start is None or assignment.start.policy.settings != policy.settings:
                 variant = replace(variant, model=with_settings(variant.model, policy.settings, sample))
-            if assignment.start or any(name.startswith("model.args.") for name in policy.overrides):
+            if assignment.start or has_model_args(policy.overrides):
                 structure = analyse(variant.model, variant.inputs(2))
             if assignment.start and rankings:
                 end = monotonic() + _RANKING_SHARE * request.seconds

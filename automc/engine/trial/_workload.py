@@ -22,6 +22,7 @@ from automc.core import (
     Policy,
     Scheme,
     Structure,
+    has_model_args,
 )
 from automc.data import DiskCache, Split, TokenSplit
 from automc.engine._signature import describe_inputs
@@ -242,7 +243,7 @@ class Workload:
     def variant(self, overrides: Mapping[str, Any]) -> ModelAndData:
         """The original, with searched model arguments and a searched image size."""
         config, variant = self.config.fixed(overrides), self.original.resized(overrides)
-        if self.source and config.model and any(key.startswith("model.args.") for key in overrides):
+        if self.source and config.model and has_model_args(overrides):
             torch.manual_seed(config.seed)
             model = self.source(**deepcopy(config.model.args)).eval()
             if self.baseline.pretrained:

@@ -39,7 +39,7 @@ class InputSize(CompressionMethod[_SizeChoice]):
     """A searched `data.image.size`, which changes the file's input, as a choice that the solver knows."""
 
     def choices(self, context: MethodContext) -> list[_SizeChoice]:
-        searched = next((each for each in context.config.hyperparameters() if each.name == _KEY), None)
+        searched = context.config.searched(_KEY)
         if searched is None:
             return []
         if isinstance(searched, Choice):
@@ -71,7 +71,7 @@ class InputSize(CompressionMethod[_SizeChoice]):
 @torch.no_grad()
 def _failures(context: MethodContext, sizes: Sequence[Any]) -> list[tuple[Any, str]]:
     """The sizes that the model cannot take, each with the cause. Searched arguments may build a model that can."""
-    if any(each.name.startswith("model.args.") for each in context.config.hyperparameters()):
+    if context.config.searches_model_args:
         return []
     failures = []
     for size in sizes:

@@ -56,7 +56,7 @@ class Resolution(CompressionMethod[_ResolutionChoice]):
             return []
         if len(shapes) != 1:
             return _decline(context, "the model's inputs are not images of one size")
-        if any(each.name == "data.image.size" for each in context.config.hyperparameters()):
+        if context.config.searched("data.image.size"):
             return _decline(context, "data.image.size is searched")
         if context.free_axes:
             return _decline(context, "the file takes images of more than one size")

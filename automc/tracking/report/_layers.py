@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from automc.core import ChoiceEffect, LayerPolicy, Policy, Summary, Trial
+from automc.core import ChoiceEffect, LayerPolicy, Policy, Summary, Trial, has_model_args
 from automc.tracking import _wording as wording
 from automc.tracking._trials import is_removed
 
@@ -22,7 +22,7 @@ class LayerRow:
 
 def layer_rows(summary: Summary, trials: Sequence[Trial], policy: Policy | None) -> list[LayerRow]:
     # With other arguments, the best model does not have the baseline's layers.
-    if policy is None or any(key.startswith("model.args.") for key in policy.overrides):
+    if policy is None or has_model_args(policy.overrides):
         return []
     untouched = next((trial.policy.layers for trial in trials if trial.number == 0), {})
     effects: dict[str, list[str]] = {}
