@@ -19,7 +19,7 @@ from automc.data._targets import TargetFormat, no_labels
 from automc.data.encode._images import ImageFormat, ImageProblems, UnreadableImageError, opened
 from automc.data.encode._inputs import EncodedData, InputSettings, encode_images, encode_inputs, uncropped
 from automc.data.encode._labels import some
-from automc.data.readers._folder import images_in, printable
+from automc.data.readers._folder import images_in, naming_unreadable_files, printable
 from automc.data.readers._layouts import IMAGE_FOLDERS, MASK_FOLDERS, VOC_LISTS, subfolder
 from automc.data.readers._python import read_python
 from automc.data.readers._table import opened_as_text
@@ -43,10 +43,8 @@ class MaskTargets(TargetFormat):
     def read_files(self, config: DataConfig) -> dict[str, Examples]:
         if config.features or config.text or config.group:
             raise InputError("data.features, data.text and data.group name columns, which masks do not have")
-        try:
+        with naming_unreadable_files():
             return {name: _read(files, name, config.unlabelled) for name, files in config.files().items()}
-        except OSError as error:
-            raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
 
     def read_python(self, source: Any, name: str, config: DataConfig) -> Examples:
         return read_python(source, name, config.unlabelled, CustomTask())

@@ -158,21 +158,8 @@ class GgufRun(Run):
     def _record_baseline(self) -> None:
         """Again on resume, since its folder is dropped at the end unless it is on the front."""
         workload, baseline, policy = self._workload, self._baseline, self._space.policy(self._space.untouched())
-        metrics = workload.baseline.metrics
-        trial = self._history.trials.get(BASELINE) or Trial(
-            BASELINE,
-            "completed",
-            "untouched",
-            policy,
-            origin=Origin.BASELINE,
-            metrics=metrics,
-            divergence=0.0,
-            hardware=workload.baseline.hardware,
-            baseline_latency_ms=metrics.latency_ms,
-            other_scores={
-                name: value for name, value in baseline.scores.values.items() if name != workload.task.metric
-            },
-        )
+        other_scores = {name: value for name, value in baseline.scores.values.items() if name != workload.task.metric}
+        trial = self._baseline_trial(policy, workload.baseline.metrics, workload.baseline.hardware, other_scores)
         self._recorder.record(trial, workload.artifact(baseline.file, policy))
         self._baseline = replace(baseline, file=self._recorder.file(BASELINE))
 

@@ -158,17 +158,7 @@ class OnnxRun(Run):
         workload, baseline, policy = self._workload, self._workload.baseline, self._space.policy({})
         if not baseline.pretrained:
             return
-        trial = self._history.trials.get(BASELINE) or Trial(
-            BASELINE,
-            "completed",
-            "untouched",
-            policy,
-            origin=Origin.BASELINE,
-            metrics=baseline.metrics,
-            divergence=0.0,
-            hardware=baseline.hardware,
-            baseline_latency_ms=baseline.metrics.latency_ms,
-        )
+        trial = self._baseline_trial(policy, baseline.metrics, baseline.hardware, other_scores={})
         weights = ModelFile(save_weights(workload.original.model))
         self._recorder.record(trial, workload.artifact(baseline.file, weights, policy, workload.manifest({})))
         # From here on the file is read from the disk.

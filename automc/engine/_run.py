@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from automc.core import Choice, Policy, Range, Summary
-from automc.engine.planning import TimeBudget
+from automc.core import Choice, Metrics, Origin, Policy, Range, Summary, Trial
+from automc.engine.planning import BASELINE, TimeBudget
 from automc.engine.results._conclusion import closing_warnings, conclusion, write_documents
 from automc.engine.results._recorder import RunRecorder
 from automc.engine.results._summary import SummaryWriter
@@ -93,3 +93,18 @@ class Run(ABC):
         self._recorder.close()
         self._summary.warn(*closing_warnings(self._budget))
         self._summary.publish(**conclusion(self._budget, self._hyperparameters(), self._why_unchanged()))
+
+    def _baseline_trial(self, policy: Policy, metrics: Metrics, hardware: str, other_scores: dict[str, float]) -> Trial:
+        """The trial of the untouched model. A resumed run keeps the one that it recorded."""
+        return self._history.trials.get(BASELINE) or Trial(
+            BASELINE,
+            "completed",
+            "untouched",
+            policy,
+            origin=Origin.BASELINE,
+            metrics=metrics,
+            divergence=0.0,
+            hardware=hardware,
+            baseline_latency_ms=metrics.latency_ms,
+            other_scores=other_scores,
+        )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from automc.models import forward
+from automc.models import forward, tensors_in
 
 
 @dataclass(eq=False)
@@ -109,10 +109,6 @@ def _without_discarded(calls: list[Call]) -> list[Call]:
     return kept[::-1]
 
 
-def _tensors(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
-
-
 @contextmanager
 def _scopes(model: nn.Module, recorder: "_Recorder") -> Iterator[None]:
     scope = recorder.scope
@@ -149,10 +145,10 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = _tensors((args, kwargs))
+        given = tensors_in((args, kwargs))
         versions = {id(tensor): tensor._version for tensor in given}
         result = func(*args, **kwargs)
-        made = [args[0]] if function_name(func) == "setitem" else _tensors(result)
+        made = [args[0]] if function_name(func) == "setitem" else tensors_in(result)
         # An input that comes back unchanged, as from dropout at inference, is no call at all.
         made = [tensor for tensor in made if versions.get(id(tensor)) != tensor._version]
         if made:

@@ -1,6 +1,6 @@
 """Building a model from its source, calling it through its family's adapter, and reading and writing its weights."""
 
-from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, call, numbered
+from automc.models._adapter import BuildOptions, BuiltModel, ModelAdapter, call, numbered, tensors_in
 from automc.models._build import (
     adopt,
     build,
@@ -59,6 +59,7 @@ __all__ = [
     "replay_normalisation",
     "save_weights",
     "serving_files",
+    "tensors_in",
     "unwrapped",
     "watching",
     "weights_digest",

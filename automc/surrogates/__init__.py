@@ -3,7 +3,7 @@
 from automc.surrogates import _priors as priors
 from automc.surrogates._cost import CostModel
 from automc.surrogates._divergence import DivergenceModel
-from automc.surrogates._evidence import Evidence
+from automc.surrogates._evidence import Evidence, regime_of
 from automc.surrogates._latency import LatencyModel, LatencyTable, measure_latencies
 from automc.surrogates._recovery import FineTune, RecoveryModel
 from automc.surrogates._score_drop import Drop, ScoreDropModel
@@ -22,4 +22,5 @@ __all__ = [
     "SearchPriors",
     "measure_latencies",
     "priors",
+    "regime_of",
 ]

@@ -13,6 +13,12 @@ Regime = Literal["ample_data", "scarce_data"]
 _LARGEST_VALUE = 1e12
 
 
+def regime_of(params: int, train_examples: int) -> Regime:
+    if params >= max(priors.LARGE_MODEL_PARAMS, priors.PARAMS_FOR_AN_EXAMPLE * train_examples):
+        return "scarce_data"
+    return "ample_data"
+
+
 @dataclass(frozen=True)
 class Evidence:
     """The observations that a search's recovery and score-drop models were fitted to, in the order of its trials."""
@@ -29,9 +35,7 @@ class Evidence:
 
     @property
     def regime(self) -> Regime:
-        if self.params >= max(priors.LARGE_MODEL_PARAMS, priors.PARAMS_FOR_AN_EXAMPLE * self.train_examples):
-            return "scarce_data"
-        return "ample_data"
+        return regime_of(self.params, self.train_examples)
 
     @property
     def is_usable(self) -> bool:

@@ -10,6 +10,7 @@ from automc.data._examples import Examples
 from automc.data.detection._coco import read_coco
 from automc.data.detection._voc import read_voc
 from automc.data.detection._yolo import class_names, label_file, listed_images, read_data_yaml, read_yolo
+from automc.data.readers._folder import naming_unreadable_files
 from automc.data.readers._layouts import VOC_LISTS
 
 
@@ -17,12 +18,10 @@ def read_annotated(config: DataConfig) -> dict[str, Examples]:
     if config.features or config.text or config.group:
         raise InputError("data.features, data.text and data.group name columns, which detection data does not have")
     written = config.files()
-    try:
+    with naming_unreadable_files():
         splits = {name: _read(files, name, config) for name, files in written.items()}
         if _is_data_yaml(config.train):
             splits |= _other_splits(Path(str(config.train)), config)
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
     for first, second in combinations(written, 2):
         if _is_whole_voc(written[first]) and written[first] == written[second]:
             raise InputError(

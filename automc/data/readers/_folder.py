@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from automc.core import InputError
@@ -14,17 +15,24 @@ _SUFFIXES = {
 }
 
 
+@contextmanager
+def naming_unreadable_files() -> Iterator[None]:
+    """Turns an OSError into an InputError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
+
+
 def read_folder(root: Path, unlabelled: bool, may_lack_labels: bool) -> Examples:
     """A folder with a subfolder of images for each class, or just with images."""
-    try:
+    with naming_unreadable_files():
         if unlabelled or (may_lack_labels and not any(entry.is_dir() for entry in visible(root))):
             paths, labels = list(images_in(root)), {}
         else:
             classes = dict(_classes(root))
             paths = [path for images in classes.values() for path in images]
             labels = {"": [name for name, images in classes.items() for _ in images]}
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
     return Examples(len(paths), labels, lambda row: printable(paths[row]), lambda: iter(paths))
 
 

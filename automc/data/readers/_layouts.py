@@ -5,7 +5,7 @@ from pathlib import Path
 
 from automc.config import DataConfig
 from automc.core import InputError
-from automc.data.readers._folder import images_in, visible
+from automc.data.readers._folder import images_in, naming_unreadable_files, visible
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 MASK_FOLDERS = ("masks", "mask", "segmentationclass", "labels", "annotations")
@@ -47,10 +47,8 @@ def subfolder(root: Path, names: Collection[str]) -> Path | None:
 
 def refuse_other_layouts(root: Path, key: str, config: DataConfig) -> None:
     """Raises InputError where a folder's subfolders are not classes. `data.classes` says that they are."""
-    try:
+    with naming_unreadable_files():
         layout = None if config.classes else _layout(root, config.unlabelled)
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
     if layout:
         raise InputError(f"{key}: {root} holds {layout}")
 

@@ -50,16 +50,21 @@ def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResul
     macs, size = count_macs(original.model, original.timed(2)), runtime.size_bytes(file)
     metrics = Metrics(score, timing.ms, macs, count_params(original.model), size)
     goal = Goal(config.goal, metrics, inputs.reward, task.higher_is_better, task.out_of_100)
-    try:
-        goal.judge(metrics)
-    except AutomcError as error:
-        raise InputError(str(error)) from error
+    check_reward(goal)
     baseline = Baseline(
         file, exported.spec, metrics, outputs, pretrained, timer.hardware(), seconds_per_example, exported.seconds
     )
     error_of_score = task.standard_error(outputs, original.validation.targets)
     warnings = exported.warnings + export_warnings + _warnings(inputs, pretrained, goal, error_of_score)
     return BaselineResult(baseline, goal, error_of_score, warnings), exported.graph
+
+
+def check_reward(goal: Goal) -> None:
+    """Raises InputError where the goal's reward fails on the baseline."""
+    try:
+        goal.judge(goal.baseline)
+    except AutomcError as error:
+        raise InputError(str(error)) from error
 
 
 def _is_trained(inputs: Inputs, outputs: list[Tensor], score: float) -> bool:

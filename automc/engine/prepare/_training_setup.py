@@ -19,7 +19,7 @@ from automc.engine.trial._training_settings import optimizer_of
 from automc.engine.trial._workload import TrainingSetup, Workload
 from automc.models import is_transformer
 from automc.runtimes import Session
-from automc.surrogates import priors
+from automc.surrogates import regime_of
 from automc.trainers import LEARNING_RATES, Teacher, should_freeze_bn
 
 # A pretrained transformer is ruined by the learning rates that suit other networks. So is any large image model that
@@ -118,7 +118,7 @@ def _searched_rates(training: TrainingSetup) -> Range:
 def _outgrows_its_data(workload: Workload, frozen_norms: bool) -> bool:
     """Whether a large image model has few examples, which its batch norms, if any, say it was not trained on."""
     original, params = workload.original, workload.baseline.metrics.params
-    if params < max(priors.LARGE_MODEL_PARAMS, priors.PARAMS_FOR_AN_EXAMPLE * len(original.train)):
+    if regime_of(params, len(original.train)) == "ample_data":
         return False
     has_norms = any(isinstance(module, nn.BatchNorm2d) for module in original.model.modules())
     takes_images = any(leaf.ndim == 4 for leaf in tree_leaves(original.inputs(1)))

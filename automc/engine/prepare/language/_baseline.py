@@ -6,7 +6,8 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from automc.core import GGUF, AutomcError, InputError, Manifest, Metrics, ModelFile
+from automc.core import GGUF, InputError, Manifest, Metrics, ModelFile
+from automc.engine.prepare._baseline import check_reward
 from automc.engine.prepare.language._inputs import LanguageInputs
 from automc.engine.trial._training_settings import device_of
 from automc.engine.trial.language._workload import LanguageBaseline, LanguageWorkload, products_dtype
@@ -83,10 +84,7 @@ def measure_language_baseline(inputs: LanguageInputs, decoder: Decoder, timer: L
     scores = as_the_original(scores)
     metrics = replace(metrics, score=scores.values[config.metric])
     goal = Goal(config.goal, metrics, inputs.reward, higher_is_better=False, out_of_100=False)
-    try:
-        goal.judge(metrics)
-    except AutomcError as error:
-        raise InputError(str(error)) from error
+    check_reward(goal)
     workload = replace(workload, baseline=replace(workload.baseline, metrics=metrics))
     return MeasuredBaseline(workload, file, scores, goal, window_seconds)
 
