@@ -59,12 +59,13 @@ class Goal:
     @property
     def limits(self) -> dict[str, float]:
         """The limits on costs, by the config's names, in the units of their `Metrics` fields."""
-        return {
-            name: limit.amount * getattr(self.baseline, COSTS[name])
-            if limit.relative
-            else limit.amount / (2 if name == "flops" else 1)
-            for name, limit in self.config.limits.items()
-        }
+        limits = {}
+        for name, limit in self.config.limits.items():
+            if limit.relative:
+                limits[name] = limit.amount * getattr(self.baseline, COSTS[name])
+            else:
+                limits[name] = limit.amount / (2 if name == "flops" else 1)
+        return limits
 
     @property
     def costs(self) -> tuple[Cost, ...]:

@@ -100,8 +100,9 @@ class LatencyModel:
         for name in entered:
             inputs, outputs = widths[name]
             total += self._times(name, inputs, outputs, name in in_int8)[1]
+        mostly_int8 = len(in_int8) > len(in_float)
         # Half of the rest is taken to shrink with the layers' outputs, and half to stay.
-        return total + self._rest[len(in_int8) > len(in_float)] / 2
+        return total + self._rest[mostly_int8] / 2
 
     def _times(self, name: str, inputs: int, outputs: int, int8: bool) -> tuple[float, float, float]:
         key = name, inputs, outputs, int8

@@ -81,9 +81,10 @@ class ImageFormat:
         return (self.width - wide) // 2, (self.height - high) // 2, wide, high
 
     def describe(self) -> dict[str, Any]:
+        color = "RGB" if self.channels == 3 else "grey"
         return {
             "layout": "NCHW",
-            "color": "BGR" if self.bgr else "RGB" if self.channels == 3 else "grey",
+            "color": "BGR" if self.bgr else color,
             "size": [self.height, self.width],
             "resize": self.resize,
             "crop": self.crop,

@@ -17,7 +17,6 @@ from typing import Any
 
 import ray
 from ray.exceptions import AuthenticationError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from automc._ray_private import free_resources, host_and_port, local_node_ids, running_cluster_address
 from automc.config import Config
@@ -25,6 +24,7 @@ from automc.core import QUIET_ENVIRONMENT, InputError
 from automc.engine.cluster._cleanup import environment, temporary_folder
 from automc.engine.cluster._local_ray import private_ray
 from automc.engine.cluster._placement import Node
+from automc.engine.cluster._remote_timer import on_node
 
 _ANSWER_SECONDS = 5
 _RELEASE_SECONDS = 5
@@ -114,9 +114,8 @@ def _has_cuda(node: str) -> bool:
 
     if node == ray.get_runtime_context().get_node_id():
         return ask()
-    there = NodeAffinitySchedulingStrategy(node, soft=False)
     try:
-        return ray.get(ray.remote(ask).options(num_cpus=0, scheduling_strategy=there).remote(), timeout=_CUDA_SECONDS)
+        return ray.get(ray.remote(ask).options(**on_node(node)).remote(), timeout=_CUDA_SECONDS)
     except RayError:
         return False
 

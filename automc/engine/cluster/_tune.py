@@ -180,7 +180,8 @@ def _cause_of_death(trial: Any) -> str:
         return "Its node was lost."
     if "SYSTEM_ERROR" in text:
         return "Its worker died: it crashed, or was killed, as for taking too much memory."
-    return f"Its worker died. {text.rpartition(chr(10))[2]}"
+    last_line = text.rpartition("\n")[2]
+    return f"Its worker died. {last_line}"
 
 
 class _Watchdog(tune.Callback, tune.Stopper):

@@ -44,8 +44,10 @@ def detach(config: Config, file: Path, overrides: Sequence[str]) -> tuple[Job, s
     if _is_active(folder):
         raise InputError(f"Another search is running in {folder.path}. Stop it, or choose another `output`.")
     job, node = Job(dashboard.url, f"automc-{uuid4().hex[:12]}"), dashboard.own_node()
-    program = [*_inherited("PYTHONPATH", "AUTOMC_CACHE", "OMP_NUM_THREADS"), sys.executable] if node else ["python"]
-    program[:0] = _inherited("AUTOMC_LEARN")
+    if node:
+        program = [*_inherited("AUTOMC_LEARN", "PYTHONPATH", "AUTOMC_CACHE", "OMP_NUM_THREADS"), sys.executable]
+    else:
+        program = [*_inherited("AUTOMC_LEARN"), "python"]
     # Ray sets OMP_NUM_THREADS=1 in the actor that runs a job.
     command = ["env", "-u", "OMP_NUM_THREADS", f"{JOB_VARIABLE}={job.submission_id}", *store, *program]
     command += ["-m", "automc", "search", str(file.absolute()), *arguments, "cluster.address=auto"]

@@ -176,7 +176,7 @@ class Reconstructor:
         rows, wanted = finite_rows(rows_at(output, axis, target.positions), wanted)
         before = {key: value.clone() for key, value in norm.state_dict().items()}
         has_shift = isinstance(getattr(norm, "bias", None), Tensor) and norm.bias.shape == norm.weight.shape
-        centre, mean = rows.mean(0) * has_shift, wanted.mean(0) * has_shift
+        centre, mean = (rows.mean(0), wanted.mean(0)) if has_shift else (0.0, 0.0)
         scale = ((wanted - mean).square().sum(0) + 1e-12).sqrt() / ((rows - centre).square().sum(0) + 1e-12).sqrt()
         norm.weight.view(-1).mul_(scale)
         if has_shift:
@@ -222,7 +222,9 @@ def _fit(affine: Affine, regression: _Regression, prior: float, rounder: Rounder
     """Ridge regression of the change in a layer's weights. `prior` is what the old ones count, beside the sample."""
     patches, wanted, weights = regression
     rows, unknowns = patches.shape
-    shares = weights[:, 0].square() / weights.square().sum() * affine.has_offset
+    shares = weights[:, 0].square() / weights.square().sum()
+    if not affine.has_offset:
+        shares = torch.zeros_like(shares)
     centre, mean = shares @ patches, shares @ wanted
     patches = patches - centre
     matrix = affine.matrix()

@@ -89,7 +89,8 @@ def outputs_with_int8(model: nn.Module, name: str, inputs: Any) -> list[Tensor]:
     """The model's outputs when this layer's weights and input are rounded. The model is left as it was."""
     layer: Any = model.get_submodule(name)
     weight = layer.weight.data
-    within_an_output = [axis for axis in range(weight.ndim) if axis != int(getattr(layer, "transposed", False))]
+    output_axis = 1 if getattr(layer, "transposed", False) else 0
+    within_an_output = [axis for axis in range(weight.ndim) if axis != output_axis]
     scales = weight.abs().amax(within_an_output, keepdim=True).clamp_min(1e-12) / WEIGHT_LEVELS
     layer.weight.data = (weight / scales).round() * scales
     try:

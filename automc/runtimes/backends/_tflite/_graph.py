@@ -103,7 +103,9 @@ class Graph:
 
     def operand(self, given: Value | NDArray[Any], channels_last: bool) -> Value:
         """A tensor or a constant, in a layout. With channels last, it gains axes as in broadcasting."""
-        shape = (1,) * (4 - len(given.shape)) * channels_last + given.shape
+        shape = given.shape
+        if channels_last:
+            shape = (1,) * (4 - len(shape)) + shape
         if isinstance(given, Value):
             return self.laid_out(self.reshaped(given, shape), channels_last)
         array = given.astype(np.float32).reshape(shape)

@@ -29,7 +29,8 @@ def _conv(graph: Graph, step: Step) -> Value:
         operator, options = "CONV_2D", schema.Conv2DOptionsT(**window)
         stored = graph.file.constant(weight.transpose(NHWC), scales)
     bias = _bias(graph, step.constant(2, default=0), len(weight), image, scales)
-    return graph.add(operator, [image, stored, bias], image, options, shape=step.shape, grid=image.grid and step.grid)
+    grid = step.grid if image.grid else None
+    return graph.add(operator, [image, stored, bias], image, options, shape=step.shape, grid=grid)
 
 
 def _transposed_conv(graph: Graph, step: Step) -> Value:
@@ -64,7 +65,7 @@ def _linear(graph: Graph, step: Step) -> Value:
     inputs = [graph.file.constant(np.moveaxis(weight, axis, 0), scales), _bias(graph, bias[0], outputs, source, scales)]
     dynamic = scales is not None and not source.grid
     options = schema.FullyConnectedOptionsT(keepNumDims=True, asymmetricQuantizeInputs=dynamic)
-    grid = source.grid and step.grid
+    grid = step.grid if source.grid else None
     return graph.add("FULLY_CONNECTED", [source, *inputs], source, options, shape=step.shape, grid=grid)
 
 

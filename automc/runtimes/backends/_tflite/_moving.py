@@ -41,9 +41,13 @@ def sliced(graph: Graph, value: Value, cuts: Sequence[range]) -> Value:
 def _subsampled(graph: Graph, image: Value, shape: tuple[int, ...], rows: range, columns: range) -> Value:
     """XNNPACK has no slice with steps, but a 1×1 convolution of each channel by one does the same."""
     image = sliced(graph, image, [*map(range, shape[:2]), *(range(cut.start, cut.stop) for cut in (rows, columns))])
-    ones, grid = np.ones(shape[1], np.float32), image.grid
-    weight = graph.file.constant(ones.astype(np.int8 if grid else np.float32)[None, None, None], grid and ones, axis=3)
-    bias = graph.file.constant(np.zeros(len(ones), np.int32 if grid else np.float32), grid and ones * grid.scale)
+    ones = np.ones(shape[1], np.float32)
+    if image.grid:
+        weight = graph.file.constant(ones.astype(np.int8)[None, None, None], ones, axis=3)
+        bias = graph.file.constant(np.zeros(len(ones), np.int32), ones * image.grid.scale)
+    else:
+        weight = graph.file.constant(ones[None, None, None])
+        bias = graph.file.constant(np.zeros_like(ones))
     options = schema.DepthwiseConv2DOptionsT(schema.Padding.VALID, columns.step, rows.step, depthMultiplier=1)
     return graph.add("DEPTHWISE_CONV_2D", [image, weight, bias], image, options, shape=shape)
 
