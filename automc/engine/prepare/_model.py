@@ -56,9 +56,8 @@ class LoadedModel:
         result = self.callable
         if self.may_rewrite:
             # Searched arguments may build other architectures, whose modules have other names and shapes.
-            result = normalise(
-                result, example, not self.config.searches_model_args, keep_trainable=_trains(self.config)
-            )
+            replace_layers = not self.config.searches_model_args
+            result = normalise(result, example, replace_layers, keep_trainable=_trains(self.config))
         # A frozen layer could not recover from its pruning.
         for parameter in result.model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
