@@ -59,7 +59,7 @@ class Goal:
     @property
     def limits(self) -> dict[str, float]:
         """The limits on costs, by the config's names, in the units of their `Metrics` fields."""
-        limits = {}
+        limits: dict[str, float] = {}
         for name, limit in self.config.limits.items():
             if limit.relative:
                 limits[name] = limit.amount * getattr(self.baseline, COSTS[name])
