@@ -17,6 +17,9 @@ _STARTUP = 4
 _LARGEST_STUDY, _BEST, _LATEST = 300, 40, 100
 _CANDIDATES = 48
 _CHANGES = (1, 2, 2, 2, 3)
+# A draw takes a third of the driver's time, and one more trial hardly changes a large study's. So it serves one more
+# proposal for every so many trials, up to the second figure.
+_TRIALS_FOR_A_REUSE, _MOST_REUSES = 25, 5
 
 
 class _Sampled(BuiltIn):
@@ -76,11 +79,21 @@ class _Local(_Sampled):
     A sampler changes most dimensions at once. Among dozens of layers that are nearly right, that always does harm.
     """
 
+    def __init__(self, space: Space, seed: int) -> None:
+        super().__init__(space, seed)
+        self._sampled: Coordinates = ()
+        self._reuses_left = 0
+
     def propose(self, rng: np.random.Generator) -> Coordinates:
-        sampled, best = super().propose(rng), self.best()
         ordered = [isinstance(dimension, Choice) and dimension.ordered for dimension in self.space.dimensions]
         if not any(ordered):
-            return sampled
+            return super().propose(rng)
+        if self._reuses_left:
+            self._reuses_left -= 1
+        else:
+            self._sampled = super().propose(rng)
+            self._reuses_left = min(len(self.history) // _TRIALS_FOR_A_REUSE, _MOST_REUSES)
+        sampled, best = self._sampled, self.best()
         moves = {
             index: old + (1 if new > old else -1) if ordered[index] else new
             for index, (old, new) in enumerate(zip(best, sampled, strict=True))

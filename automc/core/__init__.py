@@ -16,7 +16,7 @@ from automc.core._normalisation import Normalisation, NormalisationStep, PlainLa
 from automc.core._policy import FLOAT16, FLOAT_BITS, INT8, LayerPolicy, Policy, Scheme, has_model_args
 from automc.core._quantization import Calibration, Int8Format
 from automc.core._request import ApplyRequest, UserObjects
-from automc.core._space import Choice, Range, Space
+from automc.core._space import SPACE_VERSION, Choice, Range, Space
 from automc.core._structure import Block, Feature, Group, Layer, Structure, narrowing
 from automc.core._summary import ChoiceEffect, Entry, MlflowRun, Summary, TrialCounts
 from automc.core._task_registry import AGREEMENT, LANGUAGE_MODEL, TASKS, TaskEntry
@@ -39,6 +39,7 @@ __all__ = [
     "OPSET",
     "QUIET_ENVIRONMENT",
     "SLICE_END",
+    "SPACE_VERSION",
     "TABLE",
     "TASKS",
     "ApplyRequest",

@@ -4,6 +4,9 @@ from typing import Any
 
 from automc.core._trial import Point
 
+SPACE_VERSION = 2
+"""Raised when a choice gains options, so that a resumed run keeps its own. Version 2 added widths for MLPs."""
+
 
 @dataclass(frozen=True)
 class Choice:

@@ -154,6 +154,11 @@ class Structure:
     complete: bool = True
     """False if time ran out before every group and block was checked."""
 
+    @property
+    def is_mlp(self) -> bool:
+        """Whether every layer is a linear one that reads a single vector for each example."""
+        return bool(self.layers) and not any(layer.kernel or layer.positions for layer in self.layers.values())
+
     def plan(self, removed_channels: Mapping[str, Indices], removed_blocks: Iterable[str]) -> PruningPlan:
         """The plan that takes the given channels out of the named groups, and removes the named blocks."""
         plan = narrowing({self.groups[name]: channels for name, channels in removed_channels.items()}, self.shapes)

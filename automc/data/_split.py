@@ -42,6 +42,8 @@ class Split:
     batching: Batching = field(default_factory=Batching)
     source: Any = None
     """The user's DataLoader or Dataset, where their task iterates over it."""
+    mixes_columns: bool = False
+    """Whether `mixup` takes the inputs for a table's rows."""
 
     def __post_init__(self) -> None:
         if (self.augmentations or self.size) and getattr(self.arrays, "ndim", None) != 4:
@@ -62,7 +64,7 @@ class Split:
     @property
     def can_mix(self) -> bool:
         """Whether `mixup` may make new examples for a teacher to answer."""
-        return bool(self.augmentations)
+        return bool(self.augmentations) or self.mixes_columns
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -95,6 +97,8 @@ class Split:
         A crop's empty borders occur in no real image, and a small model has no room to learn them. So only the
         fainter image is cropped.
         """
+        if self.mixes_columns:
+            return self._mixed_rows(rows, generator, places)
         uncropped = replace(self, augmentations=tuple(name for name in self.augmentations if name != "crop"))
         images, targets = uncropped.batch(rows, generator, places)
         shares = torch.rand(len(rows), 1, 1, 1, generator=generator)[places] / 2
@@ -164,6 +168,16 @@ class Split:
     def subset(self, rows: np.ndarray) -> "Split":
         arrays, labels = tree_map(lambda array: array[rows], (self.arrays, self.labels))
         return replace(self, arrays=arrays, labels=labels, source=None)
+
+    def _mixed_rows(self, rows: Tensor, generator: torch.Generator, places: Tensor | slice) -> tuple[Any, Any]:
+        """Each row takes up to half of its columns from another, so every value is one that occurs in its column.
+
+        After MUNGE (Buciluă et al., 2006), with any other row in place of the nearest.
+        """
+        (own, targets), (others, _) = self.batch(rows[places]), self.batch(rows.roll(1)[places])
+        shares = torch.rand(len(rows), 1, generator=generator) / 2
+        swapped = torch.rand(len(rows), own.shape[1], generator=generator) < shares
+        return others.where(swapped[places], own), targets
 
     def _collate(self, augment: bool, rows: list[int]) -> tuple[Any, Any]:
         return self.batch(torch.tensor(rows), torch.default_generator if augment else None)

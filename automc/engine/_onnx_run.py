@@ -92,7 +92,7 @@ class OnnxRun(Run):
         self._space = CompressionSpace(structure, ())
         if request is None:
             logged = folder.trials() if folder.is_a_run() else []
-            self._space = searched_space(inputs, structure, others, goal.costs, logged)
+            self._space = searched_space(inputs, structure, others, goal.costs, logged, folder.space_version())
 
         input_format = InputFormat(inputs.data.preprocessing, inputs.data.classes, inputs.files)
         self._workload = Workload(

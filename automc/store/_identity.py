@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from pydantic import Field
 
-from automc.core import InputError, from_json, to_json
+from automc.core import SPACE_VERSION, InputError, from_json, to_json
 from automc.store._atomic import write_file
 
 _NEWER_KEYS = {"model.args"}
@@ -22,15 +22,20 @@ class _Record:
     format: Literal[1]
     identity: dict[str, str]
     search_id: Annotated[str, Field(pattern=r"^[0-9a-f]*$")] = ""
+    space_version: int = 1
 
 
 def write_identity(path: Path, identity: dict[str, str]) -> None:
     """The same identity keeps its ID; another is another search."""
+    space_version = SPACE_VERSION
     with suppress(OSError, InputError):
         stored = from_json(_Record, path.read_bytes(), path)
         if stored.identity == identity and stored.search_id:
             return
-    write_file(path, to_json(_Record(1, identity, uuid4().hex), indent=2))
+        # The first release recorded fewer keys.
+        if stored.identity.items() <= identity.items():
+            space_version = stored.space_version
+    write_file(path, to_json(_Record(1, identity, uuid4().hex, space_version), indent=2))
 
 
 def read_identity(path: Path) -> dict[str, str] | None:
@@ -39,6 +44,10 @@ def read_identity(path: Path) -> dict[str, str] | None:
 
 def read_search_id(path: Path) -> str:
     return from_json(_Record, path.read_bytes(), path).search_id if path.is_file() else ""
+
+
+def read_space_version(path: Path) -> int:
+    return from_json(_Record, path.read_bytes(), path).space_version if path.is_file() else SPACE_VERSION
 
 
 def require_identity(path: Path, identity: dict[str, str]) -> None:

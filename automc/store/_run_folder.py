@@ -11,7 +11,7 @@ from typing import Literal
 from automc.core import GGUF, ONNX, Artifact, Checkpoint, InputError, ModelFile, Summary, Trial, from_json, to_json
 from automc.store._atomic import recover, remove_folder, write_file
 from automc.store._checkpoint import CHECKPOINT_FILES, read_checkpoint, write_checkpoint
-from automc.store._identity import read_identity, read_search_id, require_identity, write_identity
+from automc.store._identity import read_identity, read_search_id, read_space_version, require_identity, write_identity
 from automc.store._links import FileLinker
 from automc.store._lock import is_locked, locked
 from automc.store._model_folder import (
@@ -147,6 +147,10 @@ class RunFolder:
     def identity(self) -> dict[str, str] | None:
         """The identity of the search in this folder, if it has begun."""
         return read_identity(self._inside(_IDENTITY)) if self.is_a_run() and self.trials() else None
+
+    def space_version(self) -> int:
+        """That of the release which began the search."""
+        return read_space_version(self._inside(_IDENTITY))
 
     def search_id(self) -> str:
         """The same over every resume, and new for each new search. Empty until the folder is claimed."""

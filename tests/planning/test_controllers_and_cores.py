@@ -90,6 +90,29 @@ def test_what_the_config_sets_is_not_tuned():
     assert [each.name for each in training.dimensions] == ["train.lr", "methods.feature_weight"]
 
 
+@pytest.mark.parametrize(
+    ("train", "tuned"),
+    [
+        ({}, {"train.batch_size", "train.optimizer"}),
+        ({"batch_size": 64}, {"train.optimizer"}),
+        ({"accumulate": 16, "optimizer": "sgd"}, set()),
+    ],
+)
+def test_an_mlp_also_has_its_batch_and_optimizer_tuned_unless_the_config_binds_them(train, tuned):
+    search = ClusterSimulation(LifelikeModel(FAMILIES["mlp"], 0), {"train": train}).start(False)
+    profile = search.model.profile()
+    layers = {name: replace(each, kernel=(), positions=()) for name, each in profile.space.structure.layers.items()}
+    space = replace(profile.space, structure=replace(profile.space.structure, layers=layers))
+    training = TrainingSearch(replace(profile, space=space), search.budget, Placement(2, 1), (RATES,))
+    first = training.ask()
+    assert first.keys() - {"train.lr", "methods.temperature", "methods.feature_weight"} == tuned
+    assert (first.get("train.batch_size", 64), first.get("train.optimizer", "auto")) == (64, "auto")
+
+
+def test_where_training_saturates_there_are_more_rounds(tuned):
+    assert len(trials_of(tuned, "long")) > 3 and tuned.clock.spent() <= 600
+
+
 def test_exploring_stops_when_it_stops_paying_and_dear_fine_tunes_are_not_tuned():
     search = ClusterSimulation(LifelikeModel(FAMILIES["cnn"], 0), HALF_THE_MACS | {"search": {"time": "30m"}}).search()
     assert len(trials_of(search, "short")) == 1

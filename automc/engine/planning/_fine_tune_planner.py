@@ -13,6 +13,8 @@ from automc.engine.planning._time_budget import TimeBudget
 _SHARES = {3: 0.27, 2: 0.53, 1: 1.0}
 # Where a setting can be changed either way, one more round, a short one, brings it nearer to the goal's bound.
 _SHARES_WITH_AN_ADJUSTMENT = {4: 0.27, 3: 0.42, 2: 0.72, 1: 1.0}
+# Any earlier round takes this share of an even split.
+_SHARE_OF_AN_EARLY_ROUND = 0.8
 _OVERHEADS_IN_A_ROUND = 4
 _MOST_PARENTS, _MOST_RIVALS = 2, 15
 # Another learning rate is kept if it leaves less than this share of the divergence, which chance seldom does.
@@ -79,7 +81,7 @@ class FineTunePlanner:
             return [budget.resumed_request(self._placement, self._rounds_left == 0 and self._spare_seconds <= 1)]
         before, after = budget.overhead(self._placement)
         left = max(self._seconds_left(), 1.2 * (before + after))
-        seconds = left * self._shares[self._rounds_left] - after
+        seconds = left * self._shares.get(self._rounds_left, _SHARE_OF_AN_EARLY_ROUND / self._rounds_left) - after
         self._keep_the_best_rate()
         rivals = int(max(min(self._placement.parallel - 1, _MOST_RIVALS, budget.trials_left() - self._rounds_left), 0))
         rates = self._other_rates(rivals)

@@ -17,6 +17,8 @@ _CLOSING_SECONDS = 6.0
 _EXPLORING_SHARE, _EXTENDED_SHARE = 0.19, 0.4
 _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
 _MOST_ROUNDS, _TRIALS_FOR_A_ROUND = 3, 12
+# Where training saturates, short rounds lose little, and each brings the model nearer to the goal's bound.
+_MOST_SATURATED_ROUNDS = 7
 # The share of the time that profiling leaves, and the trials that must then fit for pruning to be worth starting.
 _SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 2
 # The part of a training step that more cores do not shorten, since Python dispatches its operations one by one.
@@ -54,8 +56,9 @@ class TimeBudget:
     def trials_for_the_finish(self) -> int:
         if not self.has_finish:
             return 0
-        cap = self.config.search.trials
-        return min(1 + cap // _TRIALS_FOR_A_ROUND, _MOST_ROUNDS) if cap else _MOST_ROUNDS
+        if cap := self.config.search.trials:
+            return min(1 + cap // _TRIALS_FOR_A_ROUND, _MOST_ROUNDS)
+        return _MOST_SATURATED_ROUNDS if self.training_saturates else _MOST_ROUNDS
 
     @property
     def final_timing_seconds(self) -> float:

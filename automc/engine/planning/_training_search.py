@@ -26,6 +26,9 @@ _LEAST_GAIN = 0.05
 # Each has its default in the middle. The labels' weight is left out: it trades divergence for score.
 _TEMPERATURE = Range("methods.temperature", 1.0, 16.0, log=True)
 _FEATURE_WEIGHT = Range("methods.feature_weight", 0.2, 5.0, log=True)
+# A small MLP's step is mostly Python's time, so that a larger batch and Muon cost it little.
+_BATCH_SIZE = Range("train.batch_size", 8, 512, log=True, integer=True)
+_OPTIMIZER = Choice("train.optimizer", ("auto", "muon"))
 _WIDER_RATES = 3.0
 # Equal times give unequal numbers of examples on a busy machine. Divergence falls as about this power of them.
 _POWER_OF_EXAMPLES = 0.2
@@ -103,10 +106,18 @@ class TrainingSearch:
         return 0 if is_pointless or seconds < overhead else count, seconds
 
     def _widened(self, dimensions: tuple[Choice | Range, ...]) -> tuple[Choice | Range, ...]:
-        """Where there are fine-tunes enough: with the distillation that the config leaves open, and more rates."""
+        """Where there are fine-tunes enough: with what the config leaves open, and more rates."""
         config, searched = self._config, {each.name for each in self._config.hyperparameters()}
         stated = searched | {f"methods.{key}" for key in config.methods.model_fields_set}
-        offered = [_TEMPERATURE, _FEATURE_WEIGHT] if self._space.structure.features else [_TEMPERATURE]
+        if "batch_size" in config.train.model_fields_set or config.train.accumulate > 1:
+            stated.add(_BATCH_SIZE.name)
+        if config.train.optimizer != "auto":
+            stated.add(_OPTIMIZER.name)
+        offered: list[Choice | Range] = [_TEMPERATURE]
+        if self._space.structure.features:
+            offered.append(_FEATURE_WEIGHT)
+        if self._space.structure.is_mlp:
+            offered += [_BATCH_SIZE, _OPTIMIZER]
         further = [each for each in offered if each.name not in stated]
         # A run goes on with the space that it began with.
         if begun := [trial for trial in self._history.attempts if trial.fidelity != "repaired"]:

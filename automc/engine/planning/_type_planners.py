@@ -141,7 +141,8 @@ class TypeFineTunePlanner:
         goal, checkpoint = self._history.goal, self._history.checkpoint
         seconds = budget.finishing_seconds() - (checkpoint.seconds_left if checkpoint else 0.0)
         affordable = int(seconds / (_OVERHEADS_IN_A_ROUND * sum(budget.overhead(placement))))
-        wanted = budget.trials_for_the_finish if goal.custom or goal.config.max_drop is not None else 1
+        trades_score = goal.custom or goal.config.max_drop is not None
+        wanted = min(budget.trials_for_the_finish, len(_SHARES)) if trades_score else 1
         self._rounds_left = min(wanted - 1, affordable) if checkpoint else min(wanted, max(affordable, 1))
 
     def finished(self) -> bool:

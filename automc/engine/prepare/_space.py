@@ -11,6 +11,7 @@ from automc.core import (
     FLOAT16,
     FLOAT_BITS,
     INT8,
+    SPACE_VERSION,
     ApplyRequest,
     Choice,
     Cost,
@@ -48,7 +49,7 @@ def other_weights(graph: OnnxGraph, structure: Structure) -> dict[str, int]:
 
 
 def find_space(
-    inputs: Inputs, structure: Structure, others: dict[str, int], costs: Collection[Cost]
+    inputs: Inputs, structure: Structure, others: dict[str, int], costs: Collection[Cost], version: int = SPACE_VERSION
 ) -> CompressionSpace:
     """The compression space for this model and runtime. `costs` are those that the goal depends on."""
     config, allowed = inputs.config, inputs.config.space
@@ -73,23 +74,28 @@ def find_space(
         config, allowed, scheme, costs, structure, excluded, model, example, task=inputs.task, other_weights=others
     )
     free_axes = bool(inputs.data.free_axes) or any(adapter_of(model).dynamic_axes(example).values())
-    space = build_space(replace(context, sample=inputs.original.inputs, free_axes=free_axes))
+    space = build_space(replace(context, sample=inputs.original.inputs, free_axes=free_axes, space_version=version))
     return replace(space, other_weights={name: count for name, count in others.items() if name not in excluded})
 
 
 def searched_space(
-    inputs: Inputs, structure: Structure, others: dict[str, int], costs: Collection[Cost], logged: Sequence[Trial]
+    inputs: Inputs,
+    structure: Structure,
+    others: dict[str, int],
+    costs: Collection[Cost],
+    logged: Sequence[Trial],
+    version: int,
 ) -> CompressionSpace:
     """The space, if a search of it makes sense. A resumed search keeps the choices that its trials had."""
     # Plain int8 alone binds nothing: with more time, more of the structure may be found.
     points = (trial.point for trial in logged if trial.point and trial.origin != Origin.INT8)
     config, had = inputs.config, next(points, None)
     if had is None:
-        space = find_space(inputs, structure, others, costs)
+        space = find_space(inputs, structure, others, costs, version)
     else:
         # A block's choice is named after a group inside it, so a newly found group would rename it.
         groups = {name: group for name, group in structure.groups.items() if f"{name}.channels" in had}
-        space = find_space(inputs, replace(structure, groups=groups), others, costs)
+        space = find_space(inputs, replace(structure, groups=groups), others, costs, version)
         space = replace(space, choices=tuple(choice for choice in space.choices if choice.name in had))
     if config.space and not space.choices and not config.hyperparameters():
         raise InputError(

@@ -70,6 +70,7 @@ def set_up_training(
         batch_size=config.train.batch_size,
         frozen_norms=frozen_norms,
         memory=inputs.data.memory,
+        is_table_mlp=bool(config.space) and workload.structure.is_mlp and _is_a_table(original.inputs(2)),
         norms_fit_augmented_data=norms_fit,
     )
     # A model that `pretrain` made has just shown that it can take the usual rates.
@@ -108,6 +109,10 @@ def _for_a_pretrained_model(usual: TrainingSetup, workload: Workload) -> Trainin
     if config.train.optimizer == "auto":
         setup = replace(setup, optimizer="adamw")
     return setup
+
+
+def _is_a_table(inputs: object) -> bool:
+    return isinstance(inputs, torch.Tensor) and inputs.ndim == 2 and inputs.is_floating_point()
 
 
 def _searched_rates(training: TrainingSetup) -> Range:

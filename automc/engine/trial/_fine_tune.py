@@ -101,7 +101,11 @@ class FineTuner:
         )
         limits = replace(limits, start=request.examples, checkpoints=request.fidelity == "long" and not request.rival)
         validate = validator(task, original.validation, device)
-        return train(model, original.train, task, teacher, recipe, limits, validate, error)
+        split = original.train
+        # A student with more weights than there are rows would learn them by heart. A smaller one has none to spare.
+        if teacher and workload.training.is_table_mlp and sum(map(Tensor.numel, model.parameters())) > len(split):
+            split = replace(split, mixes_columns=True)
+        return train(model, split, task, teacher, recipe, limits, validate, error)
 
     def _recipe(self, model: nn.Module, plan: PruningPlan, config: Config, data: ModelAndData, workers: int) -> Recipe:
         workload, setup = self._workload, self._workload.training
@@ -128,8 +132,8 @@ class FineTuner:
             hooks=hooks_for_training(model),
             device=self._device,
             frozen_norms=frozen,
-            # In a transformer it takes a third of the time, and blurs what the teacher shows.
-            dropout=not (is_fragile and setup.teacher and config.methods.distill),
+            # It blurs what the teacher shows, takes a third of a transformer's time, and swamps a narrowed MLP.
+            dropout=not ((is_fragile or setup.is_table_mlp) and setup.teacher and config.methods.distill),
             probes_rate=frozen and not is_fragile and workload.config.train.lr is None,
             pretrained=workload.baseline.pretrained,
         )

@@ -159,6 +159,8 @@ class TrainingSetup:
     """The bound on the teacher's remembered answers."""
     is_text_encoder: bool = False
     """Whether it is a pretrained transformer of texts, which is distilled in a way of its own."""
+    is_table_mlp: bool = False
+    """Whether it is an MLP of a table's rows that is being compressed."""
     norms_fit_augmented_data: bool = False
     """Whether frozen norms hold the statistics of this very data, as augmented, so that they could train too."""
 

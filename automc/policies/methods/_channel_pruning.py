@@ -26,8 +26,12 @@ class ChannelPruning(CompressionMethod[WidthChoice]):
             step = _KERNEL_STEP
         elif "size_bytes" in context.costs:
             step = _INT8_STEP
+        # An MLP often ends at a small share of its width, where even steps would each halve it.
+        finer = structure.is_mlp and context.space_version >= 2
         choices = {
-            name: WidthChoice(f"{name}.channels", _widths(group, step), name, group=name, units=structure.units(name))
+            name: WidthChoice(
+                f"{name}.channels", _widths(group, step, finer), name, group=name, units=structure.units(name)
+            )
             for name, group in structure.groups.items()
             if context.space.channels and context.excluded.isdisjoint(group.producers)
         }
@@ -96,10 +100,16 @@ def _lies_within(structure: Structure, name: str, block: Block) -> bool:
     return {*group.producers, *group.readers} <= set(block.layers)
 
 
-def _widths(group: Group, channel_step: int) -> tuple[int, ...]:
-    """Even steps of a power of two, and below the first of them a few halvings, for layers that are far too wide."""
+def _widths(group: Group, channel_step: int, finer: bool) -> tuple[int, ...]:
+    """Even steps of a power of two, and below the first of them a few halvings, for layers that are far too wide.
+
+    With `finer`, a width lies between any two of which one is twice the other.
+    """
     smallest_step = channel_step // gcd(channel_step, group.unit)
     step = max(smallest_step, 1 << (ceil(group.width / _MOST_STEPS) - 1).bit_length())
     halvings = [width for width in (step // 2, step // 4) if width >= max(smallest_step, 4)]
     widths = {*halvings, *range(step, group.width, step), group.width}
+    if finer:
+        halfway = (3 * width // 2 for width in widths if 2 * width in widths and width <= step)
+        widths |= {width for width in halfway if width % smallest_step == 0}
     return tuple(sorted(width for width in widths if width >= group.narrowest))

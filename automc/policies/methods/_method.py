@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from automc.config import Config, SpaceConfig
-from automc.core import Cost, Scheme, Structure
+from automc.core import SPACE_VERSION, Cost, Scheme, Structure
 from automc.models import forward
 from automc.policies.methods._sensitivity import SensitivityMeter
 from automc.search_spaces import CompressionChoice, Prices
@@ -51,6 +51,8 @@ class MethodContext:
     task: Task | None = None
     other_weights: Collection[str] = ()
     """The modules that can be int8 and are no layers."""
+    space_version: int = SPACE_VERSION
+    """Lower for a run that an earlier release began."""
 
 
 class Probe(NamedTuple):
