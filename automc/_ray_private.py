@@ -82,7 +82,7 @@ def running_cluster_address() -> str:
 
 
 def host_and_port(address: str) -> tuple[str, str]:
-    """Both are empty if the address has no port."""
+    """An address's host and port. Both are empty if the address has no port."""
     from ray._common.network_utils import parse_address
 
     return parse_address(address) or ("", "")

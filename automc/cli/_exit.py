@@ -21,7 +21,7 @@ class Status(IntEnum):
 
 
 def status_of_apply(summary: Summary) -> Status:
-    """`apply` succeeds when it has made a changed model, whether or not that meets the goal."""
+    """The exit status of `apply`: success if it made a changed model, whether or not that meets the goal."""
     if summary.best is None or summary.best.trial == 0 or (summary.reason or "").startswith("Nothing was compressed"):
         return Status.UNMET
     return Status.MET

@@ -26,7 +26,10 @@ def _code(text: str, folder: Path) -> str:
 
 
 def _model(text: str, folder: Path) -> str:
-    """`hf:` names a folder, and `ultralytics:` a file, where there is one. Otherwise they name a published model."""
+    """A model's source, with its path resolved against `folder`.
+
+    `hf:` names a folder, and `ultralytics:` a file, where there is one. Otherwise they name a published model.
+    """
     library, name = split_hub(text) or ("", text)
     local = Path(_path(name, folder))
     if library == "onnx":

@@ -13,7 +13,10 @@ S = TypeVar("S", bound=Section)
 
 
 def validated(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
-    """`prefix` is the section's dotted key and a dot."""
+    """A section built from its values, or an InputError that names the bad key.
+
+    `prefix` is the section's dotted key and a dot.
+    """
     try:
         return kind.model_validate(values)
     except ValidationError as error:

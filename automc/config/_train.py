@@ -1,3 +1,5 @@
+"""The config's `train` and `pretrain` sections."""
+
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator

@@ -1,3 +1,5 @@
+"""Parses and formats durations, sizes and limits that are written with units."""
+
 import math
 import re
 from collections.abc import Mapping

@@ -1,3 +1,5 @@
+"""What a trial produces: a model's files, its manifest and its checkpoint."""
+
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Final, Literal
 

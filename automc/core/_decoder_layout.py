@@ -62,7 +62,7 @@ class DecoderLayout:
         return sum(prod(shape) for name, shape in self.shapes.items() if block_of(name) not in removed)
 
     def macs(self, removed: frozenset[int] = frozenset()) -> int:
-        """For one token, without attention's own products, which grow with the context."""
+        """The MACs for one token, without attention's own products, which grow with the context."""
         return sum(self.macs_of(name) for name in self.matrices if block_of(name) not in removed)
 
     def macs_of(self, name: str) -> int:
@@ -70,5 +70,5 @@ class DecoderLayout:
         return 0 if is_lookup else prod(self.matrices[name])
 
     def tensors_in(self, block: int | None) -> list[str]:
-        """None gives those outside the blocks."""
+        """The names of a block's tensors, or with None of those outside the blocks."""
         return [name for name in self.shapes if block_of(name) == block]

@@ -1,3 +1,6 @@
+"""The errors whose messages are written for the user."""
+
+
 class AutomcError(Exception):
     """A failure whose message is written for the user."""
 

@@ -1,3 +1,5 @@
+"""What `automc inspect` reports about a model."""
+
 from dataclasses import dataclass, field
 
 from automc.core._metrics import Metrics

@@ -1,3 +1,5 @@
+"""Writes and reads typed values as JSON."""
+
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar

@@ -25,7 +25,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class KernelTime:
-    """In milliseconds."""
+    """The milliseconds of one kernel, and of the conversions into and out of it."""
 
     work: float
     entering: float

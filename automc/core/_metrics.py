@@ -1,3 +1,5 @@
+"""What is measured of a model, and the goal's verdict on it."""
+
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal

@@ -1,3 +1,5 @@
+"""A compression policy: what each layer keeps, and in which number format."""
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import not_

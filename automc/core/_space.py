@@ -1,3 +1,5 @@
+"""A search space and its dimensions."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,3 +1,5 @@
+"""The record of one trial."""
+
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal

@@ -33,7 +33,7 @@ def _form(array: np.ndarray) -> tuple[tuple[int, ...], str]:
 
 
 def _content(leaf: Any) -> object:
-    """The same in every process, which neither an object's repr nor a tensor's pickle is."""
+    """A value to hash, which is the same in every process. Neither an object's repr nor a tensor's pickle is."""
     if isinstance(leaf, str | bytes | int | float | None):
         return leaf
     if isinstance(leaf, set | frozenset):

@@ -43,7 +43,7 @@ def stratifiable(labels: Any, count: int) -> np.ndarray:
 
 
 def _groups(examples: Examples) -> np.ndarray:
-    """Without `data.group`, each row is a group."""
+    """Each row's group, as a number. Without `data.group`, each row is a group."""
     if examples.groups is None:
         return np.arange(examples.count)
     known: dict[str, int] = {}

@@ -58,7 +58,7 @@ def load_data(
     image_defaults: Mapping[str, Any] | None = None,
     tokenizer: Tokenizer | None = None,
 ) -> Data:
-    """`given` holds Datasets or DataLoaders, to use in place of the config's."""
+    """Reads, encodes and splits the data. `given` holds Datasets or DataLoaders, to use in place of the config's."""
     memory = config.memory or available_memory() // 4
     examples = _read(config, seed, target_format, given)
     encoded = target_format.encode(examples, InputSettings(config, image_defaults or {}, tokenizer, memory))

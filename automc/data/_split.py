@@ -162,7 +162,7 @@ class Split:
         return self.collect(lambda inputs, _: predict(inputs), rows)
 
     def resized(self, size: ImageSize) -> "Split":
-        """The same examples, with each batch of images resized."""
+        """A copy of the split that resizes each batch of images."""
         return replace(self, size=size)
 
     def subset(self, rows: np.ndarray) -> "Split":

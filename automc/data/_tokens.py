@@ -99,7 +99,7 @@ class TokenSplit(Split):
         return self.lengths[rows].argsort(stable=True)
 
     def chunks(self, rows: Tensor | None = None) -> Iterator[tuple[Tensor, Any, Any]]:
-        """The texts of a chunk have one length."""
+        """The texts in chunks, each of one length."""
         rows = torch.arange(len(self)) if rows is None else rows
         lengths, counts = self.lengths[rows].unique(return_counts=True)
         for length, alike in zip(lengths.tolist(), self.cheapest_order(rows).split(counts.tolist()), strict=True):

@@ -156,7 +156,10 @@ class GgufRun(Run):
         ]
 
     def _record_baseline(self) -> None:
-        """Again on resume, since its folder is dropped at the end unless it is on the front."""
+        """Records the baseline as trial 0.
+
+        A resumed run does so again, since its folder is dropped at the end unless it is on the front.
+        """
         workload, baseline, policy = self._workload, self._baseline, self._space.policy(self._space.untouched())
         other_scores = {name: value for name, value in baseline.scores.values.items() if name != workload.task.metric}
         trial = self._baseline_trial(policy, workload.baseline.metrics, workload.baseline.hardware, other_scores)

@@ -154,7 +154,10 @@ class OnnxRun(Run):
         }
 
     def _record_baseline(self) -> None:
-        """Again on resume, since its folder is dropped at the end unless it is on the front."""
+        """Records the baseline as trial 0.
+
+        A resumed run does so again, since its folder is dropped at the end unless it is on the front.
+        """
         workload, baseline, policy = self._workload, self._workload.baseline, self._space.policy({})
         if not baseline.pretrained:
             return
@@ -248,7 +251,10 @@ class OnnxRun(Run):
 
     @contextmanager
     def _spreading_the_profiler(self, connection: ExitStack) -> Iterator[None]:
-        """Where that pays. Ray then stays connected, for the trials, until `connection` closes."""
+        """Profiles on Ray's workers, where that is faster.
+
+        Ray then stays connected, for the trials, until `connection` closes.
+        """
         if not self._spreads_profiling():
             yield
             return

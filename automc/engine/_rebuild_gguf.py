@@ -11,7 +11,7 @@ from automc.runtimes.gguf import gguf_format, llama, unpack
 
 
 def rebuild_language_model(folder: Path, artifact: Artifact) -> nn.Module:
-    """Its weights are the very values that the file holds. No code of the folder's is run."""
+    """The model with exactly the weights that its GGUF file holds. No code of the folder's is run."""
     llama()
     if CONFIG_FILE not in artifact.extras:
         raise InputError(f"{folder} is not a whole model's folder: it lacks {CONFIG_FILE}.")

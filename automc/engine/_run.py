@@ -81,7 +81,7 @@ class Run(ABC):
             self._time_again()
 
     def _start_mlflow(self) -> None:
-        """Not sooner, since its worker would disturb the measurements."""
+        """Starts logging to MLflow. Call it after the measurements, which its worker would disturb."""
         self._recorder.start_mlflow(self._config, self._layers)
 
     def _conclude(self) -> None:

@@ -25,7 +25,10 @@ from automc.tracking import MlflowLog, Progress, send_unsent
 def run_search(
     config: Config, started: float, given: UserObjects = UserObjects(), request: ApplyRequest | None = None
 ) -> Summary:
-    """`started` is when the command began, on the monotonic clock. With a `request`, that one policy is applied."""
+    """Runs or resumes a search, or with a `request` applies that one policy.
+
+    `started` is when the command began, on the monotonic clock.
+    """
     if request:
         config = config.fixed(request.policy.overrides).model_copy(update={"space": config.space or SpaceConfig()})
     config = with_language_defaults(config, given)

@@ -106,7 +106,7 @@ def _last_layer(end: Value) -> str | None:
 
 
 def _whole_modules(inside: list[Call], calls_in: Counter[str]) -> tuple[str, ...]:
-    """`calls_in` counts all the calls that each module makes."""
+    """The modules whose calls all lie inside a branch. `calls_in` counts all the calls that each module makes."""
     branch_calls_in = Counter(name for call in inside for name in set(call.scope))
     # A table of relative positions, which all blocks share, does not belong to the last of them that is left.
     on_the_input = {name for call in inside if call.outputs[0].live for name in call.scope}

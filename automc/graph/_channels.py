@@ -158,7 +158,7 @@ class ChannelMap:
             self._fixed.append((ids, "its channels meet a computed weight"))
 
     def _fix_tied_constants(self) -> None:
-        """A weight cannot be narrowed for one of its users alone."""
+        """Keeps tied weights whole, since a weight cannot be narrowed for one of its users alone."""
         for (value, _), (ids, users) in self._constants.items():
             if others := [call for call in value.users if call not in users]:
                 user = others[0].module or f"`{others[0].name}`"
@@ -227,7 +227,7 @@ class ChannelMap:
         return ChannelIds(len(call.outputs[0].shape) - 1, ids)
 
     def _recurrent(self, call: Call) -> None:
-        """A recurrent layer can read fewer channels, but keeps its own."""
+        """The rule for a recurrent layer, which can read fewer channels, but keeps its own."""
         source, *others = call.inputs
         self._fix(others, f"its channels are the state of `{call.name}`")
         weights = [value for value in others if ".weight_ih_l0" in f".{value.stored}"]

@@ -93,7 +93,7 @@ def _reached(value: Value, forwards: bool) -> set[Call]:
 
 
 def _outermost_modules(trace: Trace) -> dict[Value, str]:
-    """In order of time. Of the modules that return one tensor, the outermost is the one that outlives any pruning."""
+    """The outermost module that returns each tensor, in order of time. That is the one that outlives any pruning."""
     return {
         value: name
         for call in trace.calls

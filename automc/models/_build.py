@@ -27,7 +27,7 @@ def build_model(config: ModelConfig, download: bool = True) -> nn.Module:
 
 
 def build(config: ModelConfig, options: BuildOptions) -> BuiltModel:
-    """`build_model`, with what the model's library chose. Weights that a checkpoint lacks are an error."""
+    """Builds the model, with the arguments that its library chose. Weights that a checkpoint lacks are an error."""
     if config.source is None:
         raise InputError("model.source is missing: name the class or function that builds the model")
     if config.weights is not None:

@@ -23,7 +23,7 @@ from automc.search_spaces._space import excluded_layers
 def requested_policy(
     request: ApplyRequest, structure: Structure, others: Collection[str], space: SpaceConfig, scheme: Scheme
 ) -> Policy:
-    """`others` are the modules that can be int8 and are no layers."""
+    """The policy that a request to `apply` asks for. `others` are the modules that can be int8 and are no layers."""
     given, excluded = request.policy, excluded_layers([*structure.layers, *others], space.exclude)
     check_names("module that can be int8", given.other_int8, others)
     check_names("layer", given.layers, structure.layers)
@@ -60,7 +60,10 @@ def requested_policy(
 
 
 def _is_transformer_width(structure: Structure, group: Group) -> bool:
-    """Such a group loses far more by a given share than heads and feed-forward layers do."""
+    """Whether a group is a transformer's residual stream.
+
+    Such a group loses far more by a given share than heads and feed-forward layers do.
+    """
     producers = [structure.layers[name] for name in group.producers]
     is_stream = group.normalised and sum(layer.over_sequence for layer in producers) > 1
     return is_stream and not any(layer.depthwise for layer in producers)

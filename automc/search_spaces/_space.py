@@ -77,7 +77,7 @@ class CompressionSpace:
         return Architecture(widths, formats, int8, edits)
 
     def canonical(self, point: Point) -> Point:
-        """The same policy, in which a removed layer, should it come back, has the precision of most others."""
+        """A point of the same policy in which a removed layer, should it come back, has the usual precision."""
         architecture = self.architecture(point)
         usual = self.unpruned(int8=2 * len(architecture.int8) > len(architecture.widths))
         gone = (choice.name for choice in self.formats if choice.layer not in architecture.widths)

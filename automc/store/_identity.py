@@ -26,7 +26,7 @@ class _Record:
 
 
 def write_identity(path: Path, identity: dict[str, str]) -> None:
-    """The same identity keeps its ID; another is another search."""
+    """Writes a search's identity. An unchanged one keeps its ID, and any other gets a new one."""
     space_version = SPACE_VERSION
     with suppress(OSError, InputError):
         stored = from_json(_Record, path.read_bytes(), path)

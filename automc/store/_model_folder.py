@@ -65,7 +65,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def other_formats(names: Iterable[str]) -> list[str]:
-    """Of a folder's files, those that hold the model in its runtime's own format."""
+    """The names of the files that hold the model in its runtime's own format."""
     return [name for name in names if re.fullmatch(r"model\.\w+", name) and name not in (ONNX, _WEIGHTS)]
 
 

@@ -153,7 +153,7 @@ class RunFolder:
         return read_space_version(self._inside(_IDENTITY))
 
     def search_id(self) -> str:
-        """The same over every resume, and new for each new search. Empty until the folder is claimed."""
+        """The search's ID, which a resume keeps. Empty until the folder is claimed."""
         return read_search_id(self._inside(_IDENTITY))
 
     def append(self, trial: Trial) -> None:

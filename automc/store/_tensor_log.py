@@ -48,7 +48,7 @@ class TensorLog:
             file.truncate(self.size)
 
     def append(self, matrices: Iterable[tuple[str, str, memoryview, float]]) -> None:
-        """Each is a module, a type, its bytes and its sensitivity."""
+        """Stores quantized matrices. Each is a module, a type, its bytes and its sensitivity."""
         with self.path.open("ab") as file:
             for module, type_name, content, sensitivity in matrices:
                 self.matrices.setdefault(module, {})[type_name] = StoredMatrix(self.size, sensitivity)

@@ -41,7 +41,7 @@ class CostModel:
         return self._cost(tuple(map(point.get, self._names)), cost)
 
     def fitted(self, timed: Sequence[tuple[Point, float]]) -> "CostModel":
-        """With the latencies corrected by those that were measured."""
+        """A copy whose latencies are corrected by those that were measured."""
         fitted = copy(self)
         fitted._cost = lru_cache(_REMEMBERED_COSTS)(fitted._predict)
         if self._latency and timed:

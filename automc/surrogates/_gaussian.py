@@ -19,12 +19,12 @@ class Likelihood:
 
     @classmethod
     def of_regression(cls, rows: Array, values: Array) -> "Likelihood":
-        """For values = rows · θ + noise of deviation 1."""
+        """The likelihood of θ, where values = rows · θ + noise of deviation 1."""
         return cls(rows.T @ rows, rows.T @ values, -float(values @ values) / 2)
 
     @classmethod
     def joint(cls, parts: Sequence["Likelihood"]) -> "Likelihood":
-        """Of one or more independent sets of observations."""
+        """The joint likelihood of one or more independent sets of observations."""
         precision, shift = np.sum([each.precision for each in parts], 0), np.sum([each.shift for each in parts], 0)
         return cls(precision, shift, sum(each.constant for each in parts))
 
@@ -48,7 +48,7 @@ class Gaussian:
 
     @classmethod
     def independent(cls, normals: Iterable[tuple[float, float]]) -> "Gaussian":
-        """From each parameter's mean and standard deviation."""
+        """A Gaussian of independent parameters, from each one's mean and standard deviation."""
         means, deviations = np.array(list(normals)).T
         return cls(means, np.diag(deviations**2))
 

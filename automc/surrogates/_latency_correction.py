@@ -53,7 +53,7 @@ class LatencyCorrection:
         return predict
 
     def _terms(self, point: Point, architecture: Architecture, ms: float) -> NDArray[np.float64]:
-        """Each is scaled by its prior deviation."""
+        """The regression's features, each scaled by its prior deviation."""
         factors = [choice.factor("latency_ms", point) for choice in self._space.settings]
         terms = [priors.TABLE_SCALE_DEVIATION * ms]
         terms += [priors.MIXING_DEVIATION * ms * share for share in self._mixing(architecture)]

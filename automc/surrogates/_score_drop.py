@@ -48,7 +48,7 @@ class ScoreDropModel:
 
 
 def _residuals(drops: Sequence[Drop], prior: Gaussian) -> Callable[[Array], Array]:
-    """As a function of the difference from the prior's mean."""
+    """The fit's whitened residuals, as a function of the difference from the prior's mean."""
     divergences, points, errors = np.array(drops).T
     # A model that has lost most of its score can lose little more, which says nothing about small losses.
     noise = np.hypot(errors, priors.DROP_NOISE * points * (1 + divergences))

@@ -21,14 +21,17 @@ class SearchPriors:
 
     @classmethod
     def of(cls, search: Evidence, earlier: Sequence[Evidence] = ()) -> "SearchPriors":
-        """For a search that has no observations yet. The latest of the `earlier` ones come first."""
+        """The priors of a search that has no observations yet. The latest of the `earlier` ones come first."""
         usable = [each for each in earlier if each.is_usable and each.regime == search.regime]
         drop = DROP if search.labelled else AGREEMENT_DROP
         return cls(_updated(RECOVERY, search, usable), _updated(drop, search, usable))
 
 
 def _updated(law: Law, search: Evidence, earlier: Sequence[Evidence]) -> Gaussian:
-    """Other models move only the mean across models. The same model's searches also narrow the prior."""
+    """A law's prior, updated by earlier searches.
+
+    Other models move only the mean across models. The same model's searches also narrow the prior.
+    """
     by_model: dict[str, list[Evidence]] = {}
     for each in filter(law.observations, earlier):
         by_model.setdefault(each.model, []).append(each)

@@ -47,7 +47,7 @@ class Custom(Task):
         """Checks nothing: only the user's own code can tell whether the targets fit."""
 
     def pseudo_labels(self, outputs: list[Tensor]) -> Any:
-        """Without labels, the user's `score` gets the original's outputs as its targets."""
+        """The original's outputs, which the user's `score` gets as its targets where there are no labels."""
         return outputs
 
     def loss(self, outputs: list[Tensor], targets: Any) -> Tensor:

@@ -1,3 +1,5 @@
+"""The object detection task."""
+
 from abc import abstractmethod
 
 import torch

@@ -1,3 +1,5 @@
+"""The embedding task."""
+
 from collections.abc import Mapping
 from dataclasses import replace
 

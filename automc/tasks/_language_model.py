@@ -15,7 +15,10 @@ _LARGEST_LOG = 80.0
 
 
 def scored_positions(length: int) -> slice:
-    """As in llama-perplexity, a window's first half is only context. Its last token predicts none of it."""
+    """The positions of a window that are scored.
+
+    As in llama-perplexity, a window's first half is only context. Its last token predicts none of it.
+    """
     return slice(length // 2, length - 1)
 
 
@@ -49,7 +52,10 @@ class LanguageModelling:
     def evaluate(
         self, predict: Callable[[Tensor, int], Iterable[Tensor]], text: ScoredText, head: Tensor
     ) -> TokenScores:
-        """`predict` gives the logits of some tokens from a position on, in parts. `head` is the original's weight."""
+        """The perplexity, and the KL divergence from the original.
+
+        `predict` gives the logits of some tokens from a position on, in parts. `head` is the original's weight.
+        """
         means, rows = torch.zeros(len(text.windows), 2, dtype=torch.float64), max(_LOGITS_AT_ONCE // len(head), 1)
         for mean, window, states in zip(means, text.windows, text.states, strict=True):
             start, scored = 0, scored_positions(len(window))

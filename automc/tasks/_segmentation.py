@@ -80,7 +80,7 @@ class Segmentation(Task):
         return 100 * float((both / union)[union > 0].mean()) if union.any() else 0.0
 
     def near_chance(self, statistics: list[Tensor], targets: Tensor) -> bool:
-        """By Cohen's kappa over the pixels, which is 0 for a model that predicts only the background."""
+        """Whether Cohen's kappa over the pixels is near 0, as for a model that predicts only the background."""
         both, true, predicted = statistics[1].sum(0).double() / statistics[1][:, 1].sum()
         chance = float(true @ predicted)
         return float(both.sum()) - chance < _NEAR_CHANCE_KAPPA * (1 - chance)

@@ -33,7 +33,7 @@ class YoloDetection(DecodedDetection):
         return outputs + list(seen.values()), loss
 
     def divergence(self, outputs: list[Tensor], original: list[Tensor], temperature: float = 1.0) -> Tensor:
-        """Of logits, the KL divergence per object that the original sees.
+        """The KL divergence of the logits, per object that the original sees.
 
         That of the boxes is the localization distillation of Zheng et al. (2022), weighted by the original's score.
         """

@@ -114,7 +114,7 @@ def _ahead(chunks: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
 
 
 def _draw(split: Split, rows: Tensor, places: Tensor, seed: int | None, mixup: bool) -> tuple[Any, Any]:
-    """Without a seed, the examples are not augmented."""
+    """One worker's rows of a batch. Without a seed, the examples are not augmented."""
     if seed is None:
         return split.batch(rows[places])
     generator = torch.Generator().manual_seed(seed)

@@ -115,7 +115,10 @@ def _weight_gradient(
     padding: tuple[int, int],
     dilation: tuple[int, int],
 ) -> Tensor:
-    """It is a forward convolution too: of each plane of the input, with its output's gradient as the filter."""
+    """A depthwise convolution's weight gradient.
+
+    It is a forward convolution too: of each plane of the input, with its output's gradient as the filter.
+    """
     count, channels, height, width = images.shape
     planes = images.permute(2, 3, 0, 1).reshape(1, height, width, count * channels).permute(0, 3, 1, 2)
     filters = gradient.reshape(count * channels, 1, *gradient.shape[2:])

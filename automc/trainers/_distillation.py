@@ -41,7 +41,10 @@ class Distillation:
         label_loss: Tensor | None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """Both lists hold a model's outputs, and then its features. `mask` is 0 where a text is padded."""
+        """The distillation loss.
+
+        Both lists hold a model's outputs, and then its features. `mask` is 0 where a text is padded.
+        """
         count = len(teacher) - len(self.features)
         # In training a model may have more outputs, as from an auxiliary head.
         features = student[len(student) - len(self.features) :]
@@ -69,7 +72,10 @@ def _map_loss(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def _hidden_state_loss(ours: Tensor, theirs: Tensor, mask: Tensor | None) -> Tensor:
-    """Each token is normalised, as the next layer would do, since a few have far larger states than the rest."""
+    """The distillation loss on a transformer's hidden states.
+
+    Each token is normalised, as the next layer would do, since a few have far larger states than the rest.
+    """
     if mask is not None and mask.shape == ours.shape[:2] == theirs.shape[:2]:
         ours, theirs = ours[mask.bool()], theirs[mask.bool()]
     ours, theirs = (F.layer_norm(states, states.shape[-1:]) for states in (ours, theirs))

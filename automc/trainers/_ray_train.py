@@ -107,7 +107,10 @@ def wait_for_lost_nodes() -> None:
 
 
 def _join_process_group(backend: str) -> None:
-    """As Train's torch backend does, but listening on the node's address alone, which may be loopback."""
+    """Joins the workers' process group.
+
+    Unlike Train's torch backend, it listens on the node's address alone, which may be loopback.
+    """
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     address = ray.util.get_node_ip_address()

@@ -29,10 +29,10 @@ class Hook(ABC):
 
     @abstractmethod
     def after_step(self, model: nn.Module, progress: float) -> None:
-        """`progress` rises to exactly 1."""
+        """Called after each optimizer step. `progress` rises to exactly 1."""
 
     def has_compressed(self, progress: float) -> bool:
-        """Until it has, a good score is no reason to stop."""
+        """Whether the compression is complete. Until it has, a good score is no reason to stop."""
         return True
 
 

@@ -40,7 +40,7 @@ class TokenDistiller:
         return divergence / len(logits)
 
     def step(self, progress: float) -> None:
-        """`progress` runs from 0 to 1 over the fine-tune."""
+        """Takes an optimizer step. `progress` runs from 0 to 1 over the fine-tune."""
         assert self._lr
         self._steps += 1
         self._optimizer.param_groups[0]["lr"] = self._lr * min(self._steps / _WARM_UP_STEPS, 1 - progress)

@@ -90,7 +90,10 @@ def _read(files: str | AnnotatedImages, name: str, config: DataConfig) -> Exampl
 
 
 def _yolo_names(config: DataConfig, *folders: Path) -> tuple[str, ...]:
-    """`data.classes` names the numbers in the label files, unless it lists those numbers, or the data has names."""
+    """The class names of YOLO data.
+
+    `data.classes` names the numbers in the label files, unless it lists those numbers, or the data has names.
+    """
     listed = tuple(name for name in config.classes or () if isinstance(name, str))
     return class_names(*folders) or listed
 

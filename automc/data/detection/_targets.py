@@ -65,7 +65,7 @@ class BoxTargets(TargetFormat):
 
 
 def _boxes(annotations: Sequence[Annotation], labels: Labels, sizes: np.ndarray, form: ImageFormat) -> np.ndarray:
-    """`sizes` holds each image's own width and height."""
+    """Each image's boxes in the resized image, padded to one count. `sizes` holds each image's own width and height."""
     targets = np.tile(PADDING, (len(annotations), max(len(each.boxes) for each in annotations), 1))
     for rows, annotation, (width, height) in zip(targets, annotations, sizes.tolist(), strict=True):
         if annotation.size not in (None, (width, height)):
@@ -85,7 +85,7 @@ def _boxes(annotations: Sequence[Annotation], labels: Labels, sizes: np.ndarray,
 
 
 def _used_names(splits: Mapping[str, Examples]) -> set[str]:
-    """Those of the categories that have boxes. Roboflow's COCO files also declare one for the data set itself."""
+    """The names of the categories that have boxes. Roboflow's COCO files also declare one for the data set itself."""
     boxes = (box for found in splits.values() for each in found.annotations or () for box in each.boxes)
     return {box.category.name for box in boxes if isinstance(box.category, Category)}
 

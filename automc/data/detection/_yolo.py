@@ -107,7 +107,10 @@ def class_names(*folders: Path) -> tuple[str, ...]:
 def read_yolo(
     images: Sequence[Path], labels: Sequence[Path], names: Sequence[str], has_keypoints: bool = False
 ) -> Examples:
-    """An image without a file of labels has no objects. Without `names`, a class is named by its number."""
+    """Reads YOLO's label files.
+
+    An image without one has no objects. Without `names`, a class is named by its number.
+    """
     annotations, has_labels = [], False
     for path in labels:
         boxes = []
@@ -134,7 +137,7 @@ def _category(label: int, names: Sequence[str]) -> Category:
 
 
 def _box(words: list[str], names: Sequence[str], has_keypoints: bool, where: str) -> Box:
-    """From a class, and then a centre with a width and a height, or the points of a polygon."""
+    """Parses a label's line: a class, then a centre with a width and a height, or the points of a polygon."""
     try:
         label, *values = map(float, words[:5] if has_keypoints else words)
     except ValueError:

@@ -61,7 +61,10 @@ def encode_images(
     memory: int,
     targets_of: Callable[[str, np.ndarray, ImageFormat], Any],
 ) -> EncodedData:
-    """`targets_of` is given a split's name, each picture's own width and height, and the format it was resized to."""
+    """Decodes and resizes each split's images.
+
+    `targets_of` is given a split's name, each picture's own width and height, and the format it was resized to.
+    """
     form = choose_format(image, examples)
     store = Store(_count(examples) * math.prod(form.shape), memory, "lower data.image.size.")
     problems = ImageProblems()

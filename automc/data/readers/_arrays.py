@@ -84,7 +84,10 @@ def _open(files: str | AnnotatedImages, split: str, config: DataConfig) -> Array
 
 
 def _load(path: Path, split: str) -> dict[str, np.ndarray]:
-    """By name. From a file of several splits, such as `x_train` and `x_test`, only this one's, as `x`."""
+    """A file's arrays, by name.
+
+    From a file of several splits, such as `x_train` and `x_test`, only this one's, as `x`.
+    """
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"data.{split}: beside arrays, the labels must be in a .npy or .npz file too, not {path}")
     with _reading(path):

@@ -95,7 +95,7 @@ def examples_of(tables: Sequence[Table], columns: Columns, is_train: bool, may_l
 
 
 def _whole_columns(tables: Sequence[Table], keys: Mapping[str, str]) -> dict[str, list[Any]]:
-    """In one pass over each file. `keys` has the config's key for each name."""
+    """Reads whole columns, in one pass over each file. `keys` has the config's key for each name."""
     found: dict[str, list[Any]] = {name: [] for name in keys}
     for table in tables if keys else ():
         for chunk in table.chunks([_named(table, name, key) for name, key in keys.items()]):

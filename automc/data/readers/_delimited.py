@@ -16,7 +16,10 @@ _LINES_TO_JUDGE_BY = 50
 
 
 def read_delimited(path: Path, wanted_names: Collection[str] = ()) -> Table:
-    """`wanted_names` are columns that the config names, which tell a table of one column from a title."""
+    """Reads a CSV or TSV file, whose separator and header it detects.
+
+    `wanted_names` are columns that the config names, which tell a table of one column from a title.
+    """
     plain_names = set(map(plain_name, wanted_names))
     with opened_as_text(path) as file:
         first = list(islice(filter(str.strip, file), _LINES_TO_JUDGE_BY))

@@ -18,7 +18,10 @@ from automc.data.readers._table import Table
 
 
 def read_files(config: DataConfig, read: Callable[[Path, str, DataConfig], Table] | None = None) -> dict[str, Examples]:
-    """Each split is a folder, a file, or the files that match a glob. `read` is in place of `read_table`."""
+    """Reads each split's examples.
+
+    Each split is a folder, a file, or the files that match a glob. `read` is in place of `read_table`.
+    """
     written = config.files()
     for name, files in written.items():
         if isinstance(files, AnnotatedImages):

@@ -10,7 +10,7 @@ from automc.data.storage._store import require_memory
 
 
 def read_lines(path: Path, names: Sequence[str]) -> Table:
-    """Each of the named columns holds the lines."""
+    """A text file as a table. Each of the named columns holds the lines."""
     lines = {number: line for number, line in enumerate(stripped_lines(path), 1) if line.strip()}
     return table_in_memory(path, {name: list(lines.values()) for name in names}, [f"line {number}" for number in lines])
 
@@ -22,7 +22,7 @@ def stripped_lines(path: Path) -> list[str]:
 
 
 def table_in_memory(path: Path, columns: Mapping[str, list[Any]], places: Sequence[str]) -> Table:
-    """`places` say where in the file each row is."""
+    """A table of columns that are already read. `places` say where in the file each row is."""
     if not places:
         raise InputError(f"{path} is empty")
     return Table(

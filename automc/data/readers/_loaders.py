@@ -81,7 +81,7 @@ def _collated(examples: Iterator[Any]) -> Iterator[Any]:
 
 
 def _in_order(loader: DataLoader, collate: Callable[[Any], Any]) -> tuple[DataLoader, int | None]:
-    """The same data, with no shuffling, no dropped batch and no workers."""
+    """A loader of the same data, with no shuffling, no dropped batch and no workers."""
     dataset: Any = loader.dataset
     if not is_indexed(dataset):
         return DataLoader(dataset, loader.batch_size, collate_fn=collate), None

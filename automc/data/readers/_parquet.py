@@ -44,7 +44,7 @@ def read_parquet(path: Path) -> Table:
 
 
 def _tag_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """Those of each list of ClassLabel, in a file that Hugging Face's datasets wrote."""
+    """The class names of each list of ClassLabel, in a file that Hugging Face's datasets wrote."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         items = {name: each.get("feature", {}) for name, each in features.items() if isinstance(each, dict)}

@@ -84,7 +84,7 @@ def read_python(source: Any, name: str, unlabelled: bool, custom: CustomTask | N
 
 
 def _padded_together(source: Any, unpack: Callable[[Any], Any], apart: _Gathered) -> _Gathered:
-    """Only the user's `collate_fn` knows what to pad with, and on which side."""
+    """Pads all the examples to one shape. Only the user's `collate_fn` knows what to pad with, and on which side."""
     advice = "Resize or pad them all to one shape, or give a DataLoader whose collate_fn pads them"
     if not isinstance(source, DataLoader) or source.batch_sampler is None:
         raise InputError(f"the examples change shape between batches. {advice}")

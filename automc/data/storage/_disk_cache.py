@@ -47,7 +47,7 @@ class DiskCache:
         return DiskCache, (self.path, self.size)
 
     def read(self, starts: list[int], length: int, into: memoryview) -> None:
-        """`length` bytes from each start, one after another."""
+        """Reads `length` bytes from each start into the buffer, one after another."""
         descriptor = self._descriptor()
         for at, start in enumerate(starts):
             if os.preadv(descriptor, [into[at * length : (at + 1) * length]], start) != length:

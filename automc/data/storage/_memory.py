@@ -13,7 +13,7 @@ _VERSIONS = (
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """In bytes: the least that the machine, this process's cgroup and those above it have left."""
+    """The fewest bytes that the machine, this process's cgroup and those above it have left."""
     left = [psutil.virtual_memory().available]
     listing = root / "proc/self/cgroup"
     lines = listing.read_text().splitlines() if listing.exists() else []

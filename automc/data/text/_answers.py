@@ -59,13 +59,13 @@ class AnswerTargets(TextTargets):
         return tokens.inputs, {"question": objects(questions)[tokens.rows], "offsets": tokens.offsets, "span": spans}
 
     def groups(self, whole: Split, examples: Examples) -> list[Any] | None:
-        """By default, a paragraph's questions stay together."""
+        """Each window's group. By default, a paragraph's questions stay together."""
         groups = examples.groups or examples.texts[1]
         return [groups[question.number] for question in whole.labels["question"]]
 
 
 def _answers(cell: Any, examples: Examples, row: int) -> list[tuple[int, str]]:
-    """Where each starts in the context, and its text."""
+    """A question's answers: where each starts in the context, and its text."""
     context = examples.texts[1][row]
     try:
         if isinstance(cell, dict):
@@ -93,7 +93,7 @@ def _span(offsets: np.ndarray, start: int, text: str) -> tuple[int, int]:
 
 
 def _read_squad(path: Path, names: tuple[str, ...]) -> Table:
-    """`names` are those of the columns of questions, contexts and answers."""
+    """Reads SQuAD's JSON as a table. `names` are those of the columns of questions, contexts and answers."""
     try:
         paragraphs = [
             each for article in json.loads("\n".join(stripped_lines(path)))["data"] for each in article["paragraphs"]

@@ -110,7 +110,7 @@ class TagTargets(TextTargets):
         return tokens.inputs, targets
 
     def _outputs(self, examples: Examples, spans: list[np.ndarray]) -> list[np.ndarray]:
-        """A whole number is an output's index."""
+        """The tags' output indices. A whole number is an output's index."""
         outputs = {str(at): at for at in range(len(self.tags))} | {tag: at for at, tag in enumerate(self.tags)}
         found = []
         for row, (cell, words) in enumerate(zip(label_cells(examples), spans, strict=True)):

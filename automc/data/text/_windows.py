@@ -48,7 +48,7 @@ class Windows:
 
 
 def spread(windows: Tensor, count: int) -> Tensor:
-    """At most `count` of them, from all over."""
+    """At most `count` windows, evenly spaced."""
     count = min(max(count, 1), len(windows))
     return windows[torch.arange(count) * len(windows) // count]
 

@@ -72,7 +72,7 @@ class SharedWorkload:
 
 
 def put_by_value(value: object) -> Any:
-    """As `ray.put`, whose own pickler does not know which of the user's modules must travel by value."""
+    """Puts a value in Ray's object store, with the user's modules pickled by value, as `ray.put` would not."""
     buffers: list[pickle.PickleBuffer] = []
     return ray.put((_pickled(value, buffers.append), buffers))
 

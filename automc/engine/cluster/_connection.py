@@ -186,7 +186,7 @@ def _without_garbage() -> Iterator[None]:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` installs a handler of its own, and `ray.shutdown` resets the signal to its default."""
+    """Restores the SIGTERM handler, which `ray.init` replaces and `ray.shutdown` resets."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

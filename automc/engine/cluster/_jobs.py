@@ -20,7 +20,10 @@ _MOST_AT_ONCE = 32
 def spread_jobs(
     run: Callable[[Job, Config, str], Result], config: Config, job_bytes: int, jobs: Iterable[Job]
 ) -> Iterator[Result]:
-    """`run` is told its device. Jobs are made only as there is room for them, and results come as they end."""
+    """Runs jobs on the cluster's nodes, and yields the results as they end.
+
+    `run` is told its device. Jobs are made only as there is room for them.
+    """
     nodes = [node for node in live_nodes() if node.cpus]
     with_gpus = [node for node in nodes if node.gpus and config.train.device != "cpu"]
     at_once, threads, memory = share_nodes(with_gpus or nodes, job_bytes)

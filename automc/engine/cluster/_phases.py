@@ -107,7 +107,7 @@ class Phases:
         return self._place(partial(place_finish, alone=self._alone))
 
     def _place(self, place: _Place) -> Placement:
-        """On what other jobs leave free; failing that, in the queue for all of it; failing that, on what is left."""
+        """A placement on what other jobs leave free; else in the queue for all the nodes; else on those that remain."""
         config = self._budget.config
         if config.cluster.address is None:
             return place(config, live_nodes())

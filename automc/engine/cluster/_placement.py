@@ -55,7 +55,7 @@ def place_finish(config: Config, nodes: Sequence[Node], alone: bool) -> Placemen
 
 
 def place_rounds(config: Config, nodes: Sequence[Node], alone: bool, useful_cores: int, trial_bytes: int) -> Placement:
-    """As `place_finish`; but where one fine-tune cannot use all the cores, several run side by side."""
+    """Places fine-tuning rounds as `place_finish` does, but side by side if one cannot use all the cores."""
     whole = place_finish(config, nodes, alone)
     if whole.gpus or config.train.workers != "auto" or config.train.backend == "ray":
         return whole

@@ -50,7 +50,7 @@ class _Worker:
         return _Place(ray.get_runtime_context().get_node_id(), self._timer.hardware())
 
     def run(self, source: list[Any], job: Any, seconds: float) -> Any:
-        """The work's reference comes in a list, or Ray would fetch it for every job."""
+        """Runs one job. The work's reference comes in a list, or Ray would fetch it for every job."""
         end = monotonic() + seconds
         if source != self._source:
             self._source, self._work = source, get_by_value(source[0])
@@ -116,7 +116,10 @@ class RayPool(Pool):
                 return
 
     def prepare_timers(self) -> int:
-        """Only workers on hardware like the target's may time, and none where the target is a device."""
+        """Chooses the workers that time kernels, and counts them.
+
+        Only workers on hardware like the target's may time, and none where the target is a device.
+        """
         self._admit()
         # Their imports would disturb the timing.
         self._stop_starting()

@@ -115,7 +115,7 @@ class _Trainable(tune.Trainable):
         return True
 
     def assign(self, assignment: Assignment | None) -> None:
-        """With None, it waits for a step."""
+        """Starts an assignment, or with None idles for a step."""
         self._steps = self._runner.run(assignment) if assignment else iter(())
 
     def step(self) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def _stored(content: bytes) -> ModelFile:
 
 
 def _find_fault(inputs: Inputs, file: ModelFile, spec: ExportSpec) -> Fault | None:
-    """None if the file answers as the model does at each size that it declares."""
+    """How the file differs from the model, or None if they agree at each size that it declares."""
     original, alike = inputs.original, inputs.task.are_alike
     try:
         runner = Session(file, torch.get_num_threads())
@@ -190,7 +190,10 @@ def _branching(lines: list[CodeLine], symptom: str) -> str:
 
 
 def _with_axes_fixed(inputs: Inputs, spec: ExportSpec, axes: tuple[str, ...]) -> ExportSpec | None:
-    """None if the data needs them. Without `axes` to blame, the inputs' own go first, and then the batch."""
+    """The export's spec with fewer free axes, or None if the data needs them.
+
+    Where no `axes` are named, the inputs' own go first, and then the batch.
+    """
     original = inputs.original
     example, batch = original.timed(1), original.validation.batch(torch.arange(1))[0]
     declared = list(declared_axes(original.model, example, spec).values())

@@ -27,7 +27,10 @@ def identity_of(
     reward: Reward | None,
     task: CustomTask | None,
 ) -> dict[str, str]:
-    """`section` is None for a model that was passed from Python."""
+    """The settings and digests that must match for a search to resume.
+
+    `section` is None for a model that was passed from Python.
+    """
     values: dict[str, Any] = {key: getattr(config, key) for key in ("seed", "task", "metric", "pretrain")}
     for name in ("goal", "target", "methods", "train", "space"):
         if settings := getattr(config, name):

@@ -108,7 +108,7 @@ def preprocess(picture: Image, settings: dict[str, Any]) -> Tensor:
 
 
 def _load_data(config: Config, task: Task, load: Callable[[DataConfig], Data]) -> Data:
-    """Where the image size is searched, images are decoded at the largest."""
+    """Loads the data. Where the image size is searched, images are decoded at the largest."""
     sizes = config.searched("data.image.size")
     if sizes is None or config.data.image.size is None:
         return load(config.data)

@@ -103,7 +103,7 @@ class Profiler:
         return found.groups
 
     def _by_fisher(self, workload: Workload, out_of_time: Callable[[], bool]) -> dict[str, Ranking]:
-        """For a wide text encoder, whose probes could not afford a sample that its refit needs."""
+        """Fisher rankings for a wide text encoder, whose probes could not afford the sample that its refit needs."""
         if not (count := workload.wide_sample_size):
             return {}
         model, structure, sample = workload.original.model, workload.structure, workload.original.inputs(count)

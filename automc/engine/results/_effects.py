@@ -39,7 +39,7 @@ def choice_effects(profile: ModelProfile, policy: Policy, cost: Cost) -> tuple[C
 
 
 def type_effects(profile: TypeProfile, policy: Policy, cost: Cost) -> tuple[ChoiceEffect, ...]:
-    """The same for a language model: each matrix's type against the next costlier and the next cheaper one."""
+    """The effect of each matrix's type in a language model, against the next costlier and the next cheaper one."""
     types, effects = types_of(policy), []
     for name, own in types.items():
         values = profile.sensitivities[name]

@@ -132,7 +132,7 @@ class RunRecorder:
             self._mlflow.record(self._shown(trial))
 
     def _shown(self, trial: Trial) -> Trial:
-        """With a latency that compares with the baseline's."""
+        """The trial with a latency that compares with the baseline's."""
         if trial.metrics is None or self._history.is_foreign(trial):
             return trial
         baseline_ms = self._history.goal.baseline.latency_ms

@@ -1,3 +1,5 @@
+"""Keeps a run's summary up to date."""
+
 from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any

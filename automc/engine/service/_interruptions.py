@@ -22,7 +22,7 @@ def refuse_windows() -> None:
 
 @contextmanager
 def stopping_on_request(folder: RunFolder) -> Iterator[None]:
-    """`automc stop` acts as Ctrl-C does, and so reaches only a search in the main thread."""
+    """Lets `automc stop` act as Ctrl-C does, which reaches only a search in the main thread."""
     refuse_windows()
     if threading.current_thread() is not threading.main_thread():
         yield

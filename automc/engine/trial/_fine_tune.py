@@ -54,7 +54,10 @@ class FineTuner:
 
     @cached_property
     def _device(self) -> str:
-        """Only asked where training happens: a trial that starts workers may itself be on a node without a GPU."""
+        """The device to train on.
+
+        Only asked where training happens: a trial that starts workers may itself be on a node without a GPU.
+        """
         return device_of(self._workload.config) if self._placement.gpus else "cpu"
 
     def run(self, model: nn.Module, plan: PruningPlan, request: TrialRequest, seconds: float) -> Iterator[Report]:
@@ -160,7 +163,7 @@ def _freezes_norms(model: nn.Module, setup: TrainingSetup) -> bool:
 
 
 def _share_of_the_rate(cut: float, is_wide: bool) -> float:
-    """For a text encoder that has lost this share of its MACs."""
+    """The learning rate's factor for a text encoder that has lost this share of its MACs."""
     if is_wide:
         return min(max((cut / _DEEP_WIDE_CUT) ** _WIDE_RATE_POWER, _LEAST_WIDE_SHARE), 1.0)
     return min(max(cut / _DEEP_CUT, _LEAST_SHARE_OF_THE_RATE), 1.0)

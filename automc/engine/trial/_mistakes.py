@@ -12,7 +12,10 @@ _MOST_EXAMPLES = 20
 
 
 def find_mistakes(labels: Tensor, original: Tensor, answers: Tensor, classes: Sequence[int | str]) -> Mistakes:
-    """Each tensor holds a class's index for each example. `classes` names the indices, as far as it goes."""
+    """Compares a model's mistakes with the original's.
+
+    Each tensor holds a class's index for each example. `classes` names the indices, as far as it goes.
+    """
 
     def name(index: int | Tensor) -> str:
         return str(classes[int(index)] if index < len(classes) else int(index))

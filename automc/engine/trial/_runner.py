@@ -167,7 +167,10 @@ class TrialRunner(ReportingRunner):
         return self._last_pruner[1:]
 
     def _refit_precision(self) -> AbstractContextManager[None]:
-        """Only an encoder of tokens is sure to have no input that needs all its digits."""
+        """The precision of a refit's products: bfloat16 for a wide text encoder.
+
+        Only an encoder of tokens is sure to have no input that needs all its digits.
+        """
         return bfloat16_products() if self._workload.wide_sample_size else nullcontext()
 
     def _fine_tune(

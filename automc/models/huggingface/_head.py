@@ -1,3 +1,5 @@
+"""The base adapters of Hugging Face models with a task head."""
+
 from typing import Any, ClassVar
 
 from torch import nn

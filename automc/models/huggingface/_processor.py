@@ -70,7 +70,10 @@ def _stated_settings(stated: dict[str, Any]) -> dict[str, Any]:
 
 
 def _measured_settings(processor: Any, size: tuple[int, int]) -> dict[str, Any]:
-    """From what it makes of black, of white, and of a picture whose red rises rightwards and whose green downwards."""
+    """An image processor's settings, inferred from test images.
+
+    These are black, white, and a picture whose red rises rightwards and whose green downwards.
+    """
     black, white = (
         _pixels(processor, Image.new("RGB", size, colour)).double().mean((1, 2)) for colour in ("black", "white")
     )
@@ -96,7 +99,7 @@ def _measured_settings(processor: Any, size: tuple[int, int]) -> dict[str, Any]:
 
 
 def _rise(values: Tensor) -> float:
-    """From one edge to the other, along the line that fits best."""
+    """How much the values rise from one edge to the other, by a least-squares line."""
     return float(np.polyfit(np.arange(len(values)) / len(values), values.numpy(), 1)[0]) * 255 / 256
 
 

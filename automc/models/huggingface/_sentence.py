@@ -88,7 +88,7 @@ def pools_sentences(name: str, args: dict[str, Any]) -> bool:
 
 
 def cross_encoder_files(name: str, args: dict[str, Any]) -> tuple[str, ...]:
-    """Those in which sentence-transformers saves a CrossEncoder's settings, such as the activation of its scores."""
+    """The files in which sentence-transformers saves a CrossEncoder's settings, such as its scores' activation."""
     return _SETTINGS_FILES if [kind for kind, _ in _modules(name, args)] == ["Transformer"] else ()
 
 
@@ -180,7 +180,7 @@ def _prompt(name: str, settings: dict[str, Any], prompt_name: str | None) -> str
 
 
 def _prompt_length(name: str, args: dict[str, Any], prompt: str) -> int:
-    """With the special token before it, and without the one after."""
+    """A prompt's number of tokens, with the special token before it and without the one after."""
     tokenizer = transformers().AutoTokenizer.from_pretrained(name, **hub_args(args))
     ids = tokenizer(prompt)["input_ids"]
     return len(ids) - 1 if ids[-1] in tokenizer.all_special_ids else len(ids)

@@ -54,7 +54,7 @@ class TextClassifierAdapter(TextAdapter, ClassifierAdapter):
             self.task = "reranking"
 
     def output_names(self, count: int) -> list[str]:
-        """As for any classifier, which programs rely on. Only the file in `hf/` has transformers' name."""
+        """Any classifier's output name, which programs rely on. Only the file in `hf/` has transformers' name."""
         return ["output"]
 
 
@@ -101,7 +101,10 @@ class SentenceEncoderAdapter(TextAdapter):
 
     @property
     def pipeline(self) -> SentencePipeline | None:
-        """Without one, as for a task of the user's own, training too compares the tokens' vectors."""
+        """The sentence-transformers pipeline that pools the tokens, if there is one.
+
+        Without one, as for a task of the user's own, training too compares the tokens' vectors.
+        """
         return pipeline_of(self.model)
 
     @pipeline.setter

@@ -90,7 +90,10 @@ class Tokenizer:
         return files | {"tokenizer_config.json": _for_transformers_4(files["tokenizer_config.json"])}
 
     def _input_names(self, model: nn.Module, texts: int) -> list[str]:
-        """For examples of one text or of two. They depend on no data, so every split has the same."""
+        """The model's inputs for examples of one text or of two.
+
+        They depend on no data, so every split has the same.
+        """
         parameters = signature(model.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         if not takes_any and not {"input_ids", "attention_mask"} <= parameters.keys():
@@ -129,7 +132,7 @@ class Tokenizer:
         return {name: _padded([each[places[name]] for each in fields], fills[places[name]], np.int64) for name in names}
 
     def _tokens(self, encodings: Iterator[tuple[int, Any]], texts: int) -> Tokens:
-        """The offsets are those in the last of an example's `texts`."""
+        """Tokenizes examples. The offsets are those in the last of an example's `texts`."""
         rows, fields, offsets = [], [], []
         for row, encoding in encodings:
             rows.append(row)

@@ -81,7 +81,7 @@ class LanguageCheckpoint:
 
 
 def stored_config(content: bytes, where: object) -> Any:
-    """From the `config.json` in a model's folder, which may come from anyone."""
+    """The transformers config from a model folder's `config.json`, which may come from anyone."""
     try:
         values = json.loads(content)
         if values["model_type"] not in ARCHITECTURES:

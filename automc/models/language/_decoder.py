@@ -82,7 +82,10 @@ def run_block(
     cache: KeysAndValues | None = None,
     position: int = 0,
 ) -> Tensor:
-    """`stream` is [batch, positions, width]. With a `cache`, it is the one token at `position`."""
+    """Runs one decoder block on the residual stream.
+
+    `stream` is [batch, positions, width]. With a `cache`, it is the one token at `position`.
+    """
     dtype = weights[f"{ATTENTION[0]}.weight"].dtype
 
     def linear(name: str, inputs: Tensor) -> Tensor:

@@ -146,7 +146,10 @@ class _OutputCheck:
 
 @contextmanager
 def _without_fused_encoders() -> Iterator[None]:
-    """At inference torch's encoder gives zeros at padded positions, unlike in training and in any exported file."""
+    """Turns off the fast path of torch's transformer encoder.
+
+    At inference it gives zeros at padded positions, unlike in training and in any exported file.
+    """
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

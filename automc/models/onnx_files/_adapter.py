@@ -1,3 +1,5 @@
+"""The adapter of a model that is given as an ONNX file."""
+
 import warnings
 from typing import Any
 

@@ -62,7 +62,7 @@ def _declared_shape(value: ValueInfoProto) -> tuple[int | str, ...]:
 
 
 def _rename_nodes(model: ModelProto) -> None:
-    """The converter writes nodes' names into Python source, and a file may come from anyone."""
+    """Gives nodes safe names: the converter writes them into Python source, and a file may come from anyone."""
     taken: Counter[str] = Counter()
     for node in model.graph.node:
         words = re.findall(r"[A-Za-z0-9]+", node.name)

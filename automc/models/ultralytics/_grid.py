@@ -16,7 +16,10 @@ class Grid:
     strides: tuple[float, ...]
 
     def decode(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`output` is a file's [batch, 4 + classes, cells]: centres and sides in pixels, then the probabilities."""
+        """The boxes' corners, scores and labels.
+
+        `output` is a file's [batch, 4 + classes, cells]: centres and sides in pixels, then the probabilities.
+        """
         height, width = self._size(output.shape[2])
         rows, pixels = output.transpose(1, 2), output.new_tensor([width, height])
         centres, sides = rows[..., :2] / pixels, rows[..., 2:4] / pixels

@@ -18,7 +18,10 @@ from automc.models.ultralytics._grid import expected_distances
 
 @contextmanager
 def _contained_import() -> Iterator[None]:
-    """On import it looks up two hosts, turns on analytics, writes settings into the home folder and sets variables."""
+    """Contains the side effects of importing ultralytics.
+
+    On import it looks up two hosts, turns on analytics, writes settings into the home folder and sets variables.
+    """
     environment, save = dict(os.environ), torch.save
     with TemporaryDirectory() as settings, warnings.catch_warnings(), np.printoptions():
         defaults = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0", "YOLO_CONFIG_DIR": settings}

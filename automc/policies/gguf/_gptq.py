@@ -74,7 +74,7 @@ def _quantize_rows(weight: Tensor, type_name: str, feedback: Feedback) -> tuple[
         cost += feedback.importance[block] @ wanted.sub_(own_levels * scale).square_()
 
     def gathered(field: str) -> Tensor:
-        """With a row for each block, in the file's order."""
+        """One field of the scales, with a row for each block, in the file's order."""
         values = torch.stack([getattr(fitted[index], field) for index in range(len(fitted))])
         return values.movedim(-1, 0).flatten(0, 1)
 

@@ -17,7 +17,7 @@ _TINY = 1e-30
 
 @dataclass(frozen=True)
 class Grid:
-    """A weight is a level, times its group's scale, plus its group's offset."""
+    """A ggml type's quantization grid. A weight is a level, times its group's scale, plus its group's offset."""
 
     levels: tuple[int, ...]
     group_size: int = 32
@@ -35,7 +35,7 @@ class Grid:
         return _levels_by_half(self.levels, values.device).index_select(0, halves.flatten()).view(values.shape)
 
     def codes(self, levels: Tensor) -> Tensor:
-        """Each level's place among them."""
+        """Each level's index among the grid's levels."""
         places = torch.zeros(self.levels[-1] - self.levels[0] + 1, dtype=torch.uint8)
         places[torch.tensor(self.levels) - self.levels[0]] = torch.arange(len(self.levels), dtype=torch.uint8)
         return places.to(levels.device).index_select(0, (levels - self.levels[0]).int().flatten()).view(levels.shape)
@@ -63,7 +63,10 @@ GRIDS = {
 
 @dataclass(frozen=True)
 class Scales:
-    """Those of one block in every row, as ggml stores them: [rows] for the block, and [groups, rows] within it."""
+    """The scales of one block in every row, as ggml stores them.
+
+    They are [rows] for the block, and [groups, rows] within it.
+    """
 
     scale: Tensor
     offset: Tensor
@@ -92,7 +95,7 @@ def fit_scales(grid: Grid, block: Tensor, importance: Tensor) -> Scales:
 
 
 def reciprocal(scales: Tensor) -> Tensor:
-    """0 for a scale of 0, which a group of zeros has."""
+    """1 / scale, but 0 for a scale of 0, which a group of zeros has."""
     return torch.where(scales.abs() > _TINY, 1 / scales, 0)
 
 
@@ -135,7 +138,7 @@ def _in_two_levels(values: Tensor, lowest: int, highest: int) -> tuple[Tensor, T
 
 
 def _largest(values: Tensor) -> Tensor:
-    """Of each column, with its sign."""
+    """Each column's value of the largest magnitude, with its sign."""
     low, high = values.amin(0), values.amax(0)
     return torch.where(high > -low, high, low)
 

@@ -52,7 +52,7 @@ class BlockJob:
         return results
 
     def _hessians(self, dtype: torch.dtype, device: str) -> dict[str, Tensor]:
-        """Each group's, by its first layer."""
+        """The Hessian of each group of layers that share an input, by its first layer."""
         weights = {name: converted(tensor, dtype, device) for name, tensor in self.weights.items()}
         widths = {names[0]: weights[f"{names[0]}.weight"].shape[1] for names in _GROUPS}
         sums = {name: torch.zeros(width, width, device=device) for name, width in widths.items()}
@@ -72,7 +72,7 @@ class BlockJob:
 
 @dataclass(frozen=True)
 class TableJob:
-    """The same for the embedding table, or the head."""
+    """All that is needed to quantize the embedding table, or the head, to each of its types."""
 
     module: str
     weight: Tensor
@@ -95,7 +95,7 @@ def _add_upper_gram(gram: Tensor, rows: Tensor) -> None:
 
 
 def _factor(hessian: Tensor, tokens: int, block_sizes: set[int]) -> Feedback:
-    """Overwrites `hessian`."""
+    """Damps and factors the Hessian for GPTQ's error feedback. Overwrites `hessian`."""
     diagonal = hessian.diagonal()
     diagonal += _DAMPING * diagonal.median() + 1e-20
     diagonal *= 1 + _SHRINKAGE + _SHRINKAGE_BY_COLUMNS * len(hessian) / tokens

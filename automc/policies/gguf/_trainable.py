@@ -52,7 +52,7 @@ class TrainableModel(nn.Module):
 
     @torch.no_grad()
     def tensors(self) -> dict[str, Tensor]:
-        """As they were given, with what has been learned."""
+        """The trained tensors, in the form in which they were given."""
         return {name: part.stored() for name, part in self._parts.items()}
 
 

@@ -53,7 +53,7 @@ def head_loss(
 
 
 def _positions(examples: int, each: int, unknowns: int) -> Tensor:
-    """As many for each example, and in the order of the examples."""
+    """Random positions, as many for each example, in the order of the examples."""
     count = min(max(_MOST_VALUES // (examples * unknowns), 1), each)
     chosen = torch.rand(examples, each, generator=torch.Generator().manual_seed(0)).topk(count).indices
     return (chosen + each * torch.arange(examples)[:, None]).flatten()

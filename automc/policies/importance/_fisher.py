@@ -64,7 +64,10 @@ def measure_fisher(
     divergence: Divergence,
     out_of_time: Callable[[], bool],
 ) -> dict[str, FisherFactors]:
-    """By layer, for those that `by_fisher` can use, on the first batch and as many more as there is time for."""
+    """The Fisher factors of each layer that `by_fisher` can use.
+
+    They are measured on the first batch and as many more as there is time for.
+    """
     usable = {
         name
         for name in refittable(structure)
@@ -121,7 +124,10 @@ class _FisherReader(Reader):
 
 
 def _is_covered(group: Group, layers: set[str]) -> bool:
-    """Under a layer norm, removing a channel changes more than its readers' inputs."""
+    """Whether these layers' factors can rank the group.
+
+    Under a layer norm, removing a channel changes more than its readers' inputs.
+    """
     return bool(group.readers) and group.readers.keys() <= layers and not group.normalised
 
 
@@ -142,7 +148,7 @@ def _projection(outputs: list[Tensor], divergence: Divergence, generator: torch.
 
 
 def _nudge(output: Tensor, generator: torch.Generator) -> Tensor:
-    """Probabilities must stay positive."""
+    """Small random noise for an output. It is relative for probabilities, which must stay positive."""
     size = output if output.min() >= 0 else output.square().mean().sqrt()
     return _NUDGE * size * torch.randn(output.shape, generator=generator)
 

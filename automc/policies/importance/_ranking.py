@@ -25,7 +25,7 @@ class Ranking:
     """Whether `losses` are sensitivities as they stand, so that no probe has to scale them."""
 
     def after(self, plan: PruningPlan, group: Group) -> "Ranking":
-        """That of the channels which a plan leaves of the group, under their new numbers."""
+        """The ranking of the channels that a plan leaves of the group, under their new numbers."""
         kept = plan.kept.get(f"{group.name}.weight", {}).get(0)
         if kept is None:
             return self

@@ -101,8 +101,9 @@ def _lies_within(structure: Structure, name: str, block: Block) -> bool:
 
 
 def _widths(group: Group, channel_step: int, finer: bool) -> tuple[int, ...]:
-    """Even steps of a power of two, and below the first of them a few halvings, for layers that are far too wide.
+    """The widths that a group may take.
 
+    Even steps of a power of two, and below the first of them a few halvings, for layers that are far too wide.
     With `finer`, a width lies between any two of which one is twice the other.
     """
     smallest_step = channel_step // gcd(channel_step, group.unit)

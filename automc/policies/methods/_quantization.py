@@ -1,3 +1,5 @@
+"""Quantization as a compression method: each layer's choice of bits."""
+
 from collections.abc import Callable, Sequence
 from statistics import median
 

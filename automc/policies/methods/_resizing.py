@@ -103,7 +103,7 @@ class _Resizer:
 
 
 def _sides(images: Tensor) -> Size:
-    """As plain numbers, which an exported graph holds as constants."""
+    """The height and the width as plain numbers, which an exported graph holds as constants."""
     return int(images.shape[-2]), int(images.shape[-1])
 
 

@@ -168,7 +168,10 @@ class Reconstructor:
         return 0.001 + examples * max(1 / self._examples - 1 / _LARGE_SAMPLE, 0)
 
     def _refit_norm(self, plan: PruningPlan, name: str, norm: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        """With fewer channels a layer norm divides by another deviation, which its scale and shift can mostly undo."""
+        """Refits a narrowed layer norm.
+
+        With fewer channels a layer norm divides by another deviation, which its scale and shift can mostly undo.
+        """
         (target,), axis = self._targets[name], self._structure.layer_norms[name]
         if grid_of(output, axis) != target.grid:
             return output

@@ -55,7 +55,10 @@ def _fit(quantizer: Quantizer, sparsity: float, weight: Tensor, effect: Tensor) 
 
 
 def _compensate(quantizer: Quantizer, rows: Tensor, order: Tensor, factor: Tensor) -> Tensor:
-    """In numpy, whose calls cost a fraction of torch's: there are several for each column."""
+    """GPTQ's loop: rounds each column, and spreads its error over the later ones.
+
+    It is in numpy, whose calls cost a fraction of torch's: there are several for each column.
+    """
 
     def columns_of(values: Tensor) -> np.ndarray:
         return values.expand(rows.shape)[:, order].T.contiguous().numpy()

@@ -22,7 +22,7 @@ def timed_tokens(count: int = 1) -> Tensor:
 
 
 class LlamaCpp(Runtime):
-    """Its files are written as GGUF, not converted from ONNX."""
+    """The llama.cpp runtime, whose files are written as GGUF and not converted from ONNX."""
 
     file_name = GGUF
 
@@ -35,7 +35,7 @@ class LlamaCpp(Runtime):
 
 
 class _Generator(Runner):
-    """Each run adds its tokens to one text, as generating does."""
+    """A runner for timing: each run adds its tokens to one text, as generating does."""
 
     def __init__(self, session: LlamaSession) -> None:
         super().__init__(["tokens"], 1)

@@ -58,7 +58,10 @@ class Provider(OnnxRuntime):
 
     @property
     def packs_weights(self) -> bool:
-        """Such a file has uint8 activations, and operators that these providers lack."""
+        """Whether the provider runs a file with packed weights.
+
+        Such a file has uint8 activations, and operators that these providers lack.
+        """
         return super().packs_weights and self._name not in (*_GPUS, _XNNPACK)
 
     @property

@@ -88,7 +88,7 @@ class Runtime(ABC):
         return f"{_processor()}, {self.version()}"
 
     def open(self, file: ModelFile, threads: int = 1, batch: Any = None) -> Runner:
-        """As `load`, but a failure is an InputError that names its cause."""
+        """Loads a file. A failure is an InputError that names its cause."""
         # Dynamic int8 gives a whole batch one scale, so the score depends on the batch that is deployed.
         is_dynamic = batch is None and b"DynamicQuantize" in file.read()
         # Batches that small are not worth splitting between threads, so each thread takes whole ones.
@@ -105,7 +105,7 @@ class Runtime(ABC):
         return None
 
     def shipped(self, file: ModelFile) -> ModelFile:
-        """As `convert`, but a failure is an InputError that names its cause."""
+        """The file in the runtime's own format. A failure is an InputError that names its cause."""
         with self.explaining_failures():
             return self.convert(file)
 

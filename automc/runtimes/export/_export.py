@@ -58,8 +58,9 @@ class _Flat(nn.Module):
 def export_float(
     model: nn.Module, example: Any, spec: ExportSpec = _USUAL, features: Iterable[str] | None = None
 ) -> OnnxGraph:
-    """`model` must be in evaluation mode, and keep its weights while the graph is in use.
+    """Exports the model as a simplified float ONNX graph.
 
+    `model` must be in evaluation mode, and keep its weights while the graph is in use.
     With `features`, even none, the graph gives what training compares, in place of the outputs that ship.
     """
     graph, _ = trace(model, example, spec, features)
@@ -183,7 +184,7 @@ def _blaming_the_model() -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """When they fail, both exporters print the whole graph, the older from C++ and to stdout."""
+    """Silences the exporters. When they fail, both print the whole graph, the older from C++ and to stdout."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

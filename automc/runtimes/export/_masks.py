@@ -33,7 +33,10 @@ def simplify_masks(graph: OnnxGraph) -> None:
 
 
 def padding_mask(graph: OnnxGraph, name: str, writers: dict[str, NodeProto]) -> tuple[str, float] | None:
-    """If `simplify_masks` wrote this tensor: the booleans that mark real tokens, and what the others' scores gain."""
+    """The parts of a mask that `simplify_masks` wrote, or None for any other tensor.
+
+    They are the booleans that mark real tokens, and what the others' scores gain.
+    """
     node = writers.get(name)
     if node is None or node.op_type != "Unsqueeze" or not node.input[0].startswith("mask/"):
         return None

@@ -35,7 +35,7 @@ def serialise(graph: OnnxGraph) -> bytes:
 
 
 def with_output_names(file: ModelFile, names: list[str]) -> ModelFile:
-    """The same file, or a copy of it, whose outputs have these names."""
+    """The file with these output names: itself if it has them, or else a copy."""
     model = onnx.load_from_string(file.read())
     renamed = {output.name: name for output, name in zip(model.graph.output, names, strict=True) if output.name != name}
     if not renamed:

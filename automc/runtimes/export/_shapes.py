@@ -88,7 +88,10 @@ class Shapes:
                 self._set_type(name, result)
 
     def _result_shape(self, node: NodeProto) -> Sequence[Any] | None:
-        """For the operators that take sizes, which ONNX can only infer from constants, and what is made of those."""
+        """The symbolic shape of a node's result.
+
+        It is for the operators that take sizes, which ONNX can only infer from constants, and what is made of those.
+        """
         if node.op_type == "Range":
             return self._range_shape(node)
         if node.op_type == "Slice":
@@ -116,7 +119,7 @@ class Shapes:
         return None
 
     def _prefix_shape(self, node: NodeProto) -> list[Any] | None:
-        """Of a slice such as `positions[:, :length]`."""
+        """The shape of a slice such as `positions[:, :length]`."""
         shape = self.of(node.input[0])
         match self._values(node.input[1:]):
             case [[0], [sympy.Expr() as end], [int(axis)], *steps] if shape and steps in ([], [[1]]) and is_a_size(end):
@@ -182,7 +185,10 @@ class Shapes:
         self._set_type(name, helper.make_tensor_type_proto(self.element_type(name), sizes))
 
     def _set_type(self, name: str, given: TypeProto) -> None:
-        """Each axis of unknown size gets a symbol, so that it is known again in later tensors."""
+        """Records a tensor's type.
+
+        Each axis of unknown size gets a symbol, so that it is known again in later tensors.
+        """
         kind = TypeProto()
         kind.CopyFrom(given)
         for axis in kind.tensor_type.shape.dim:

@@ -67,7 +67,10 @@ class _Tuner(Builder):
         return True
 
     def masked_attention(self, node: NodeProto) -> bool:
-        """Only without a mask does the runtime use flash attention, and a single text has no padding to mask."""
+        """Rewrites attention to skip its mask when nothing is padded.
+
+        Only without a mask does the runtime use flash attention, and a single text has no padding to mask.
+        """
         if node.op_type != ATTENTION or not any(node.input[4:]):
             return False
         mask = node.input[4]
@@ -82,7 +85,10 @@ class _Tuner(Builder):
         return True
 
     def silu(self, node: NodeProto) -> bool:
-        """Between two int8 layers SiLU is faster in float: the int8 sigmoid looks up one value at a time."""
+        """Rewrites SiLU as one float operator.
+
+        Between two int8 layers SiLU is faster in float: the int8 sigmoid looks up one value at a time.
+        """
         if node.op_type != "Mul":
             return False
         for source, gate in (node.input, node.input[::-1]):
@@ -123,7 +129,7 @@ class _Tuner(Builder):
         return True
 
     def _shrunk_rows(self, images: str, start: int, length: int, count: int) -> str:
-        """`count` rows from `length`, in bands: each is a small matrix times the few rows that it reads."""
+        """Resizes `length` rows to `count`, in bands. Each band is a small matrix times the few rows that it reads."""
         centres = ((np.arange(count) + 0.5) * length / count - 0.5).reshape(-1, gcd(count, _MOST_ROWS))
         reach = min(int(np.ptp(centres[0])) + 3, length)
         rows = np.minimum(centres[:, :1].astype(int), length - reach) + np.arange(reach)

@@ -55,7 +55,7 @@ def _half(values: Tensor) -> Tensor:
 
 
 def _bits(values: Tensor, width: int, run: int, lowest: int = 0) -> Tensor:
-    """`width` bits of each value, from bit `lowest`. Values that are `run` places apart share a byte."""
+    """Packs `width` bits of each value, from bit `lowest`. Values that are `run` places apart share a byte."""
     fields = (values.to(torch.uint8) >> lowest & 2**width - 1).unflatten(1, (-1, 8 // width, run))
     shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=values.device)
     return (fields << shifts[:, None]).sum(2, dtype=torch.uint8)

@@ -31,7 +31,7 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 
 
 def gguf_format(name: str, config: Any, layout: DecoderLayout, tokenizer: LanguageTokenizer | None) -> GgufFormat:
-    """Without a tokenizer, it serves only for reading."""
+    """A model's GGUF metadata and layout. Without a tokenizer, it serves only for reading."""
     architecture, rotary = ARCHITECTURES[config.model_type], config.rope_parameters
     metadata: Metadata = {
         "name": PurePath(name).name,
@@ -66,7 +66,7 @@ def gguf_format(name: str, config: Any, layout: DecoderLayout, tokenizer: Langua
 
 
 def _with_vocabulary(architecture: str, metadata: Metadata, size: int, tokenizer: LanguageTokenizer) -> Metadata:
-    """With the first settings under which llama.cpp gives the tokenizer's own ids."""
+    """The metadata, with the first tokenizer settings under which llama.cpp gives the tokenizer's own ids."""
     description = tokenizer.description()
     model = description["model"]
     if model["type"] != "BPE":

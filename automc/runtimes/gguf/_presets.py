@@ -32,7 +32,10 @@ def nearest_preset(original: ModelFile, size_bytes: float) -> str:
 
 
 def preset_file(original: ModelFile, preset: str, importance: Mapping[str, Tensor], threads: int) -> ModelFile:
-    """`importance` holds each input's mean square, by llama.cpp's name for the tensor."""
+    """The model as llama.cpp's own quantizer writes it for a preset.
+
+    `importance` holds each input's mean square, by llama.cpp's name for the tensor.
+    """
     file, rows = scratch_file(), {name.encode(): values.float().contiguous() for name, values in importance.items()}
     entry, floats = llama().llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
     entries = [entry(name, ctypes.cast(values.data_ptr(), floats), len(values)) for name, values in rows.items()]

@@ -43,13 +43,13 @@ class LlamaSession:
         self._size = library.llama_vocab_n_tokens(self._vocabulary)
 
     def tokenize(self, text: str) -> list[int]:
-        """With BOS, if the file asks for it."""
+        """The text's token ids, with BOS if the file asks for it."""
         content = text.encode()
         ids = (ctypes.c_int32 * (len(content) + 8))()
         return ids[: self._library.llama_tokenize(self._vocabulary, content, len(content), ids, len(ids), True, True)]
 
     def logits(self, tokens: Tensor, first: int = 0) -> Iterator[Tensor]:
-        """Those of a new sequence, at every position from `first`, in parts."""
+        """The logits of a new sequence, at every position from `first`, in parts."""
         self._clear()
         for part in tokens.split(_TOKENS_AT_ONCE):
             wanted = min(self.length + len(part) - first, len(part))

@@ -38,7 +38,7 @@ class Comparison:
 def compare_files(
     paths: Sequence[Path], target: TargetConfig, shapes: Shapes, batch_size: int | None, seconds: float
 ) -> list[Comparison]:
-    """Without a `batch_size`, each file's own shapes give it."""
+    """Times and sizes files side by side. Without a `batch_size`, each file's own shapes give it."""
     if any(path.suffix.lower() == ".gguf" for path in paths):
         target = target.model_copy(update={"runtime": "llamacpp"})
     runtime, timer = runtime_of(target), LatencyTimer(target)
@@ -76,7 +76,7 @@ def _examples(file: BenchmarkInput) -> int:
 
 
 def _shipped_size(file: BenchmarkInput, target: TargetConfig) -> int:
-    """It also runs the file once, so that an error can name it."""
+    """The file's size in the runtime's format. It also runs the file once, so that an error can name it."""
     runtime = runtime_of(target.model_copy(update={"batch_size": _examples(file)}))
     try:
         with runtime.explaining_failures():

@@ -82,7 +82,7 @@ def _recorded(path: Path, names: list[str]) -> Shapes:
 
 
 def _declared(slot: ValueInfoProto) -> list[int]:
-    """A free axis is 0."""
+    """The inputs that a file declares. A free axis is 0."""
     return [max(axis.dim_value, 0) for axis in slot.type.tensor_type.shape.dim]
 
 

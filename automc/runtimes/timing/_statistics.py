@@ -47,13 +47,14 @@ class Timing:
 
 
 def time_copies(copies: Sequence[Sequence[Call]], seconds: float) -> list[Timing]:
-    """Each of `copies` has a session of every file."""
+    """Times files in interleaved runs. Each of `copies` has a session of every file."""
     return summarise(_rounds(copies, seconds, _RUNS_IN_A_TURN), len(copies))
 
 
 def time_pair(reference: Call, file: Call, seconds: float, on_this_thread: bool = False) -> tuple[float, float]:
-    """For a window too short to hold a quiet moment: typical times, from runs that closely follow each other.
+    """The typical times of a reference and a file, from runs that closely follow each other.
 
+    It is for a window too short to hold a quiet moment.
     Their ratio is steady, but it is the quiet one only between files of the same kind, int8 or float.
     Other processes interrupt most long runs and few short ones, so runs `on_this_thread` are timed by its CPU time.
     """

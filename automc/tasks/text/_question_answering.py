@@ -38,11 +38,11 @@ class QuestionAnswering(PerTokenTask):
             )
 
     def adapt(self, outputs: list[Tensor], targets: Any) -> None:
-        """As on SQuAD 2.0, the answer may be none only if some question has none."""
+        """Allows an empty answer only if some question has none, as on SQuAD 2.0."""
         self._may_abstain = any(not question.answers for question in targets["question"])
 
     def pseudo_labels(self, outputs: list[Tensor]) -> Any:
-        """Of the right shapes only, since an answer is text, which `label` takes from the split."""
+        """Placeholders of the right shapes, since an answer is text, which `label` takes from the split."""
         return {"question": [], "offsets": torch.zeros(*outputs[0].shape[:2], 2)}
 
     def label(self, predict: Predict, split: Split) -> tuple[Any, list[Tensor]]:
@@ -117,7 +117,7 @@ class QuestionAnswering(PerTokenTask):
 
 
 def _words(text: str) -> list[str]:
-    """Without case, punctuation or English articles."""
+    """The text's words, without case, punctuation or English articles."""
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_WITHOUT_PUNCTUATION)).split()
 
 

@@ -47,7 +47,7 @@ class Reranking(Task):
         self._variance = _variance(_scores(statistics))
 
     def pseudo_labels(self, outputs: list[Tensor]) -> Tensor:
-        """As if all were of one query, and each more relevant than the last."""
+        """Targets as if all pairs were of one query, and each more relevant than the last."""
         return torch.stack([torch.zeros(len(outputs[0])), torch.arange(len(outputs[0]))], 1)
 
     def label(self, predict: Predict, split: Split) -> tuple[Tensor, list[Tensor]]:

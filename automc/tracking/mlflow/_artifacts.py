@@ -47,7 +47,10 @@ def put_text(client: MlflowClient, location: str, name: str, text: str) -> None:
 
 
 def log_model(client: MlflowClient, experiment_id: str, run_id: str, file: Path) -> LoggedModel:
-    """`mlflow.onnx.log_model` would do the same, but on a copy in memory and through MLflow's global state."""
+    """Logs a file as an MLflow model.
+
+    `mlflow.onnx.log_model` would do the same, but on a copy in memory and through MLflow's global state.
+    """
     graph = _inputs_and_outputs(file)
     logged = client.create_logged_model(experiment_id, "model", run_id)
     description = Model(run_id=run_id, model_id=logged.model_id)

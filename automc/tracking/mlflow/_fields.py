@@ -97,7 +97,10 @@ def _places(trial: Trial, summary: Summary | None) -> dict[str, Entry]:
 
 
 def _result(trial: Trial, places: Mapping[str, Entry]) -> str:
-    """In alphabetical order these run from the best trial to the worst, so the UI can sort by them."""
+    """A trial's outcome, as a tag.
+
+    In alphabetical order these run from the best trial to the worst, so the UI can sort by them.
+    """
     if "best" in places:
         return "best"
     if "int8" in places:

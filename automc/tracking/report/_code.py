@@ -99,7 +99,10 @@ def loading_code(runtime: str, artifact: Artifact) -> str:
 
 
 def _library_code(config_json: bytes) -> str:
-    """For the library that serves such a checkpoint. The config only chooses; none of its text reaches the code."""
+    """Example code for the library that serves such a checkpoint.
+
+    The config only chooses; none of its text reaches the code.
+    """
     config = from_json(_CheckpointConfig, config_json, "hf/config.json")
     architecture = config.architectures[0] if config.architectures else ""
     if architecture.endswith("ForSequenceClassification") and len(config.id2label or ()) == 1:

@@ -44,7 +44,7 @@ def render_report(
     file: str = "",
     goal: GoalConfig | None = None,
 ) -> str:
-    """`policy` and `file` are the best model's, and `code` runs that file."""
+    """The report's HTML. `policy` and `file` are the best model's, and `code` runs that file."""
     environment = Environment(
         loader=PackageLoader("automc.tracking.report", "."),
         autoescape=True,

@@ -40,7 +40,7 @@ class Calibration:
         self._seconds = seconds * (_WITHOUT_TRAINING if workload.config.train.epochs == 0 else 1)
 
     def affordable_types(self) -> int:
-        """For each matrix."""
+        """How many types there is time to quantize each matrix to."""
         return max(int(_ROUNDING_SHARE * self._seconds / self._speed.type_seconds), 2)
 
     @cached_property
@@ -68,7 +68,10 @@ class Calibration:
 
     @cached_property
     def _batches(self) -> list[Tensor]:
-        """Each has about a window's tokens: the user's, and then the original's own, which guard other domains."""
+        """The calibration batches.
+
+        Each has about a window's tokens: the user's, and then the original's own, which guard other domains.
+        """
         workload, length = self._workload, self._workload.train.shape[1]
         widest = max(columns for _, columns in self._decoder.layout.matrices.values())
         affordable = _HESSIAN_SHARE * self._seconds / _HESSIAN_PASSES / self._speed.token_seconds

@@ -64,7 +64,7 @@ class Speed:
 
 
 def require_room(config: Config, decoder: Decoder, length: int, searches: bool) -> None:
-    """`length` is that of a window. A cluster's workers are not checked."""
+    """Checks that memory and disk suffice. `length` is that of a window. A cluster's workers are not checked."""
     layout, weights, trains = decoder.layout, decoder.layout.params(), config.train.epochs != 0
     # llama.cpp holds the F16 file beside two others while they are timed.
     _require_memory("Quantizing", max(3.5 * weights, job_bytes(layout)), "cpu", "Use a larger machine.")

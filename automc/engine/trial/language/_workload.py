@@ -101,7 +101,7 @@ class LanguageWorkload:
         return Decoder(self.space.layout, weights, products_dtype(self.config, device), device)
 
     def scores(self, file: ModelFile, threads: int, text: ScoredText | None = None) -> TokenScores:
-        """By llama.cpp, on the validation text unless another is given."""
+        """Scores a file with llama.cpp, on the validation text unless another is given."""
         text = text or self.validation
         session = LlamaSession(file, threads, text.windows.shape[1])
         return self.task.evaluate(session.logits, text, self.head.to(products_dtype(self.config, "cpu")))

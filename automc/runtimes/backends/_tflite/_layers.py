@@ -77,7 +77,7 @@ def _batched_product(graph: Graph, step: Step) -> Value:
 
 
 def _scales(step: Step, axis: int, outputs: int) -> NDArray[np.float32] | None:
-    """Each output's, if the weight is int8 in a way that LiteRT can hold."""
+    """Each output channel's scale, if the weight is int8 in a way that LiteRT can hold."""
     fits = step.levels and (step.levels.scales.size == 1 or step.levels.axis == axis)
     return np.broadcast_to(step.levels.scales, outputs) if step.levels and fits else None
 
