@@ -79,7 +79,7 @@ def _import_file(path: Path) -> ModuleType:
         return sys.modules[name]
     module = ModuleType(name)
     module.__file__ = str(path)
-    _forget_namesakes(path.parent)
+    _unload_shadowed_modules(path.parent)
     sys.modules[name] = module
     sys.path.insert(0, str(path.parent))
     importlib.invalidate_caches()
@@ -95,7 +95,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _forget_namesakes(folder: Path) -> None:
+def _unload_shadowed_modules(folder: Path) -> None:
     """Let this folder's `utils` be imported even though another folder's already was."""
     for name in sys.modules.copy():
         top = name.partition(".")[0]

@@ -229,7 +229,7 @@ class OnnxRun(Run):
             with self._spreading_the_profiler(connection):
                 self._prepare_trials(ranks=any(choice.group for choice in self._space.widths))
                 self._profile = profile = self._profiler.profile(self._workload, self._space, self._history.goal)
-            if self._profiler.hurried or not self._workload.structure.complete:
+            if self._profiler.ran_out_of_time or not self._workload.structure.complete:
                 self._summary.warn(
                     "There was no time to measure every choice, so some were inferred. A longer search.time would help."
                 )

@@ -27,7 +27,7 @@ TensorTypes = dict[str, str]
 # For a number of bits, the first of these that has as many and that a row's length allows.
 _USUAL = "Q2_K", "Q3_K", "Q4_K", "IQ4_NL", "Q5_K", "Q5_0", "Q6_K", "Q8_0", F16
 # Each of these takes no fewer bytes than the others, and is less exact. It may be faster.
-_BETTERED_BY = {"Q4_0": "IQ4_NL", "IQ4_NL": "Q4_K", "Q5_0": "Q5_K"}
+_DOMINATED_BY = {"Q4_0": "IQ4_NL", "IQ4_NL": "Q4_K", "Q5_0": "Q5_K"}
 _ALIGNMENT = 32
 
 
@@ -126,11 +126,11 @@ class TypeSpace:
         """
         options = self.options[name]
 
-        def remoteness(type_name: str) -> tuple[bool, float]:
-            is_bettered = _BETTERED_BY.get(type_name) in options and not for_speed
-            return is_bettered, abs(GGML_TYPES[type_name].bits_per_weight - bits)
+        def distance(type_name: str) -> tuple[bool, float]:
+            is_dominated = _DOMINATED_BY.get(type_name) in options and not for_speed
+            return is_dominated, abs(GGML_TYPES[type_name].bits_per_weight - bits)
 
-        by_distance = sorted(options, key=remoteness)
+        by_distance = sorted(options, key=distance)
         below = [each for each in by_distance if GGML_TYPES[each].bits_per_weight <= bits]
         above = [each for each in by_distance if not below or GGML_TYPES[each].bits > GGML_TYPES[below[0]].bits]
         chosen = list(dict.fromkeys([*below[:1], *above[:1], options[-1], *by_distance]))[:count]

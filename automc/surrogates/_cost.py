@@ -11,7 +11,7 @@ from automc.surrogates import _priors as priors
 from automc.surrogates._latency_correction import LatencyCorrection, Predictor
 
 _COUNTED: tuple[Cost, ...] = ("macs", "params", "size_bytes")
-_REMEMBERED_LAYERS, _REMEMBERED_COSTS = 50_000, 4096
+_CACHED_LAYERS, _CACHED_COSTS = 50_000, 4096
 
 
 class CostModel:
@@ -34,8 +34,8 @@ class CostModel:
         self._corrected: Predictor | None = None
         # The solver and the controllers ask about the same points again and again.
         self._names = [choice.name for choice in space.choices]
-        self._decoded = lru_cache(_REMEMBERED_LAYERS // (len(self._layers) + 1))(self._decode)
-        self._cost = lru_cache(_REMEMBERED_COSTS)(self._predict)
+        self._decoded = lru_cache(_CACHED_LAYERS // (len(self._layers) + 1))(self._decode)
+        self._cost = lru_cache(_CACHED_COSTS)(self._predict)
 
     def __call__(self, point: Point, cost: Cost) -> float:
         return self._cost(tuple(map(point.get, self._names)), cost)
@@ -43,7 +43,7 @@ class CostModel:
     def fitted(self, timed: Sequence[tuple[Point, float]]) -> "CostModel":
         """A copy whose latencies are corrected by those that were measured."""
         fitted = copy(self)
-        fitted._cost = lru_cache(_REMEMBERED_COSTS)(fitted._predict)
+        fitted._cost = lru_cache(_CACHED_COSTS)(fitted._predict)
         if self._latency and timed:
             table = partial(self._uncorrected, cost="latency_ms")
             fitted._corrected = LatencyCorrection(self._space, table, self._best_latencies()).fit(timed)

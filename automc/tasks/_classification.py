@@ -9,7 +9,7 @@ from automc.models import adapter_of
 from automc.tasks._by_label import macro_f1, macro_ranking, ranks_by_chance
 from automc.tasks._task import Task, as_logits, error_of_a_proportion
 
-_FEWEST_TO_JUDGE_A_CLASS, _MOSTLY = 4, 0.7
+_FEWEST_TO_JUDGE_A_CLASS, _MAJORITY_SHARE = 4, 0.7
 
 
 def _logits(outputs: list[Tensor]) -> Tensor:
@@ -71,7 +71,7 @@ class Classification(Task):
         predicted, classes = self.pseudo_labels(outputs), outputs[0].shape[1]
         pairs, counts = torch.stack([targets, predicted]).unique(dim=1, return_counts=True)
         true, named = (torch.bincount(each, minlength=classes) for each in (targets, predicted))
-        one_to_one = counts >= _MOSTLY * torch.maximum(true[pairs[0]], named[pairs[1]])
+        one_to_one = counts >= _MAJORITY_SHARE * torch.maximum(true[pairs[0]], named[pairs[1]])
         mistaken = one_to_one & (pairs[0] != pairs[1]) & (counts >= _FEWEST_TO_JUDGE_A_CLASS)
         taken_for = dict(pairs[:, mistaken].T.tolist())
         if not taken_for.keys().isdisjoint(taken_for.values()):

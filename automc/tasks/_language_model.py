@@ -70,9 +70,9 @@ class LanguageModelling:
                 start = end
         if not means.isfinite().all():
             raise AutomcError("The file's logits hold NaN or infinity")
-        surprise, kl = means.mean(0).tolist()
-        values = {"perplexity": exp(min(surprise, _LARGEST_LOG)), "kl": max(kl, 0.0)}
+        cross_entropy, kl = means.mean(0).tolist()
+        values = {"perplexity": exp(min(cross_entropy, _LARGEST_LOG)), "kl": max(kl, 0.0)}
         if len(means) == 1:
             return TokenScores(values, {})
-        of_surprise, of_kl = (means.std(0) / len(means) ** 0.5).tolist()
-        return TokenScores(values, {"perplexity": values["perplexity"] * of_surprise, "kl": of_kl})
+        of_cross_entropy, of_kl = (means.std(0) / len(means) ** 0.5).tolist()
+        return TokenScores(values, {"perplexity": values["perplexity"] * of_cross_entropy, "kl": of_kl})

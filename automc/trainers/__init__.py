@@ -2,7 +2,7 @@
 
 from automc.trainers._distillation import Distillation
 from automc.trainers._loop import Recipe, train
-from automc.trainers._modes import choose_half, should_freeze_bn
+from automc.trainers._modes import choose_autocast_dtype, should_freeze_bn
 from automc.trainers._optimizers import LEARNING_RATES, choose_optimizer, default_rate
 from automc.trainers._state import Hook, Report, TrainLimits, Validate
 from automc.trainers._teacher import Teacher
@@ -20,7 +20,7 @@ __all__ = [
     "TrainLimits",
     "Validate",
     "Workers",
-    "choose_half",
+    "choose_autocast_dtype",
     "choose_optimizer",
     "default_rate",
     "reports_from_workers",

@@ -53,7 +53,7 @@ def batches(
     rank: int,
     workers: int,
     progress: Callable[[], float],
-    ahead: bool = False,
+    prefetch: bool = False,
 ) -> Iterator[Batch]:
     """This worker's share of each global batch, from `start` examples into the stream that `seed` gives.
 
@@ -61,10 +61,10 @@ def batches(
     Nor are the epochs that come from the teacher's cache. After those, distillation uses mixup: a teacher is too
     sure of its own training set to teach what it does with a new example (Beyer et al., 2022).
 
-    With `ahead`, a thread makes the next batches meanwhile. That is for a GPU: on a CPU it would take a step's cores.
+    With `prefetch`, a thread makes the next batches. That is for a GPU: on a CPU it would take a step's cores.
     """
     chunks = _chunks(split, teacher, batch_size, seed, start, rank, workers, progress)
-    return chain.from_iterable(_ahead(chunks) if ahead else chunks)
+    return chain.from_iterable(_prefetched(chunks) if prefetch else chunks)
 
 
 def _chunks(
@@ -105,7 +105,7 @@ def _chunks(
         position += len(rows)
 
 
-def _ahead(chunks: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
+def _prefetched(chunks: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(chunks.__next__)
         while True:

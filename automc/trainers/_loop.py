@@ -91,9 +91,9 @@ def _steps(
     count = min(max(recipe.batch_size // workers // recipe.accumulate, 2), _PROBE_SIZE)
     pair, sample = tree_map(lambda tensor: tensor.to(recipe.device), (split.sample(2)[0], split.sample(count)[0]))
     set_training_mode(model, pair, recipe.frozen_norms, recipe.dropout)
-    ahead = recipe.device != "cpu"
+    prefetch = recipe.device != "cpu"
     stream = batches(
-        split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress, ahead
+        split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress, prefetch
     )
     first = next(stream)
     scales, lr = step_scales(model, sample) if recipe.pretrained else {}, recipe.lr

@@ -96,7 +96,7 @@ def set_training_mode(model: nn.Module, inputs: Any, frozen_norms: bool, dropout
         norm.train(not frozen_norms)
 
 
-def choose_half(model: nn.Module, inputs: Any, device: str) -> torch.dtype | None:
+def choose_autocast_dtype(model: nn.Module, inputs: Any, device: str) -> torch.dtype | None:
     """The type for mixed precision, or None to train in float32.
 
     Even on a CPU with the instructions for bfloat16, narrow layers can lose more in conversions than they gain. And

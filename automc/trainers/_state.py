@@ -99,11 +99,11 @@ class TrainState:
         self._validating_seconds = 0.0
         self._best: _BestEpoch | None = None
         self._held_out_error = held_out_error
-        self._given: tuple[float, dict[str, torch.Tensor]] | None = None
+        self._initial: tuple[float, dict[str, torch.Tensor]] | None = None
         self._seconds = limits.seconds
         # A model that is not as sparse yet as was asked is no result, however good.
         if held_out_error and all(hook.has_compressed(self.progress) for hook in hooks):
-            self._given = self._evaluate(held_out_error), deepcopy(model.state_dict())
+            self._initial = self._evaluate(held_out_error), deepcopy(model.state_dict())
             # Time is set aside for this measurement and its twin at the end, but never most of it.
             spent, self._started = monotonic() - self._started, monotonic()
             self._seconds = max(limits.seconds - 2 * spent, limits.seconds / 2)
@@ -136,8 +136,8 @@ class TrainState:
 
     def _finish(self) -> None:
         self._model.eval().zero_grad()
-        if self._held_out_error and self._given:
-            error, weights = self._given
+        if self._held_out_error and self._initial:
+            error, weights = self._initial
             # So written, NaN counts as worse.
             if not self._evaluate(self._held_out_error) <= error:
                 self._model.load_state_dict(weights)

@@ -32,9 +32,9 @@ class TokenDistiller:
         # Autograd would keep several float32 copies of all the logits. Their gradient replaces the teacher's instead.
         for own, teachers in zip(logits.detach().split(rows), gradient.split(rows), strict=True):
             found, wanted = own.float().log_softmax(-1), teachers.float().log_softmax(-1)
-            chances = wanted.exp()
-            divergence += float(torch.vdot(chances.flatten(), wanted.sub_(found).flatten()))
-            teachers.copy_(found.exp_().sub_(chances).div_(len(logits)))
+            probabilities = wanted.exp()
+            divergence += float(torch.vdot(probabilities.flatten(), wanted.sub_(found).flatten()))
+            teachers.copy_(found.exp_().sub_(probabilities).div_(len(logits)))
         logits.backward(gradient)
         self._lr = self._lr or _RATE_AT_ONE_NAT * max(min(divergence / len(logits), 1.0), LEAST_DIVERGENCE) ** 0.5
         return divergence / len(logits)

@@ -11,7 +11,7 @@ from automc.core import InputError
 from automc.engine.cluster import _autoscaler, _connection
 from automc.engine.cluster._placement import Node, place_finish, place_rounds, place_search
 from automc.engine.cluster._target import reaching_the_target
-from automc.engine.trial._training_settings import device_of, half_of
+from automc.engine.trial._training_settings import autocast_dtype_of, device_of
 
 GB = 10**9
 
@@ -103,7 +103,7 @@ def test_cuda_that_cannot_start_is_an_error_where_it_was_asked_for(monkeypatch):
 
 @pytest.mark.parametrize(("name", "half"), [("float32", None), ("bfloat16", torch.bfloat16), ("float16", torch.half)])
 def test_a_precision_that_is_named_needs_no_probe(name, half):
-    assert half_of(load_config({"train": {"precision": name}}), None, None, "cuda") == half
+    assert autocast_dtype_of(load_config({"train": {"precision": name}}), None, None, "cuda") == half
 
 
 def test_a_cluster_without_cpus_is_asked_for_nodes_which_are_then_kept(monkeypatch):

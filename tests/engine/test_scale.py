@@ -63,7 +63,7 @@ def profiled(workload, pool, cache, monkeypatch, seconds=3600):
     rankings = profiler.rankings(workload)
     sensitivities = profiler._sensitivities(replace(workload, rankings=rankings), space)
     kernels = [kernel for kernel, _ in profiler._latency_table(workload, space).kernels]
-    return rankings, sensitivities, kernels, profiler.hurried
+    return rankings, sensitivities, kernels, profiler.ran_out_of_time
 
 
 def test_preparing_on_the_cluster_measures_what_one_process_does(workload, tmp_path, monkeypatch):
@@ -87,8 +87,8 @@ def test_preparing_on_the_cluster_measures_what_one_process_does(workload, tmp_p
     assert (local[1].complete, timer.timed_here) == (True, 0)
     # With no time, only the cache can give the same.
     assert profiled(workload, pool, tmp_path / "spread", monkeypatch, seconds=0) == local
-    rankings, sensitivities, _, hurried = profiled(workload, pool, tmp_path / "late", monkeypatch, seconds=0)
-    assert (list(rankings["reconstruct"]), sensitivities.complete, hurried) == (
+    rankings, sensitivities, _, ran_out_of_time = profiled(workload, pool, tmp_path / "late", monkeypatch, seconds=0)
+    assert (list(rankings["reconstruct"]), sensitivities.complete, ran_out_of_time) == (
         list(workload.structure.groups),
         False,
         True,

@@ -30,7 +30,7 @@ from automc.trainers import (
     Recipe,
     Teacher,
     TrainLimits,
-    choose_half,
+    choose_autocast_dtype,
     choose_optimizer,
     default_rate,
     should_freeze_bn,
@@ -113,11 +113,13 @@ def test_each_worker_makes_only_its_share_of_the_same_batches(start, distils, mo
     split, made, preprocess = split_of(50, ("crop", "flip")), [], Split._preprocess
     monkeypatch.setattr(Split, "_preprocess", lambda self, array: made.append(len(array)) or preprocess(self, array))
 
-    def stream(rank, workers, ahead=False):
-        found = batches(split, Teacher(Echo(), split) if distils else None, 10, 0, start, rank, workers, float, ahead)
+    def stream(rank, workers, prefetch=False):
+        found = batches(
+            split, Teacher(Echo(), split) if distils else None, 10, 0, start, rank, workers, float, prefetch
+        )
         return [(each.inputs, each.targets, *(each.teacher_outputs or ())) for each in itertools.islice(found, 20)]
 
-    shares = [stream(rank, 3, ahead=rank == 1) for rank in range(3)]
+    shares = [stream(rank, 3, prefetch=rank == 1) for rank in range(3)]
     assert max(made) == 16 * 4
     joined = [tuple(map(torch.cat, zip(*parts, strict=True))) for parts in zip(*shares, strict=True)]
     torch.testing.assert_close(joined, stream(0, 1))
@@ -244,7 +246,7 @@ def test_probes_neither_copy_nor_change_the_model():
 
     model = Uncopyable(built(nets.ResNet)).eval()
     given = deepcopy(model.state_dict())
-    choose_half(model, images(8), "cpu")
+    choose_autocast_dtype(model, images(8), "cpu")
     assert should_freeze_bn(model, 50 * images(8))
     assert not any(module.training for module in model.modules())
     assert all(parameter.grad is None for parameter in model.parameters())

@@ -167,13 +167,16 @@ def _driver(address: str, **options: Any) -> Iterator[None]:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
         yield
     finally:
-        with _keeping_sigterm(), _without_garbage():
+        with _keeping_sigterm(), _without_garbage_collection():
             ray.shutdown()
 
 
 @contextmanager
-def _without_garbage() -> Iterator[None]:
-    """Ray ends the process if any thread touches it while it shuts down, as one that collects Tune's handles does."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Collects garbage, and then pauses the collector.
+
+    Ray ends the process if any thread touches it while it shuts down, as one that collects Tune's handles does.
+    """
     enabled = gc.isenabled()
     gc.collect()
     gc.disable()

@@ -19,8 +19,7 @@ class _Running:
     report: TrialReport
     """Its latest."""
     timeout: float
-    heard: float = field(default_factory=monotonic)
-    """When it last gave a sign of life."""
+    last_heartbeat: float = field(default_factory=monotonic)
 
 
 class Dispatcher:
@@ -72,7 +71,7 @@ class Dispatcher:
 
     def hung(self) -> list[str]:
         now = monotonic()
-        return [worker for worker, each in self.running.items() if now > each.heard + each.timeout]
+        return [worker for worker, each in self.running.items() if now > each.last_heartbeat + each.timeout]
 
     def goes_on(self, worker: str, report: TrialReport | None) -> bool:
         """Takes a worker's report, and says whether its trial should continue."""
@@ -85,7 +84,7 @@ class Dispatcher:
                 self._recorder.save_checkpoint(report.checkpoint)
             is_over = report.final or self.error is not None
             if not is_over and (not report.can_stop or self._planner.should_continue(report.trial)):
-                running.heard = monotonic()
+                running.last_heartbeat = monotonic()
                 return True
         self._end(self.running.pop(worker).report)
         return False

@@ -26,7 +26,7 @@ from automc.engine.trial._runner import Assignment, ReportingRunner, TrialReport
 from automc.engine.trial.language._runner import LanguageTrialRunner
 from automc.engine.trial.language._workload import LanguageWorkload
 
-_LOOK_SECONDS, _IDLE_SECONDS = 5.0, 1.0
+_POLL_SECONDS, _IDLE_SECONDS = 5.0, 1.0
 
 
 def run_phase(
@@ -190,7 +190,7 @@ class _Watchdog(tune.Callback, tune.Stopper):
     def __init__(self, dispatcher: Dispatcher, seconds: float, resources: dict[str, float]) -> None:
         self._dispatcher, self._end = dispatcher, monotonic() + seconds
         self._actors: dict[str, Any] = {}
-        self._resources, self._looked, self.has_room = resources, monotonic(), True
+        self._resources, self._polled, self.has_room = resources, monotonic(), True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
@@ -205,8 +205,8 @@ class _Watchdog(tune.Callback, tune.Stopper):
 
     def stop_all(self) -> bool:
         dispatcher = self._dispatcher
-        if monotonic() > self._looked + _LOOK_SECONDS:
-            nodes, self._looked = [node["Resources"] for node in ray.nodes() if node["Alive"]], monotonic()
+        if monotonic() > self._polled + _POLL_SECONDS:
+            nodes, self._polled = [node["Resources"] for node in ray.nodes() if node["Alive"]], monotonic()
             self.has_room = any(
                 all(node.get(key, 0) >= each for key, each in self._resources.items()) for node in nodes
             )

@@ -36,7 +36,7 @@ class LoadedModel:
 
     config: Config
     """With the arguments that the model's library chose, and the task that the model implies."""
-    callable: NormalisedModel
+    callable_model: NormalisedModel
     section: ModelConfig | None
     """The config's `model`, if the model was built from it and not passed from Python."""
     has_new_weights: bool
@@ -45,7 +45,7 @@ class LoadedModel:
 
     @property
     def model(self) -> nn.Module:
-        return self.callable.model
+        return self.callable_model.model
 
     @property
     def has_weights(self) -> bool:
@@ -53,7 +53,7 @@ class LoadedModel:
 
     def normalised(self, example: Any) -> NormalisedModel:
         """Rewrites the model in place."""
-        result = self.callable
+        result = self.callable_model
         if self.may_rewrite:
             # Searched arguments may build other architectures, whose modules have other names and shapes.
             replace_layers = not self.config.searches_model_args

@@ -55,7 +55,7 @@ class Profiler:
         self._key, self._clock, self._progress = key, clock, progress
         self.pool = Pool(timer)
         """Where the measurements are made."""
-        self.hurried = False
+        self.ran_out_of_time = False
         """Whether time ran out for a step, so that some of its results were inferred."""
 
     def rankings(self, workload: Workload) -> dict[str, dict[str, Ranking]]:
@@ -99,7 +99,7 @@ class Profiler:
             return _Rankings({name: groups[name] for name in structure.groups}, seconds_left() >= 0)
 
         found = Cache().fetch(_Rankings, [*self._structure_key(workload), method], rank, lambda each: each.complete)
-        self.hurried |= not found.complete
+        self.ran_out_of_time |= not found.complete
         return found.groups
 
     def _by_fisher(self, workload: Workload, out_of_time: Callable[[], bool]) -> dict[str, Ranking]:
@@ -126,7 +126,7 @@ class Profiler:
             measure,
             lambda each: each.complete,
         )
-        self.hurried |= not table.complete
+        self.ran_out_of_time |= not table.complete
         return table
 
     def _sensitivities(self, workload: Workload, space: CompressionSpace) -> Sensitivities:
@@ -151,8 +151,8 @@ class Profiler:
             return infer_sensitivities(meter, measured)
 
         key = [*self._structure_key(workload), repr((space.choices, space.scheme)), method]
-        found = Cache().fetch(Sensitivities, key, measure, lambda each: each.complete and not self.hurried)
-        self.hurried |= not found.complete
+        found = Cache().fetch(Sensitivities, key, measure, lambda each: each.complete and not self.ran_out_of_time)
+        self.ran_out_of_time |= not found.complete
         return found
 
     def _countdown(self, share: float) -> Callable[[], float]:

@@ -24,7 +24,7 @@ from automc.trainers import LEARNING_RATES, Teacher, should_freeze_bn
 
 # A pretrained transformer is ruined by the learning rates that suit other networks. So is any large image model that
 # knows more than the data could teach it again.
-_FRAGILE_LR_SCALE = 0.1
+_LOW_LR_SCALE = 0.1
 # Such a model sees only thousands of examples, and at a low rate it needs many steps.
 _SMALL_BATCH = 16
 # A text encoder's rate is inversely proportional to its width: 4e-4 for MiniLM, and 2e-4 for BERT.
@@ -77,7 +77,7 @@ def set_up_training(
     if baseline.pretrained and not inputs.trained_here:
         setup = _for_a_pretrained_model(usual, workload)
     # A run goes on as it began, and release 0.2.0 had only the last two.
-    candidates = setup, usual, replace(usual, lr_scale=_FRAGILE_LR_SCALE)
+    candidates = setup, usual, replace(usual, lr_scale=_LOW_LR_SCALE)
     # The first fine-tune takes the default rate. Later ones may go beyond the usual range.
     for candidate in candidates:
         if any(isclose(rate, default_of(_searched_rates(candidate))) for rate in earlier_rates):
@@ -98,10 +98,10 @@ def _for_a_pretrained_model(usual: TrainingSetup, workload: Workload) -> Trainin
         tokens = float(original.train.lengths.float().mean())
         batch_size = min(max(round(_TOKENS_IN_A_BATCH / tokens), _FEWEST_TEXTS), usual.batch_size)
         setup = replace(usual, lr_scale=scale, is_text_encoder=True)
-    elif recovers and _outgrows_its_data(workload, usual.frozen_norms):
-        setup, batch_size = replace(usual, lr_scale=_FRAGILE_LR_SCALE), _SMALL_BATCH
+    elif recovers and _is_large_with_scarce_data(workload, usual.frozen_norms):
+        setup, batch_size = replace(usual, lr_scale=_LOW_LR_SCALE), _SMALL_BATCH
     elif is_transformer(original.model):
-        return replace(usual, lr_scale=_FRAGILE_LR_SCALE)
+        return replace(usual, lr_scale=_LOW_LR_SCALE)
     else:
         return usual
     if "batch_size" not in config.train.model_fields_set:
@@ -120,7 +120,7 @@ def _searched_rates(training: TrainingSetup) -> Range:
     return Range("train.lr", low, high, log=True)
 
 
-def _outgrows_its_data(workload: Workload, frozen_norms: bool) -> bool:
+def _is_large_with_scarce_data(workload: Workload, frozen_norms: bool) -> bool:
     """Whether a large image model has few examples, which its batch norms, if any, say it was not trained on."""
     original, params = workload.original, workload.baseline.metrics.params
     if regime_of(params, len(original.train)) == "ample_data":

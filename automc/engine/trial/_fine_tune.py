@@ -15,7 +15,14 @@ from torch.utils._pytree import tree_map
 from automc.config import Config
 from automc.core import Feature, PruningPlan
 from automc.engine.planning import Placement, TrialRequest
-from automc.engine.trial._training_settings import device_of, half_of, held_out_error, limits_of, recipe_of, validator
+from automc.engine.trial._training_settings import (
+    autocast_dtype_of,
+    device_of,
+    held_out_error,
+    limits_of,
+    recipe_of,
+    validator,
+)
 from automc.engine.trial._workload import ModelAndData, TrainingSetup, Workload
 from automc.graph import count_macs
 from automc.models import forward, load_weights, save_weights
@@ -49,8 +56,8 @@ class FineTuner:
         self.can_stop = not placement.train_workers and not workload.task.own_training
         """Whether training pauses at each report."""
         self._teacher: Teacher | None = None
-        self._half: torch.dtype | None = None
-        self._knows_half = False
+        self._autocast_dtype: torch.dtype | None = None
+        self._chose_autocast_dtype = False
 
     @cached_property
     def _device(self) -> str:
@@ -114,10 +121,11 @@ class FineTuner:
         workload, setup = self._workload, self._workload.training
         assert setup
         recipe = recipe_of(config, setup.optimizer, setup.lr_scale)
-        if not self._knows_half and not workload.task.own_training:
+        if not self._chose_autocast_dtype and not workload.task.own_training:
             count = min(recipe.batch_size // workers // recipe.accumulate, workload.sample_size // 2 + 2)
-            self._half, self._knows_half = half_of(config, model, data.inputs(max(count, 2)), self._device), True
-        frozen, is_fragile = _freezes_norms(model, setup) and config.methods.distill, setup.lr_scale < 1
+            self._autocast_dtype = autocast_dtype_of(config, model, data.inputs(max(count, 2)), self._device)
+            self._chose_autocast_dtype = True
+        frozen, has_low_rate = _freezes_norms(model, setup) and config.methods.distill, setup.lr_scale < 1
         kept = {module: feature.kept(plan) for module, feature in setup.features.items()}
         channel_axis = next((feature.axis for feature in setup.features.values()), 1)
         distillation = replace(recipe.distillation, features=kept, channel_axis=channel_axis)
@@ -131,13 +139,13 @@ class FineTuner:
             recipe,
             batch_size=max(recipe.batch_size, workers),
             distillation=distillation,
-            half=self._half,
+            half=self._autocast_dtype,
             hooks=hooks_for_training(model),
             device=self._device,
             frozen_norms=frozen,
             # It blurs what the teacher shows, takes a third of a transformer's time, and swamps a narrowed MLP.
-            dropout=not ((is_fragile or setup.is_table_mlp) and setup.teacher and config.methods.distill),
-            probes_rate=frozen and not is_fragile and workload.config.train.lr is None,
+            dropout=not ((has_low_rate or setup.is_table_mlp) and setup.teacher and config.methods.distill),
+            probes_rate=frozen and not has_low_rate and workload.config.train.lr is None,
             pretrained=workload.baseline.pretrained,
         )
 

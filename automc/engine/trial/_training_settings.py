@@ -14,7 +14,15 @@ from automc.core import InputError
 from automc.data import Split, spread_rows, take
 from automc.models import predict
 from automc.tasks import Task
-from automc.trainers import Distillation, Recipe, TrainLimits, Validate, choose_half, choose_optimizer, default_rate
+from automc.trainers import (
+    Distillation,
+    Recipe,
+    TrainLimits,
+    Validate,
+    choose_autocast_dtype,
+    choose_optimizer,
+    default_rate,
+)
 
 # Softened predictions differ in every example, and not only in the few that are near a boundary, so few will do.
 _HELD_OUT_TEMPERATURE = 4.0
@@ -69,10 +77,10 @@ def device_of(config: Config) -> str:
     return "cpu"
 
 
-def half_of(config: Config, model: nn.Module, inputs: Any, device: str) -> torch.dtype | None:
+def autocast_dtype_of(config: Config, model: nn.Module, inputs: Any, device: str) -> torch.dtype | None:
     """The type for mixed precision that `train.precision` stands for, or None to train in float32."""
     if config.train.precision == "auto":
-        return choose_half(model, inputs, device)
+        return choose_autocast_dtype(model, inputs, device)
     return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(config.train.precision)
 
 

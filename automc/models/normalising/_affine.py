@@ -1,4 +1,4 @@
-"""Finds the modules that are one linear layer or convolution in disguise, by what they do to their input.
+"""Finds the modules that equal one linear layer or convolution, by what they do to their input.
 
 Examples are a layer with an unmerged low-rank adapter, a convolution that standardises its weight on each call, and
 GPT-2's `Conv1D`. Such a module puts its input through linear operations only, and one of its weights already has the
@@ -73,7 +73,7 @@ class _LinearTrace(TorchFunctionMode):
 
 
 @torch.no_grad()
-def find_hidden_layers(model: nn.Module, example: Any, keep_trainable: bool) -> dict[str, nn.Module]:
+def find_plain_equivalents(model: nn.Module, example: Any, keep_trainable: bool) -> dict[str, nn.Module]:
     """The plain layer that equals each such module, by name. The model is left as it is.
 
     With `keep_trainable`, only layers whose weight is the module's own parameter: the others would train differently.
@@ -224,6 +224,6 @@ def describe_layer(layer: Any) -> PlainLayer:
     return PlainLayer(tuple(layer.weight.shape), layer.bias is not None, *geometry)
 
 
-def could_hide(module: nn.Module, spec: PlainLayer) -> bool:
+def has_enough_weights(module: nn.Module, spec: PlainLayer) -> bool:
     """Whether the module has enough weights to be that layer. A manifest may come from anyone."""
     return 0 < prod(spec.weight_shape) <= sum(each.numel() for each in (*module.parameters(), *module.buffers()))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from automc.core import InputError, Normalisation, NormalisationStep, first_line
 from automc.models._adapter import are_close
 from automc.models._registry import forward
-from automc.models.normalising._affine import could_hide, describe_layer, find_hidden_layers, new_layer
+from automc.models.normalising._affine import describe_layer, find_plain_equivalents, has_enough_weights, new_layer
 from automc.models.normalising._attention import has_fused_attention, unfuse_attention
 from automc.models.normalising._wrappers import (
     fold_parametrizations,
@@ -90,7 +90,7 @@ def normalise(start: NormalisedModel, example: Any, replace_layers: bool, keep_t
             warnings.append(f"nn.MultiheadAttention stays as it is, neither pruned nor quantized. Replaced, {cause}.")
         else:
             steps.append("attention")
-    layers = find_hidden_layers(model, example, keep_trainable) if replace_layers else {}
+    layers = find_plain_equivalents(model, example, keep_trainable) if replace_layers else {}
     if layers and (cause := check.after(partial(_install, layers=layers), undo=True)):
         warnings.append(f"`{next(iter(layers))}` and its like stay as they are. As plain layers, {cause}.")
         layers = {}
@@ -103,7 +103,7 @@ def replay_normalisation(model: nn.Module, normalisation: Normalisation) -> nn.M
     for step in normalisation.steps:
         model = _STEPS[step][1](model)
     for name, spec in normalisation.layers.items():
-        if not could_hide(model.get_submodule(name), spec):
+        if not has_enough_weights(model.get_submodule(name), spec):
             raise RuntimeError(f"{name} is not a layer of the shape {list(spec.weight_shape)}")
     return _install(model, {name: new_layer(spec).train(model.training) for name, spec in normalisation.layers.items()})
 

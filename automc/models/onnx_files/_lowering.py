@@ -64,7 +64,7 @@ class _Graph:
         self._reader = {name: node for node in graph.node for name in node.input}
 
     def _fold_constants(self, model: ModelProto) -> None:
-        """Turns constants into initializers, from which alone the converter takes a layer's weights."""
+        """Folds constants, since the converter takes a layer's weights only from initializers."""
         opsets, kept = {each.domain: each.version for each in model.opset_import}, []
         for node in model.graph.node:
             given = [name for name in node.input if name]

@@ -62,11 +62,11 @@ def _through_the_head(decoder: Decoder, streams: list[Tensor], found: FisherStat
     for stream in streams:
         hidden, parts = decoder.normalise(stream.requires_grad_()), []
         for part in hidden.detach().flatten(0, 1).split(max(_LOGITS_AT_ONCE // len(head), 1)):
-            chances = F.linear(part.to(head.dtype), head).float().softmax(-1).clamp_min_(1e-12)
-            noise = chances.sqrt().mul_(signs(len(head)))
-            noise.addcmul_(chances, noise.sum(1, keepdim=True), value=-1)
+            probabilities = F.linear(part.to(head.dtype), head).float().softmax(-1).clamp_min_(1e-12)
+            noise = probabilities.sqrt().mul_(signs(len(head)))
+            noise.addcmul_(probabilities, noise.sum(1, keepdim=True), value=-1)
             parts.append((noise.to(head.dtype) @ head).float() * signs(len(part), 1))
-            variances = chances.addcmul_(chances, chances, value=-1)
+            variances = probabilities.addcmul_(probabilities, probabilities, value=-1)
             rows += variances.sum(0)
             hessian.addmm_(part.T, part * variances.sum(1, keepdim=True))
         gradients += torch.autograd.grad(hidden, stream, torch.cat(parts).view(hidden.shape))

@@ -48,8 +48,10 @@ def head_loss(
         head = partial(torch.add, first.mean(0))
     else:
         head = _train(original, first, task_loss)
-    blind = abs(float(task_loss(head(torch.zeros_like(original)))))
-    return (lambda weights: task_loss(head(patches @ weights + shortcut)) / blind) if blind > 1e-12 else None
+    loss_at_zero = abs(float(task_loss(head(torch.zeros_like(original)))))
+    if loss_at_zero > 1e-12:
+        return lambda weights: task_loss(head(patches @ weights + shortcut)) / loss_at_zero
+    return None
 
 
 def _positions(examples: int, each: int, unknowns: int) -> Tensor:

@@ -74,7 +74,7 @@ class _Fit:
         self._columns, self._others = reader.columns(group), reader.other_columns(group)
         self._correlations = self._covariance @ reader.matrix
         # How far the head has drawn the weights from least squares. Each refit goes on from the last.
-        self._tilt = torch.zeros_like(reader.matrix)
+        self._correction = torch.zeros_like(reader.matrix)
         self._rate = 0.5
 
     def squared_gradients(self, taken: Tensor) -> Tensor:
@@ -86,12 +86,12 @@ class _Fit:
             return torch.zeros_like(right).index_copy_(0, free, torch.cholesky_solve(right[free], factor))
 
         least_squares = solve(self._correlations)
-        value, gradient = self._joint_loss(least_squares + self._tilt)
+        value, gradient = self._joint_loss(least_squares + self._correction)
         for _ in range(_STEPS_IN_A_ROUND if self._reader.head and len(free) else 0):
-            tilt = self._tilt - self._rate * solve(gradient)
-            new_value, new_gradient = self._joint_loss(least_squares + tilt)
+            correction = self._correction - self._rate * solve(gradient)
+            new_value, new_gradient = self._joint_loss(least_squares + correction)
             if new_value < value:
-                self._tilt, value, gradient = tilt, new_value, new_gradient
+                self._correction, value, gradient = correction, new_value, new_gradient
                 self._rate = min(1.5 * self._rate, 1.0)
             else:
                 self._rate /= 4

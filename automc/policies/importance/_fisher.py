@@ -26,7 +26,7 @@ Divergence = Callable[[list[Tensor], list[Tensor]], Tensor]
 
 # As shares of the mean variance. Without them, a direction that the sample lacks would seem to cost nothing.
 _INPUT_DAMPING, _GRADIENT_DAMPING = 0.02, 0.1
-_NUDGE = 0.003
+_PERTURBATION = 0.003
 
 
 class FisherFactors:
@@ -134,23 +134,24 @@ def _is_covered(group: Group, layers: set[str]) -> bool:
 def _projection(outputs: list[Tensor], divergence: Divergence, generator: torch.Generator) -> Tensor:
     """The outputs along a random direction, whose variance is about the divergence's curvature.
 
-    The direction is the divergence's gradient after a random nudge, so a task needs to give no second derivative.
+    The direction is the divergence's gradient after a random perturbation, so a task needs no second derivative.
     """
     original = [output.detach() for output in outputs]
-    nudges = {at: _nudge(each, generator).requires_grad_() for at, each in enumerate(original) if outputs[at].grad_fn}
-    nudged = [each + nudges[at] if at in nudges else each for at, each in enumerate(original)]
-    found = torch.autograd.grad(divergence(nudged, original), list(nudges.values()), materialize_grads=True)
-    noise, slopes = (torch.cat([each.detach().flatten() for each in side]) for side in (nudges.values(), found))
+    differentiable = [at for at, output in enumerate(outputs) if output.grad_fn]
+    deltas = {at: _perturbation(original[at], generator).requires_grad_() for at in differentiable}
+    perturbed = [each + deltas[at] if at in deltas else each for at, each in enumerate(original)]
+    found = torch.autograd.grad(divergence(perturbed, original), list(deltas.values()), materialize_grads=True)
+    noise, slopes = (torch.cat([each.detach().flatten() for each in side]) for side in (deltas.values(), found))
     # The squared length that is wanted is the curvature's trace, of which this is Hutchinson's estimate.
     trace = (noise * slopes).sum().clamp_min(0) / noise.square().mean()
-    along = sum((outputs[at] * slope).sum() for at, slope in zip(nudges, found, strict=True))
+    along = sum((outputs[at] * slope).sum() for at, slope in zip(deltas, found, strict=True))
     return along * trace.sqrt() / slopes.norm().clamp_min(1e-30)
 
 
-def _nudge(output: Tensor, generator: torch.Generator) -> Tensor:
+def _perturbation(output: Tensor, generator: torch.Generator) -> Tensor:
     """Small random noise for an output. It is relative for probabilities, which must stay positive."""
     size = output if output.min() >= 0 else output.square().mean().sqrt()
-    return _NUDGE * size * torch.randn(output.shape, generator=generator)
+    return _PERTURBATION * size * torch.randn(output.shape, generator=generator)
 
 
 def _damped(covariance: Tensor, share: float) -> Tensor:

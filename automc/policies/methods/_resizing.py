@@ -51,7 +51,7 @@ class _Resizer:
     def __init__(self, patch: int | None, stated: Size | None) -> None:
         self.patch, self.stated = patch, stated
         self.side, self.crop = 0, 100
-        self._given: Size = (0, 0)
+        self._input_size: Size = (0, 0)
 
     def size_for(self, given: Size) -> Size:
         """The longer side keeps its proportion, as nearly as the model's patches or strides allow."""
@@ -71,15 +71,16 @@ class _Resizer:
         return outputs
 
     def _shrunk(self, images: Tensor) -> Tensor:
-        self._given = _sides(images)
-        size = self.size_for(self._given)
+        self._input_size = _sides(images)
+        size = self.size_for(self._input_size)
         if self.crop < 100:
             kept = (
-                max(round(length * self.crop / 100), least) for length, least in zip(self._given, size, strict=True)
+                max(round(length * self.crop / 100), least)
+                for length, least in zip(self._input_size, size, strict=True)
             )
             rows, columns = (
                 slice((length - part) // 2, (length + part) // 2)
-                for length, part in zip(self._given, kept, strict=True)
+                for length, part in zip(self._input_size, kept, strict=True)
             )
             images = images[:, :, rows, columns]
         if _sides(images) == size:
@@ -91,11 +92,11 @@ class _Resizer:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return False
         if output.ndim == 3:
-            return _sides(output) == self.size_for(self._given)
+            return _sides(output) == self.size_for(self._input_size)
         return output.ndim == 4 and min(_sides(output)) > 1
 
     def _enlarged(self, maps: Tensor) -> Tensor:
-        lengths = zip(_sides(maps), self._given, self.size_for(self._given), strict=True)
+        lengths = zip(_sides(maps), self._input_size, self.size_for(self._input_size), strict=True)
         size = [round(length * given / shrunk) for length, given, shrunk in lengths]
         if maps.ndim == 3:
             return F.interpolate(maps[:, None], size, mode="bilinear")[:, 0]

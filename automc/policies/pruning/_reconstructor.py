@@ -96,17 +96,17 @@ class Reconstructor:
     def __init__(self, model: nn.Module, structure: Structure, inputs: Any) -> None:
         self._structure, self._inputs, self._examples = structure, inputs, len(tree_leaves(inputs)[0])
         self._targets: dict[str, list[_Target]] = defaultdict(list)
-        with _hooked(model, structure.layer_norms, self._remember_norm):
-            self.outputs = capture_layers(model, structure, refittable(structure), inputs, self._remember)
+        with _hooked(model, structure.layer_norms, self._record_norm_target):
+            self.outputs = capture_layers(model, structure, refittable(structure), inputs, self._record_target)
 
-    def _remember(self, capture: LayerCapture) -> None:
+    def _record_target(self, capture: LayerCapture) -> None:
         positions, axis = sample_positions(capture), capture.channel_axis
         rows = rows_at(capture.output, axis, positions)
         if capture.shortcut is not None:
             rows += rows_at(capture.shortcut, axis, positions)
         self._targets[capture.layer.name].append(_Target(grid_of(capture.input, axis), positions, rows))
 
-    def _remember_norm(self, name: str, _norm: nn.Module, _args: Any, _kwargs: Any, output: Tensor) -> None:
+    def _record_norm_target(self, name: str, _norm: nn.Module, _args: Any, _kwargs: Any, output: Tensor) -> None:
         axis = self._structure.layer_norms[name]
         grid = grid_of(output, axis)
         positions = _random_positions(grid, _FEWEST_ROWS)

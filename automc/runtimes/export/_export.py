@@ -128,7 +128,7 @@ def _with_torchscript(flat: _Flat, tensors: tuple[Tensor, ...], axes: dict[str, 
     # It refuses a number as a name, though that is what it calls an output that was given none.
     spelled = {name: f"{_NUMBERED}{name}" if name.isdigit() else name for name in axes}
     settings |= {key: [spelled[name] for name in settings[key]] for key in ("input_names", "output_names")}
-    with _blaming_the_model():
+    with _as_export_error():
         torch.onnx.export(
             flat,
             tensors,
@@ -157,7 +157,7 @@ def _with_dynamo(flat: _Flat, tensors: tuple[Tensor, ...], axes: dict[str, Any],
         for each, labels in zip(tensors, free, strict=True)
     )
     shapes = (tuple(free),) if any(free) else None
-    with _blaming_the_model():
+    with _as_export_error():
         program = torch.onnx.export(flat, tensors, dynamic_shapes=shapes, optimize=False, verbose=False, **settings)
     assert program is not None
     graph = OnnxGraph.of(program.model_proto)
@@ -172,7 +172,7 @@ def _with_dynamo(flat: _Flat, tensors: tuple[Tensor, ...], axes: dict[str, Any],
 
 
 @contextmanager
-def _blaming_the_model() -> Iterator[None]:
+def _as_export_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The exporters have many kinds of their own.

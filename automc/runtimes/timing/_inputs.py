@@ -82,7 +82,7 @@ def _recorded(path: Path, names: list[str]) -> Shapes:
 
 
 def _declared(slot: ValueInfoProto) -> list[int]:
-    """The inputs that a file declares. A free axis is 0."""
+    """An input's declared shape, in which a free axis is 0."""
     return [max(axis.dim_value, 0) for axis in slot.type.tensor_type.shape.dim]
 
 

@@ -18,7 +18,7 @@ _QUIET_QUANTILE = 0.02
 _RUNS_IN_A_TURN = 5
 _LONGEST_TURN_MS = 50
 _FEWEST_ROUNDS = 3
-_STRETCHES = 20
+_BOOTSTRAP_BLOCKS = 20
 _RESAMPLES = 200
 
 
@@ -77,12 +77,12 @@ def _quiet(turns: NDArray[Any]) -> NDArray[Any]:
 
 
 def _speedup_ranges(turns: NDArray[Any], copies: int) -> list[tuple[float, float]]:
-    """A bootstrap over sessions and over stretches of time, since neighbouring rounds are not independent."""
+    """A bootstrap over sessions and over blocks of rounds, since neighbouring rounds are not independent."""
     random, by_copy = np.random.default_rng(0), turns.reshape(-1, copies, turns.shape[1])
-    stretches = np.array_split(by_copy, min(_STRETCHES, len(by_copy)))
+    blocks = np.array_split(by_copy, min(_BOOTSTRAP_BLOCKS, len(by_copy)))
     ratios = []
     for _ in range(_RESAMPLES):
-        drawn = np.concatenate([stretches[at] for at in random.integers(len(stretches), size=len(stretches))])
+        drawn = np.concatenate([blocks[at] for at in random.integers(len(blocks), size=len(blocks))])
         sessions = random.integers(copies, size=(1, *by_copy.shape[1:]))
         quiet = _quiet(np.take_along_axis(drawn, sessions, 1).reshape(-1, turns.shape[1]))
         ratios.append(quiet[0] / quiet)

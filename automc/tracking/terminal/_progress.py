@@ -52,7 +52,7 @@ class Progress:
         if self._err.is_interactive:
             self._live.start(refresh=True)
         else:
-            Thread(target=self._beat, name="automc-heartbeat", daemon=True).start()
+            Thread(target=self._heartbeat, name="automc-heartbeat", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -82,7 +82,7 @@ class Progress:
         self.__exit__()
         print_result(self._out, summary, self._folder)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         """Repeats the phase whenever plain lines have been silent for a while. The live view ticks by itself."""
         while not self._closed.wait(self._last_line_at + _HEARTBEAT_SECONDS - monotonic()):
             if monotonic() >= self._last_line_at + _HEARTBEAT_SECONDS:

@@ -23,7 +23,7 @@ class Grid(NamedTuple):
 
 
 def as_int8(level: NDArray[Any]) -> int:
-    """Codes as int8. ONNX Runtime is fastest with uint8 activations, and LiteRT with int8."""
+    """A quantized value as int8. ONNX Runtime is fastest with uint8 activations, and LiteRT with int8."""
     return int(level.item()) - (128 if level.dtype == np.uint8 else 0)
 
 

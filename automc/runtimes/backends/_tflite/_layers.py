@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from automc.runtimes.backends._tflite._graph import NHWC, Graph, Value
 from automc.runtimes.backends._tflite._moving import sliced
 from automc.runtimes.backends._tflite._step import Step, Translate, unsupported
-from automc.runtimes.backends._tflite._windows import framed, image_of
+from automc.runtimes.backends._tflite._windows import image_of, padded_for_window
 
 
 def _conv(graph: Graph, step: Step) -> Value:
@@ -19,7 +19,7 @@ def _conv(graph: Graph, step: Step) -> Value:
         weight = step.levels.values
     else:
         image = graph.floats(image)
-    image, window = framed(graph, step, image, weight.shape[2:])
+    image, window = padded_for_window(graph, step, image, weight.shape[2:])
     window["dilationHFactor"], window["dilationWFactor"] = step.settings.get("dilations", (1, 1))
     if groups > 1 and weight.shape[1] == 1:
         operator = "DEPTHWISE_CONV_2D"

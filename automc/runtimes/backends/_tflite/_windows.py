@@ -19,7 +19,9 @@ def image_of(graph: Graph, step: Step) -> Value:
     return graph.laid_out(step.source, True)
 
 
-def framed(graph: Graph, step: Step, image: Value, kernel: Sequence[int], fill: float = 0) -> tuple[Value, Any]:
+def padded_for_window(
+    graph: Graph, step: Step, image: Value, kernel: Sequence[int], fill: float = 0
+) -> tuple[Value, Any]:
     """The image, padded with `fill` where LiteRT's own padding would not do, and the window's first options."""
     strides, before = np.array(step.settings.get("strides", (1, 1))), np.array(step.settings.get("pads", (0, 0))[:2])
     reach = (np.array(kernel) - 1) * step.settings.get("dilations", (1, 1)) + 1
@@ -49,7 +51,7 @@ def _pool(graph: Graph, step: Step) -> Value:
     else:
         # LiteRT's int8 average cannot change the scale.
         operator, fill, image = "AVERAGE_POOL_2D", 0.0, graph.floats(image)
-    image, window = framed(graph, step, image, (height, width), fill)
+    image, window = padded_for_window(graph, step, image, (height, width), fill)
     options = schema.Pool2DOptionsT(**window, filterHeight=height, filterWidth=width)
     return graph.add(operator, [image], image, options, shape=step.shape)
 
