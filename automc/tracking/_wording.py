@@ -144,7 +144,7 @@ def comparison(summary: Summary) -> list[list[str]]:
     entries = {"Baseline": summary.baseline, summary.preset or "int8": summary.int8, "Best": summary.best}
     columns = {name: figures(entry, summary) for name, entry in entries.items() if entry}
     rows = [[heading, *(column[heading] for column in columns.values())] for heading in columns["Baseline"]]
-    return [["", *columns], *rows]
+    return [["", *columns], *(row for row in rows if set(row[1:]) != {_NO_FIGURE})]
 
 
 def conditions(summary: Summary) -> list[str]:

@@ -97,6 +97,13 @@ def test_the_result_stands_beside_plain_int8_and_says_what_stayed_float(capsys, 
     } <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
 
 
+def test_the_closing_table_has_no_rows_for_a_test_set_that_there_is_not(capsys, summary):
+    summary = replace(summary, baseline=replace(summary.baseline, test_score=None))
+    Progress(0, lambda: 0, Path("run")).close(summary)
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert [line for line in lines if line.startswith(("Test", "Lost"))] == ["Lost on validation – 0.80"]
+
+
 def test_inspect_lists_tables_and_all_that_stays_float(capsys, summary):
     table = OtherLayer("words", "Embedding", 30_000, 384, 11_520_000, (8, 32), "it is a table")
     floats = {f"layer.{n}.matmul": "it has no weights" for n in range(2)}
