@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint
 
-demo: .venv/installed
+demo: .venv/base
 	test -f demo/config.yaml || $(BIN)/automc init demo
 	$(BIN)/automc search demo/config.yaml
 
@@ -20,8 +20,12 @@ lint: .venv/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+# The demo needs none of the extras, nor the tools that test them.
+.venv/base: PACKAGE := .
+.venv/installed: PACKAGE := .[dev]
+.venv/base .venv/installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing into .venv. The first time, that is several GB, mostly PyTorch, and takes some minutes."
+	$(BIN)/pip install --quiet --no-compile --editable '$(PACKAGE)'
 	@# pip would compile on one core, the packages' own tests included. A few files are not for this Python, and fail.
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib automc || true
 	touch $@

@@ -4,7 +4,7 @@
 
 Their pins differ from automc's, so run it in an environment of its own:
 
-    python -m venv serving && serving/bin/pip install 'sentence-transformers[onnx]<6'
+    python -m venv serving && serving/bin/pip install 'sentence-transformers[onnx]<6' 'transformers<5'
     npm install --prefix FOLDER @huggingface/transformers
 
 For each folder and library it prints the largest difference from ONNX Runtime's own answer, on one text and on a
