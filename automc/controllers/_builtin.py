@@ -26,6 +26,9 @@ class BuiltIn(Controller):
         self._seen: set[Coordinates] = set()
         self._loads: list[float] = []
         self._asked = 0
+        self._best: tuple[tuple[float, float], Coordinates] | None = None
+        self._load_pays: bool | None = None
+        """None until it has been worked out for the history as it stands."""
 
     @abstractmethod
     def propose(self, rng: np.random.Generator) -> Coordinates:
@@ -57,18 +60,20 @@ class BuiltIn(Controller):
         self._seen.add(coordinates)
         self._loads.append(self.space.load(decode(self.space.dimensions, coordinates)))
         self.history.append((coordinates, verdict))
+        self._load_pays = None
+        if verdict is not None and (self._best is None or (verdict.rank, coordinates) > self._best):
+            self._best = verdict.rank, coordinates
 
     def pick(self, candidates: list[Coordinates]) -> Coordinates:
         """The first new candidate that fits the budget; the one that fills it best, where load has bought reward."""
         new = [each for each in dict.fromkeys(candidates) if each not in self._seen] or candidates
         loads = np.array([self.space.load(decode(self.space.dimensions, each)) for each in new])
-        fitness = self.fitness()
-        pays = len(fitness) > 1 and np.cov(self._loads, fitness)[0, 1] > 0
-        return new[np.where(loads > 1, -loads, loads if pays else 0).argmax()]
+        if self._load_pays is None:
+            self._load_pays = len(self.history) > 1 and bool(np.cov(self._loads, self.fitness())[0, 1] > 0)
+        return new[np.where(loads > 1, -loads, loads if self._load_pays else 0).argmax()]
 
     def best(self) -> Coordinates:
-        ranked = [(verdict.rank, coordinates) for coordinates, verdict in self.history if verdict is not None]
-        return max(ranked)[1] if ranked else self.start
+        return self._best[1] if self._best else self.start
 
     def fitness(self) -> np.ndarray:
         """One number for each told point, for learners that know no constraints: the reward, less a penalty."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import ray
 import torch
+from threadpoolctl import threadpool_info
 
 from automc.config import load_config
 from automc.core import Policy, UserObjects
@@ -124,6 +125,7 @@ class Script:
 
     def tell(self, trial):
         self.told.append((trial.number, trial.status))
+        self.blas_threads = {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
 
 def test_all_workers_are_asked_for_at_once_and_no_trial_waits_for_one_that_cannot_start(workload, scratch):
@@ -132,6 +134,7 @@ def test_all_workers_are_asked_for_at_once_and_no_trial_waits_for_one_that_canno
     assert run_phase(Dispatcher(script, script, lambda: 600), shared, only_one_fits, 600, scratch, False)
     assert script.told == [(number, "completed") for number in range(6)]
     assert script.wanted_at_first == 4
+    assert script.blas_threads == {1}
 
 
 class Rounds(Script):

@@ -17,6 +17,7 @@ import torch
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
+from threadpoolctl import threadpool_limits
 
 from automc.engine.cluster._broadcast import SharedWorkload
 from automc.engine.cluster._cleanup import environment
@@ -61,8 +62,12 @@ def run_phase(
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
-    # A custom searcher otherwise gets one pending trial, and its actors start one after another.
-    with environment({"TUNE_MAX_PENDING_TRIALS_PG": str(placement.parallel)}):
+    with (
+        # A custom searcher otherwise gets one pending trial, and its actors start one after another.
+        environment({"TUNE_MAX_PENDING_TRIALS_PG": str(placement.parallel)}),
+        # The planner's matrices are small, and BLAS threads would spin on the cores that the trials hold.
+        threadpool_limits(1, "blas"),
+    ):
         tuner.fit()
     if dispatcher.error:
         raise dispatcher.error

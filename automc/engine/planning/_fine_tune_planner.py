@@ -85,15 +85,18 @@ class FineTunePlanner:
         self._keep_the_best_rate()
         rivals = int(max(min(self._placement.parallel - 1, _MOST_RIVALS, budget.trials_left() - self._rounds_left), 0))
         rates = self._other_rates(rivals)
+        surrogate = Surrogate(self._profile, budget.size, self._history) if budget.compresses else None
         chosen, *others = self._choose(
-            seconds - before, left - self._rounds_left * (before + after), rivals - len(rates)
+            surrogate, seconds - before, left - self._rounds_left * (before + after), rivals - len(rates)
         )
         self._rounds_left -= 1
         plans = [(each, self._hyperparameters) for each in (chosen, *others)] + [(chosen, each) for each in rates]
-        own, *requests = (self._request(*plan, seconds, left - after) for plan in plans)
+        own, *requests = (self._request(surrogate, *plan, seconds, left - after) for plan in plans)
         return [own, *(replace(request, rival=True) for request in requests)]
 
-    def _request(self, candidate: Candidate, hyperparameters: Point, seconds: float, cutoff: float) -> TrialRequest:
+    def _request(
+        self, surrogate: Surrogate | None, candidate: Candidate, hyperparameters: Point, seconds: float, cutoff: float
+    ) -> TrialRequest:
         parent = candidate.parent
         overrides = hyperparameters | (shaping(parent.policy.overrides) if parent else {})
         return TrialRequest(
@@ -106,7 +109,7 @@ class FineTunePlanner:
             examples=parent.examples if parent else 0,
             seconds=seconds,
             cutoff=cutoff,
-            forecast=forecast(self._profile, self._budget, self._placement, candidate, seconds),
+            forecast=forecast(surrogate, self._budget, self._placement, candidate, seconds) if surrogate else None,
         )
 
     def _other_rates(self, rivals: int) -> list[Point]:
@@ -152,13 +155,17 @@ class FineTunePlanner:
             rounds = max(min(rounds, affordable, len(_SHARES) - 1, budget.trials_left() - 1), 0)
         return int(rounds)
 
-    def _choose(self, seconds: float, seconds_in_all: float, rivals: int) -> list[Candidate]:
-        """The best candidate for all the time that is left, or the best step towards it; and then its rivals."""
+    def _choose(
+        self, surrogate: Surrogate | None, seconds: float, seconds_in_all: float, rivals: int
+    ) -> list[Candidate]:
+        """The best candidate for all the time that is left, or the best step towards it; and then its rivals.
+
+        There is no `surrogate` where there is no compression to choose.
+        """
         best = self._history.best
-        if not self._budget.compresses:
+        if surrogate is None:
             return [Candidate({}, best if best and best.examples else None)]
         cores = self._budget.training_cores(self._placement)
-        surrogate = Surrogate(self._profile, self._budget.size, self._history)
         core_seconds = max(seconds_in_all, 0.0) * cores
 
         candidates = [Candidate(point) for point in surrogate.points()]

@@ -26,7 +26,7 @@ from automc.engine.planning._hyperparameters import acts_before_training, allows
 from automc.engine.planning._profile import ModelProfile
 from automc.engine.planning._requests import Placement, TrialRequest
 from automc.engine.planning._study import Study
-from automc.engine.planning._surrogate import Candidate
+from automc.engine.planning._surrogate import Candidate, Surrogate
 from automc.engine.planning._time_budget import ACTOR_START_SECONDS, TimeBudget
 from automc.engine.planning._training_search import TrainingSearch
 from automc.surrogates import priors
@@ -275,7 +275,10 @@ class SearchPlanner:
         if point is None:
             return None
         request = self._request(Origin.PROMOTED, "short", point | training.ask(), training.seconds)
-        expected = forecast(self._profile, budget, self._placement, Candidate(point), training.seconds)
+        if not budget.compresses:
+            return request
+        surrogate = Surrogate(self._profile, budget.size, self._history)
+        expected = forecast(surrogate, budget, self._placement, Candidate(point), training.seconds)
         return replace(request, forecast=expected)
 
     def _request(self, origin: str, fidelity: Fidelity, point: Point, seconds: float | None = None) -> TrialRequest:
