@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""The controllers against the solver alone, on the test results of whole searches, which run on one core each.
+"""The controllers against the solver alone, on the test results of whole searches, which run side by side.
 
     compare_controllers.py FOLDER [--time 10m resnet20_macs=20m] [--models ...] [--controllers ...] [--seeds 3]
+                           [--searches-per-core 1]
 
 The searches run seed by seed, and the same command goes on where it stopped. `--table` only prints what has finished.
 They share the measurements of preparing, which are made first, and learn nothing from each other.
@@ -47,8 +48,13 @@ class Search:
         command = ["taskset", "-c", str(core), sys.executable, "-m", "automc", "search", *self.arguments]
         variables = {"AUTOMC_CACHE": str(out.parent / "cache"), "AUTOMC_LEARN": "0"}
         with out.with_name(f"{out.name}.log").open("a") as file:
+            # Linux shares a core equally between sessions, whatever their processes' number and priority.
             ended = subprocess.run(
-                [*command, f"output={json.dumps(str(out))}"], env=os.environ | variables, stdout=file, stderr=file
+                [*command, f"output={json.dumps(str(out))}"],
+                env=os.environ | variables,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
             )
         free_cores.put(core)
         print(out.name, "finished" if ended.returncode in (0, 3) else f"failed: see {file.name}", flush=True)
@@ -113,13 +119,14 @@ def main() -> None:
     parser.add_argument("--controllers", nargs="+", default=["solver", "random", "tpe", "ddpg"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--time", nargs="+", default=["10m"], help="for every model, or as MODEL=TIME")
+    parser.add_argument("--searches-per-core", type=int, default=1)
     parser.add_argument("--table", action="store_true", help="run nothing")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     plans = [{model: plan(model, seed, arguments) for model in arguments.models} for seed in range(arguments.seeds)]
     if not arguments.table:
         free_cores: SimpleQueue[int] = SimpleQueue()
-        for core in os.sched_getaffinity(0):
+        for core in sorted(os.sched_getaffinity(0)) * arguments.searches_per_core:
             free_cores.put(core)
         preparing = dict.fromkeys(first for by_model in plans for first, _ in by_model.values())
         compared = [search for by_model in plans for _, searches in by_model.values() for search in searches.values()]

@@ -97,7 +97,7 @@ class BuiltIn(Controller):
         chance = min(changes / max(len(self.steps), 1), 0.5)
         return self.steps / 2 / NormalDist().inv_cdf(1 - chance / 2)
 
-    def jump(self, coordinates: Coordinates, rng: np.random.Generator) -> Coordinates:
+    def mutate(self, coordinates: Coordinates, rng: np.random.Generator) -> Coordinates:
         """Now and then, draw an unordered choice afresh: noise on its position would reach only its neighbours."""
         chance = min(1 / len(coordinates), 0.25)
         return tuple(

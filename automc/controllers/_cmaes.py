@@ -30,11 +30,11 @@ class CmaEs(BuiltIn):
         strategy, fitness = self._strategy, self.fitness()
         while (first := strategy.generation * _POPULATION) + _POPULATION <= len(self.history):
             rows = range(first, first + _POPULATION)
-            strategy.tell([(self._within_reach(self.history[row][0], strategy.mean), -fitness[row]) for row in rows])
+            strategy.tell([(self._clipped_step(self.history[row][0], strategy.mean), -fitness[row]) for row in rows])
         strategy.reseed_rng(int(rng.integers(2**32)))
-        return self.pick([self.jump(self.at(strategy.ask() * self._unit), rng) for _ in range(_CANDIDATES)])
+        return self.pick([self.mutate(self.at(strategy.ask() * self._unit), rng) for _ in range(_CANDIDATES)])
 
-    def _within_reach(self, coordinates: Coordinates, mean: np.ndarray) -> np.ndarray:
+    def _clipped_step(self, coordinates: Coordinates, mean: np.ndarray) -> np.ndarray:
         """A point from elsewhere is drawn towards the mean, or it would blow up the step size."""
         offset = self.positions(coordinates) / self._unit - mean
         reach = math.sqrt(len(mean)) + 2

@@ -33,7 +33,7 @@ _WEIGHT_DECAY = 0.01
 # The noise changes about this many options in the first episode, and in the last.
 _FIRST_CHANGES, _LAST_CHANGES, _NOISE_DECAY = 4.0, 2.0, 0.97
 # Until it learns better, the critic holds that a step away from the start loses a little.
-_PRIOR_BEND = 0.1
+_PRIOR_CURVATURE = 0.1
 # The critic is a guess far from the points that it has seen, so the actor is drawn to the best of them.
 _ANCHOR = 0.3
 # How strongly clipping follows the critic, and not chance.
@@ -92,7 +92,7 @@ class Ddpg(BuiltIn):
 
         with torch.no_grad():
             coordinates, self._latest_states = self._walk(act)
-        return self.jump(coordinates, rng)
+        return self.mutate(coordinates, rng)
 
     def worth(self, proposal: Coordinates, rng: np.random.Generator) -> np.ndarray:
         worth = super().worth(proposal, rng)
@@ -122,8 +122,8 @@ class Ddpg(BuiltIn):
         return _tensor((self.positions(coordinates) - self._origin) / self.steps)
 
     def _value(self, states: Tensor, actions: Tensor) -> Tensor:
-        slope, bend = self._critic(states).unbind(-1)
-        return slope * actions + (bend - _PRIOR_BEND) * actions**2
+        slope, curvature = self._critic(states).unbind(-1)
+        return slope * actions + (curvature - _PRIOR_CURVATURE) * actions**2
 
     @torch.enable_grad()
     def _learn(self, rng: np.random.Generator) -> None:

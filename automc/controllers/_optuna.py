@@ -35,10 +35,10 @@ class _Sampled(BuiltIn):
     def sampler(self, seed: int) -> BaseSampler: ...
 
     def propose(self, rng: np.random.Generator) -> Coordinates:
-        news = self.history[self._learnt :]
+        untold = self.history[self._learnt :]
         if self._study is None or len(self._study.get_trials(deepcopy=False)) > _LARGEST_STUDY:
-            self._study, news = create_study(self.sampler(int(rng.integers(2**32)))), self._worth_remembering()
-        for coordinates, verdict in news:
+            self._study, untold = create_study(self.sampler(int(rng.integers(2**32)))), self._best_and_latest()
+        for coordinates, verdict in untold:
             self._learn(self._study, coordinates, verdict)
         self._learnt = len(self.history)
         trial = self._study.ask(self._distributions)
@@ -47,8 +47,8 @@ class _Sampled(BuiltIn):
         self._study.tell(trial, state=TrialState.FAIL)
         return tuple(params[name] for name in self._distributions)
 
-    def _worth_remembering(self) -> list[tuple[Coordinates, Verdict | None]]:
-        """The best and the latest, since a sampler's time grows with its study."""
+    def _best_and_latest(self) -> list[tuple[Coordinates, Verdict | None]]:
+        """The trials that a fresh study starts with, since a sampler's time grows with their number."""
         older = [each for each in self.history[:-_LATEST] if each[1] is not None]
         return nlargest(_BEST, older, key=lambda each: each[1].rank if each[1] else ()) + self.history[-_LATEST:]
 
@@ -94,11 +94,10 @@ class _Local(_Sampled):
             self._sampled = super().propose(rng)
             self._reuses_left = min(len(self.history) // _TRIALS_FOR_A_REUSE, _MOST_REUSES)
         sampled, best = self._sampled, self.best()
-        moves = {
-            index: old + (1 if new > old else -1) if ordered[index] else new
-            for index, (old, new) in enumerate(zip(best, sampled, strict=True))
-            if new != old
-        }
+        moves = {}
+        for index, (old, new) in enumerate(zip(best, sampled, strict=True)):
+            if new != old:
+                moves[index] = old + int(np.sign(new - old)) if ordered[index] else new
         candidates = []
         for _ in range(_CANDIDATES):
             taken = set(rng.permutation(list(moves))[: rng.choice(_CHANGES)].tolist())

@@ -15,7 +15,6 @@ _SHARES = {3: 0.27, 2: 0.53, 1: 1.0}
 _SHARES_WITH_AN_ADJUSTMENT = {4: 0.27, 3: 0.42, 2: 0.72, 1: 1.0}
 # Any earlier round takes this share of an even split.
 _SHARE_OF_AN_EARLY_ROUND = 0.8
-_OVERHEADS_IN_A_ROUND = 4
 _MOST_PARENTS, _MOST_RIVALS = 2, 15
 # Another learning rate is kept if it leaves less than this share of the divergence, which chance seldom does.
 _CLEARLY_BETTER = 0.96
@@ -116,9 +115,15 @@ class FineTunePlanner:
         """Half of the rivals try them. Where the score has a bound, the last round's are better spent near that."""
         searched = (each for each in self._profile.hyperparameters if isinstance(each, Range))
         rates = next((each for each in searched if each.name == "train.lr"), None)
-        if rates is None or rates.name not in self._hyperparameters or (self._trades_score and self._rounds_left == 1):
+        if (
+            rates is None
+            or rates.name not in self._hyperparameters
+            or (self._budget.trades_score and self._rounds_left == 1)
+        ):
             return []
-        return other_rates(self._hyperparameters, rates, rivals // 2 if self._trades_score else (rivals + 1) // 2)
+        return other_rates(
+            self._hyperparameters, rates, rivals // 2 if self._budget.trades_score else (rivals + 1) // 2
+        )
 
     def _keep_the_best_rate(self) -> None:
         scored = [trial for trial in self._last_round() if trial.divergence is not None]
@@ -135,21 +140,14 @@ class FineTunePlanner:
         scored = {trial.number: trial for trial in self._history.attempts if trial.fidelity == "long" and trial.metrics}
         return [scored[number] for number in self._round if number in scored] or list(scored.values())[-1:]
 
-    @property
-    def _trades_score(self) -> bool:
-        goal = self._history.goal
-        return self._budget.compresses and (goal.custom is not None or goal.config.max_drop is not None)
-
     def _seconds_left(self) -> float:
         return self._budget.seconds_left() - self._spare_seconds
 
     def _count_rounds(self) -> int:
         budget, checkpoint = self._budget, self._history.checkpoint
-        seconds = self._seconds_left() - (checkpoint.seconds_left if checkpoint else 0.0)
-        affordable = int(seconds / (_OVERHEADS_IN_A_ROUND * sum(budget.overhead(self._placement))))
-        # Without a bound on the score, a round's result could not change the next one's policy.
+        affordable = budget.affordable_rounds(self._placement)
         rounds = min(
-            max(affordable, 1) if self._trades_score else 1, budget.trials_for_the_finish, budget.trials_left()
+            max(affordable, 1) if self._budget.trades_score else 1, budget.trials_for_the_finish, budget.trials_left()
         )
         if checkpoint:
             rounds = max(min(rounds, affordable, len(_SHARES) - 1, budget.trials_left() - 1), 0)

@@ -5,7 +5,7 @@ from math import inf
 
 from automc.core import Choice, Range
 from automc.search_spaces import CompressionSpace
-from automc.surrogates import CostModel, DivergenceModel
+from automc.surrogates import CostModel, DivergenceModel, priors
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ class ProblemSize:
     """What `train.stop.steps` lets one fine-tune see."""
     closing_seconds: float = 0.0
     """For final measurements beyond the usual timing and the test set."""
+
+    @property
+    def useful_examples(self) -> int:
+        """Those after which an example teaches half as much as a new one."""
+        return self.train_examples * (priors.USEFUL_PASSES_AUGMENTED if self.augmented else priors.USEFUL_PASSES)
 
 
 @dataclass(frozen=True)

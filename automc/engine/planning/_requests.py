@@ -39,8 +39,20 @@ class TrialRequest:
         cls, checkpoint: Checkpoint, number: int, seconds: float, cutoff: float, epochs: float | None
     ) -> "TrialRequest":
         trial = checkpoint.trial
-        asked = trial.fidelity, trial.policy, trial.origin, trial.point, trial.parent, trial.examples
-        return cls(number, *asked, seconds, cutoff, epochs, checkpoint, forecast=trial.forecast)
+        return cls(
+            number,
+            trial.fidelity,
+            trial.policy,
+            trial.origin,
+            trial.point,
+            parent=trial.parent,
+            examples=trial.examples,
+            seconds=seconds,
+            cutoff=cutoff,
+            epochs=epochs,
+            checkpoint=checkpoint,
+            forecast=trial.forecast,
+        )
 
     def unfinished(self, started: float) -> Trial:
         """The record that is logged if the trial is stopped before it has any result."""

@@ -49,7 +49,7 @@ _PATIENCE, _MOST_PATIENCE = 20, 100
 # The percent of divergence that one percent of the training time is worth.
 _WORTH_OF_TIME = 0.3
 # The median stopping rule: a fine-tune ends if, this far along its curve, its loss is this many times the others'.
-_CURVE_POINTS_TO_JUDGE, _HOPELESS = 7, 1.5
+_CURVE_POINTS_TO_JUDGE, _STOPPING_RATIO = 7, 1.5
 
 
 class SearchPlanner:
@@ -87,8 +87,7 @@ class SearchPlanner:
         self._proposals += [partial(CostTarget.proposal, multiple=each) for each in _OTHER_MULTIPLES]
         if self._space.settings and not earlier:
             cuts_alone = [partial(CostTarget.without_settings, share=share) for share in _CUTS_ALONE]
-            self._proposals[:0] = [CostTarget.without_cuts, *cuts_alone]
-            self._proposals.append(CostTarget.without_cuts)
+            self._proposals = [CostTarget.without_cuts, *cuts_alone, *self._proposals, CostTarget.without_cuts]
         self._study: Study | None = None
 
     @property
@@ -122,7 +121,7 @@ class SearchPlanner:
         return request
 
     def should_continue(self, trial: Trial) -> bool:
-        return self._deserves_a_full_score(trial) if trial.metrics else not self._is_hopeless(trial)
+        return self._deserves_a_full_score(trial) if trial.metrics else not self._is_far_behind_the_median(trial)
 
     def tell(self, trial: Trial) -> None:
         del self._running[trial.number]
@@ -168,7 +167,7 @@ class SearchPlanner:
             return True
         return history.rank(estimated) > history.rank(history.best)
 
-    def _is_hopeless(self, trial: Trial) -> bool:
+    def _is_far_behind_the_median(self, trial: Trial) -> bool:
         points = len(trial.losses)
         if points < _CURVE_POINTS_TO_JUDGE:
             return False
@@ -177,7 +176,7 @@ class SearchPlanner:
             for other in self._trials("short")
             if len(other.losses) >= points and _methods(other) == _methods(trial)
         ]
-        return len(others) >= 3 and trial.losses[-1][1] >= _HOPELESS * median(others)
+        return len(others) >= 3 and trial.losses[-1][1] >= _STOPPING_RATIO * median(others)
 
     def _trials(self, fidelity: Fidelity) -> list[Trial]:
         history = self._history

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from math import hypot, log1p, prod, sqrt
+from math import ceil, hypot, log1p, prod, sqrt
 from statistics import NormalDist, fmean, median
 
 from automc.core import INT8, LEAST_DIVERGENCE, Cost, Forecast, Metrics, Point, Trial
@@ -51,8 +51,8 @@ class Surrogate:
         unmixed = [(point, divergence) for point, divergence in observed if not self._is_mixed(point)]
         knows_cuts = any(self._is_cut(point) for point, _ in unmixed)
         knows_settings = any(self._has_settings(point) for point, _ in unmixed)
-        self._distrusts_mixed = trains and knows_cuts and knows_settings
-        if self._distrusts_mixed:
+        self._ignores_mixed_trials = trains and knows_cuts and knows_settings
+        if self._ignores_mixed_trials:
             # Cuts shrink the logits that a small image inflates, so together they diverge less than they harm.
             self._divergence = self._divergence.fitted(unmixed)
         self.fine_tunes = [
@@ -69,7 +69,7 @@ class Surrogate:
             for cost in ("latency_ms", "size_bytes")
         }
         rounds = [trial for trial in trained if trial.fidelity == "long"]
-        self._may_gamble = any(trial.met for trial in rounds)
+        self._a_round_has_met_the_goal = any(trial.met for trial in rounds)
         self._deviation = priors.FORECAST_DROP_DEVIATION * (1 if rounds else _BEFORE_A_ROUND)
         longest = sorted(rounds or trained, key=lambda trial: trial.seconds)[-2:]
         speeds = [trial.throughput * self._training_work(trial.point) for trial in longest if trial.throughput]
@@ -85,7 +85,7 @@ class Surrogate:
         trial = self._untrained.get(self._key(point))
         if trial is None or trial.divergence is None:
             return self._divergence(point)
-        if self._distrusts_mixed and self._is_mixed(point):
+        if self._ignores_mixed_trials and self._is_mixed(point):
             return max(trial.divergence, self._divergence(point))
         return max(trial.divergence, LEAST_DIVERGENCE)
 
@@ -151,7 +151,7 @@ class Surrogate:
             gains = [verdict.reward - incumbent.reward for verdict in verdicts if verdict.met and incumbent.met]
             improvement = sum(gain for gain in gains if gain > 0) / len(verdicts)
             # A small chance of a vast speed-up can outweigh all else, and leave the search with no trained model.
-            if not self._may_gamble and not self._goal.judge(likely).met:
+            if not self._a_round_has_met_the_goal and not self._goal.judge(likely).met:
                 improvement = 0.0
             miss, reward = fmean(verdict.miss for verdict in verdicts), fmean(verdict.reward for verdict in verdicts)
             return improvement, -miss, reward, -self._goal.drop(likely.score)
@@ -178,7 +178,7 @@ class Surrogate:
         front = [space.canonical(point) for point in front]
         if not settings:
             return front
-        step = -(-len(front) // _POINTS_FOR_EACH)
+        step = ceil(len(front) / _POINTS_FOR_EACH)
         combinations = [dict(zip(settings, options, strict=True)) for options in product(*settings.values())]
         # A setting may be all that is needed, so the thinning must not lose the uncut model.
         thinned = [*front[::-step], space.canonical(self._references(rest)[-1])]
@@ -268,8 +268,7 @@ class Surrogate:
 
     def _fine_tune(self, point: Point, examples: float) -> FineTune:
         # Later passes over the same data teach less and less.
-        passes = priors.USEFUL_PASSES_AUGMENTED if self._size.augmented else priors.USEFUL_PASSES
-        useful = self._size.train_examples * passes
+        useful = self._size.useful_examples
         return FineTune(
             self.divergence(point), useful * log1p(examples / useful), self._divergence.share_of_settings(point)
         )

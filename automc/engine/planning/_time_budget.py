@@ -19,6 +19,7 @@ _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
 _MOST_ROUNDS, _TRIALS_FOR_A_ROUND = 3, 12
 # Where training saturates, short rounds lose little, and each brings the model nearer to the goal's bound.
 _MOST_SATURATED_ROUNDS = 7
+_OVERHEADS_IN_A_ROUND = 4
 # The share of the time that profiling leaves, and the trials that must then fit for pruning to be worth starting.
 _SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 2
 # The part of a training step that more cores do not shorten, since Python dispatches its operations one by one.
@@ -53,6 +54,12 @@ class TimeBudget:
         return trains and self.config.search.trials != 1
 
     @property
+    def trades_score(self) -> bool:
+        """Whether the goal gives up score for cost, so that a round's result can change the next one's policy."""
+        goal = self.history.goal
+        return self.compresses and (goal.custom is not None or goal.config.max_drop is not None)
+
+    @property
     def trials_for_the_finish(self) -> int:
         if not self.has_finish:
             return 0
@@ -82,8 +89,7 @@ class TimeBudget:
     @property
     def training_saturates(self) -> bool:
         """Whether the time holds so many passes over the data that exploring takes little from the result."""
-        passes = priors.USEFUL_PASSES_AUGMENTED if self.size.augmented else priors.USEFUL_PASSES
-        steps = _SATURATED * passes * self.size.train_examples / self.config.train.batch_size
+        steps = _SATURATED * self.size.useful_examples / self.config.train.batch_size
         return steps * self.step_seconds < self.config.search.time
 
     def training_cores(self, placement: Placement) -> float:
@@ -143,6 +149,12 @@ class TimeBudget:
         if self.config.search.trials and self.trials_left() <= self.trials_for_the_finish:
             return min(left, ACTOR_START_SECONDS + 2 * self.clock.phases().get("search", 0.0))
         return left
+
+    def affordable_rounds(self, placement: Placement) -> int:
+        """Those that would spend most of their time on training, once any checkpoint has had its time."""
+        checkpoint = self.history.checkpoint
+        seconds = self.finishing_seconds() - (checkpoint.seconds_left if checkpoint else 0.0)
+        return int(seconds / (_OVERHEADS_IN_A_ROUND * sum(self.overhead(placement))))
 
     def allows_a_round(self, placement: Placement, rounds_left: int) -> bool:
         """Whether the long fine-tune may go on. A checkpoint always may."""

@@ -21,7 +21,6 @@ _LARGEST_WEIGHT = 0.7
 _REPEATS_TO_GIVE_UP, _FAILURES_TO_GIVE_UP = 12, 3
 # The share of the remaining time that a round takes, by the number of rounds that remain.
 _SHARES = {3: 0.3, 2: 0.6, 1: 1.0}
-_OVERHEADS_IN_A_ROUND = 4
 
 
 def will_train(budget: TimeBudget) -> bool:
@@ -138,11 +137,8 @@ class TypeFineTunePlanner:
         self._spare_seconds = budget.seconds_left() - budget.finishing_seconds()
         trained = [trial for trial in self._history.front if trial.examples]
         self._parent = max(trained, key=lambda trial: trial.examples, default=None)
-        goal, checkpoint = self._history.goal, self._history.checkpoint
-        seconds = budget.finishing_seconds() - (checkpoint.seconds_left if checkpoint else 0.0)
-        affordable = int(seconds / (_OVERHEADS_IN_A_ROUND * sum(budget.overhead(placement))))
-        trades_score = goal.custom or goal.config.max_drop is not None
-        wanted = min(budget.trials_for_the_finish, len(_SHARES)) if trades_score else 1
+        checkpoint, affordable = self._history.checkpoint, budget.affordable_rounds(placement)
+        wanted = min(budget.trials_for_the_finish, len(_SHARES)) if budget.trades_score else 1
         self._rounds_left = min(wanted - 1, affordable) if checkpoint else min(wanted, max(affordable, 1))
 
     def finished(self) -> bool:

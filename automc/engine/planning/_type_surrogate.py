@@ -1,7 +1,7 @@
 """Predicts what a language model's types cost and lose, and solves for the best of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import exp, log, prod
 from statistics import median
 from typing import Any
@@ -63,7 +63,7 @@ class TypeProfile:
             name: {each: value * exp(weights.get(role_of(name), 0.0)) for each, value in values.items()}
             for name, values in self.sensitivities.items()
         }
-        return TypeProfile(self.space, sensitivities, self.removals, self.rates, self.baseline, self.metric)
+        return replace(self, sensitivities=sensitivities)
 
 
 class TypeSurrogate:
@@ -118,7 +118,7 @@ class TypeSurrogate:
     def best(self, weights: Point) -> TensorTypes:
         """The types that serve the goal best. `weights` change the solver's preferences, but not its forecasts."""
         types = max(self.front(weights), key=lambda each: self._rank(self._totals(each)))
-        return self._polished(types, self._profile.weighted(weights))
+        return self._greedily_improved(types, self._profile.weighted(weights))
 
     def forecast(self, types: TensorTypes) -> Forecast:
         """Without the margins that choosing leaves."""
@@ -156,7 +156,7 @@ class TypeSurrogate:
         metrics = Metrics(self._profile.baseline.score + drop, latency, round(macs), round(params), round(size))
         return *self._goal.judge(metrics).rank, -drop
 
-    def _polished(self, types: TensorTypes, preferred: TypeProfile) -> TensorTypes:
+    def _greedily_improved(self, types: TensorTypes, preferred: TypeProfile) -> TensorTypes:
         """The front has gaps, so single changes that serve the goal better use up what its limits leave."""
         profile, costs = self._profile, self._goal.costs
 
@@ -168,7 +168,7 @@ class TypeSurrogate:
             )
             return values[type_name] - values[own], *prices, 0.0, 0.0
 
-        def bargain(move: tuple[str, str]) -> float:
+        def sensitivity_per_cost(move: tuple[str, str]) -> float:
             """Lower is better, for a change that spends cost and for one that saves it."""
             name, values = move[0], preferred.sensitivities[move[0]]
             spent = self._share_of(*move, costs[0]) - self._share_of(name, types[name], costs[0])
@@ -176,7 +176,7 @@ class TypeSurrogate:
 
         types, totals = dict(types), tuple(self._totals(types))
         moves = [(name, each) for name in types for each in profile.sensitivities[name]]
-        for name, type_name in sorted(moves, key=bargain):
+        for name, type_name in sorted(moves, key=sensitivity_per_cost):
             moved = tuple(total + change for total, change in zip(totals, changes(name, type_name), strict=True))
             if self._rank(moved) > self._rank(totals):
                 types[name], totals = type_name, moved

@@ -16,6 +16,7 @@ from automc.reward import Goal
 from automc.runtimes import LatencyTimer, OnnxGraph, runtime_of
 
 _TIMING_SECONDS = 0.5
+_BRIEF_SCORING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,13 @@ def measure_baseline(inputs: Inputs, timer: LatencyTimer) -> tuple[BaselineResul
     runner = runtime.open(file, cores)
     started = perf_counter()
     score, outputs = task.evaluate(runner.predict, original.validation)
-    seconds_per_example = (perf_counter() - started) * cores / len(original.validation)
+    seconds = perf_counter() - started
+    if seconds < _BRIEF_SCORING_SECONDS and task.can_estimate:
+        # The metric's fixed costs are then most of it, and would make training seem many times slower than it is.
+        started = perf_counter()
+        task.statistics(runner.predict, original.validation)
+        seconds = min(seconds, perf_counter() - started)
+    seconds_per_example = seconds * cores / len(original.validation)
     export_warnings = check_on_validation(inputs, exported.branches, runner.predict, outputs)
     del runner  # It holds a copy of the weights, and the timer opens its own.
 
