@@ -40,7 +40,7 @@ class TrainConfig(Section):
     epochs: Annotated[NonNegative | Literal["auto"], expecting("a number from 0, or auto")] = "auto"
     """For each trial but a search's long fine-tune. `auto` follows the time left, and 0 never trains."""
     batch_size: Count = 64
-    """The global batch, whatever the number of workers. If not set, fewer for a text encoder or a large image model."""
+    """Over all workers. If not set, fewer for a text encoder or a large image model, and tuned for an MLP."""
     optimizer: Literal["auto", "muon", "sgd", "adam", "adamw"] = "auto"
     """Or `muon`, `sgd`, `adam`, `adamw`."""
     lr: Positive | None = None

@@ -25,16 +25,12 @@ class _Record:
     space_version: int = 1
 
 
-def write_identity(path: Path, identity: dict[str, str]) -> None:
-    """Writes a search's identity. An unchanged one keeps its ID, and any other gets a new one."""
-    space_version = SPACE_VERSION
+def write_identity(path: Path, identity: dict[str, str], space_version: int) -> None:
+    """The same identity keeps its ID; another is another search."""
     with suppress(OSError, InputError):
         stored = from_json(_Record, path.read_bytes(), path)
-        if stored.identity == identity and stored.search_id:
+        if stored.identity == identity and stored.search_id and stored.space_version == space_version:
             return
-        # The first release recorded fewer keys.
-        if stored.identity.items() <= identity.items():
-            space_version = stored.space_version
     write_file(path, to_json(_Record(1, identity, uuid4().hex, space_version), indent=2))
 
 

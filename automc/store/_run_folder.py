@@ -8,7 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from automc.core import GGUF, ONNX, Artifact, Checkpoint, InputError, ModelFile, Summary, Trial, from_json, to_json
+from automc.core import (
+    GGUF,
+    ONNX,
+    SPACE_VERSION,
+    Artifact,
+    Checkpoint,
+    InputError,
+    ModelFile,
+    Summary,
+    Trial,
+    from_json,
+    to_json,
+)
 from automc.store._atomic import recover, remove_folder, write_file
 from automc.store._checkpoint import CHECKPOINT_FILES, read_checkpoint, write_checkpoint
 from automc.store._identity import read_identity, read_search_id, read_space_version, require_identity, write_identity
@@ -102,7 +114,7 @@ class RunFolder:
         self.check()
         with self._locked():
             self.check_identity(identity)
-            write_identity(self._inside(_IDENTITY), identity)
+            write_identity(self._inside(_IDENTITY), identity, self.space_version())
             for folder in (self.path, self._inside("front"), self._inside("baseline")):
                 recover(folder)
             yield
@@ -150,6 +162,8 @@ class RunFolder:
 
     def space_version(self) -> int:
         """That of the release which began the search."""
+        if not (self.is_a_run() and self.trials()):
+            return SPACE_VERSION
         return read_space_version(self._inside(_IDENTITY))
 
     def search_id(self) -> str:

@@ -1,18 +1,21 @@
 """MLPs of tables, which end at a small share of their size and train in seconds."""
 
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import TensorDataset
 from torchvision.ops import MLP
 
-from automc.config import load_config
+from automc.config import default_of, load_config
 from automc.core import SPACE_VERSION, UserObjects
 from automc.data import Split
 from automc.engine.prepare._inputs import load_inputs
 from automc.engine.prepare._space import find_space
+from automc.engine.prepare._training_setup import optional_hyperparameters
 from automc.engine.trial import _fine_tune
 from automc.graph import analyse
 from automc.store import RunFolder
@@ -41,13 +44,30 @@ def test_narrow_widths_lie_closer_together_but_not_in_a_run_of_an_earlier_releas
         assert choice.options[: len(narrowest)] == narrowest
 
 
-def test_a_run_keeps_the_version_of_its_space(tmp_path):
-    folder, record = RunFolder(tmp_path / "run"), tmp_path / "run/automc.json"
-    with folder.claim({"seed": "0"}):
-        assert folder.space_version() == SPACE_VERSION
-    record.write_text(json.dumps({"format": 1, "identity": {"seed": "0"}}))
-    with folder.claim({"seed": "0", "model.args": "{}"}):
-        assert folder.space_version() == 1
+@pytest.mark.parametrize(("has_trials", "version"), [(True, 1), (False, SPACE_VERSION)])
+def test_a_run_keeps_the_version_of_the_space_that_its_trials_had(tmp_path, has_trials, version):
+    shutil.copytree(Path(__file__).parents[1] / "releases/0.4.0/run", tmp_path / "run")
+    folder = RunFolder(tmp_path / "run")
+    identity = folder.identity()
+    if not has_trials:
+        (tmp_path / "run/trials.jsonl").unlink()
+    with folder.claim(identity):
+        assert folder.space_version() == version
+    assert json.loads((tmp_path / "run/automc.json").read_text()).get("space_version", 1) == version
+
+
+@pytest.mark.parametrize(
+    ("settings", "tuned"),
+    [
+        ([], {"train.batch_size": 64, "train.optimizer": "adamw"}),
+        (["train.batch_size=64"], {"train.optimizer": "adamw"}),
+        (["train.stop.steps=100"], {"train.optimizer": "adamw"}),
+        (["train.accumulate=16", "train.optimizer=sgd"], {}),
+    ],
+)
+def test_the_batch_and_the_optimizer_are_tuned_unless_the_config_binds_them(settings, tuned):
+    workload, _ = trials_here(load_config({}, FEWEST_MACS + settings), table(100))
+    assert {each.name: default_of(each) for each in optional_hyperparameters(workload)} == tuned
 
 
 def test_a_mixed_row_has_its_own_columns_and_some_of_its_neighbours():

@@ -90,23 +90,11 @@ def test_what_the_config_sets_is_not_tuned():
     assert [each.name for each in training.dimensions] == ["train.lr", "methods.feature_weight"]
 
 
-@pytest.mark.parametrize(
-    ("train", "tuned"),
-    [
-        ({}, {"train.batch_size", "train.optimizer"}),
-        ({"batch_size": 64}, {"train.optimizer"}),
-        ({"accumulate": 16, "optimizer": "sgd"}, set()),
-    ],
-)
-def test_an_mlp_also_has_its_batch_and_optimizer_tuned_unless_the_config_binds_them(train, tuned):
-    search = ClusterSimulation(LifelikeModel(FAMILIES["mlp"], 0), {"train": train}).start(False)
-    profile = search.model.profile()
-    layers = {name: replace(each, kernel=(), positions=()) for name, each in profile.space.structure.layers.items()}
-    space = replace(profile.space, structure=replace(profile.space.structure, layers=layers))
-    training = TrainingSearch(replace(profile, space=space), search.budget, Placement(2, 1), (RATES,))
-    first = training.ask()
-    assert first.keys() - {"train.lr", "methods.temperature", "methods.feature_weight"} == tuned
-    assert (first.get("train.batch_size", 64), first.get("train.optimizer", "auto")) == (64, "auto")
+def test_a_models_optional_hyperparameters_are_tuned_from_their_defaults():
+    search = ClusterSimulation(LifelikeModel(FAMILIES["mlp"], 0), FEWEST_MACS).start(False)
+    batch = Range("train.batch_size", 8, 512, log=True, integer=True)
+    profile = replace(search.model.profile(), optional_hyperparameters=(batch,))
+    assert TrainingSearch(profile, search.budget, Placement(2, 1), (RATES,)).ask()[batch.name] == 64
 
 
 def test_where_training_saturates_there_are_more_rounds(tuned):

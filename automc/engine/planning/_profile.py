@@ -41,3 +41,5 @@ class ModelProfile:
     hyperparameters: tuple[Choice | Range, ...] = ()
     useless: set[tuple[str, int]] = field(default_factory=set)
     """Options that are not worth a trial. They stay in the space, which must be the same on resume."""
+    optional_hyperparameters: tuple[Choice | Range, ...] = ()
+    """Those that are worth tuning for this model where fine-tunes are cheap."""

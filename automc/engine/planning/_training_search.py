@@ -26,9 +26,6 @@ _LEAST_GAIN = 0.05
 # Each has its default in the middle. The labels' weight is left out: it trades divergence for score.
 _TEMPERATURE = Range("methods.temperature", 1.0, 16.0, log=True)
 _FEATURE_WEIGHT = Range("methods.feature_weight", 0.2, 5.0, log=True)
-# A small MLP's step is mostly Python's time, so that a larger batch and Muon cost it little.
-_BATCH_SIZE = Range("train.batch_size", 8, 512, log=True, integer=True)
-_OPTIMIZER = Choice("train.optimizer", ("auto", "muon"))
 _WIDER_RATES = 3.0
 # Equal times give unequal numbers of examples on a busy machine. Divergence falls as about this power of them.
 _POWER_OF_EXAMPLES = 0.2
@@ -42,6 +39,7 @@ class TrainingSearch:
         self, profile: ModelProfile, budget: TimeBudget, placement: Placement, dimensions: tuple[Choice | Range, ...]
     ) -> None:
         self._space, self._budget, self._history, self._config = profile.space, budget, budget.history, budget.config
+        self._optional = profile.optional_hyperparameters
         self.count, self.seconds = self._divide_the_time(placement, dimensions)
         self.dimensions = self._widened(dimensions) if dimensions else ()
         self._study: Study | None = None
@@ -109,15 +107,8 @@ class TrainingSearch:
         """Where there are fine-tunes enough: with what the config leaves open, and more rates."""
         config, searched = self._config, {each.name for each in self._config.hyperparameters()}
         stated = searched | {f"methods.{key}" for key in config.methods.model_fields_set}
-        if "batch_size" in config.train.model_fields_set or config.train.accumulate > 1:
-            stated.add(_BATCH_SIZE.name)
-        if config.train.optimizer != "auto":
-            stated.add(_OPTIMIZER.name)
-        offered: list[Choice | Range] = [_TEMPERATURE]
-        if self._space.structure.features:
-            offered.append(_FEATURE_WEIGHT)
-        if self._space.structure.is_mlp:
-            offered += [_BATCH_SIZE, _OPTIMIZER]
+        distillation = [_TEMPERATURE, _FEATURE_WEIGHT] if self._space.structure.features else [_TEMPERATURE]
+        offered = [*distillation, *self._optional]
         further = [each for each in offered if each.name not in stated]
         # A run goes on with the space that it began with.
         if begun := [trial for trial in self._history.attempts if trial.fidelity != "repaired"]:

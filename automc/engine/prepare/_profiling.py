@@ -11,7 +11,7 @@ from automc.data import spread_rows, take
 from automc.engine.planning import Clock, ModelProfile
 from automc.engine.prepare._pool import Pool
 from automc.engine.prepare._space import method_options
-from automc.engine.prepare._training_setup import searched_hyperparameters
+from automc.engine.prepare._training_setup import optional_hyperparameters, searched_hyperparameters
 from automc.engine.trial._workload import Workload
 from automc.policies import Ranking, by_fisher, measure_fisher
 from automc.policies.methods import (
@@ -83,6 +83,7 @@ class Profiler:
             DivergenceModel(sensitivities, settings=frozenset(choice.name for choice in space.settings)),
             tuple(each for each in searched_hyperparameters(workload) if each.name not in chosen),
             costs.useless_widths() if latency and own_table and goal.costs == ("latency_ms",) else set(),
+            optional_hyperparameters(workload),
         )
 
     def _ranking(self, workload: Workload, method: str, seconds_left: Callable[[], float]) -> dict[str, Ranking]:

@@ -30,6 +30,7 @@ _SMALL_BATCH = 16
 # A text encoder's rate is inversely proportional to its width: 4e-4 for MiniLM, and 2e-4 for BERT.
 _TEXT_LR_SCALE_BY_WIDTH, _HIGHEST_TEXT_LR_SCALE = 160, 0.5
 _TOKENS_IN_A_BATCH, _FEWEST_TEXTS = 512, 4
+_BATCH_FACTOR = 8
 _INT8_SPEEDUP_FOR_A_TEACHER = 1.1
 _WORKER_BYTES = 1.2e9
 # The original, its file and sessions, the student, its gradients and the optimizer's state.
@@ -139,6 +140,32 @@ def searched_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
     if config.train.lr is not None or config.searched("train.optimizer"):
         return searched
     return (*searched, _searched_rates(training))
+
+
+def optional_hyperparameters(workload: Workload) -> tuple[Choice | Range, ...]:
+    """An MLP's batch size and optimizer, unless the config binds them. The default is the middle, or the first."""
+    config, training = workload.config, workload.training
+    if training is None or not training.is_table_mlp:
+        return ()
+    settings = config.train
+    optional: list[Choice | Range] = []
+    # Such a step is mostly Python's time, so a larger batch and Muon cost it little.
+    if "batch_size" not in settings.model_fields_set and settings.accumulate == 1 and not settings.stop.steps:
+        optional.append(
+            Range(
+                "train.batch_size",
+                settings.batch_size // _BATCH_FACTOR,
+                settings.batch_size * _BATCH_FACTOR,
+                log=True,
+                integer=True,
+            )
+        )
+    if settings.optimizer == "auto":
+        # By name, since `auto` would stand for another once a policy is applied with its tuned batch.
+        optional.append(
+            Choice("train.optimizer", (training.optimizer, "adamw" if training.optimizer == "muon" else "muon"))
+        )
+    return tuple(optional)
 
 
 def trial_bytes(workload: Workload) -> int:

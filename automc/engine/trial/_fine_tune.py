@@ -137,7 +137,8 @@ class FineTuner:
                 recipe = replace(recipe, lr=recipe.lr * _share_of_the_rate(cut, bool(workload.wide_sample_size)))
         return replace(
             recipe,
-            batch_size=max(recipe.batch_size, workers),
+            # Each of several workers needs two examples for its batch norms.
+            batch_size=max(recipe.batch_size, 2 * workers) if workers > 1 else recipe.batch_size,
             distillation=distillation,
             half=self._autocast_dtype,
             hooks=hooks_for_training(model),
