@@ -72,7 +72,7 @@ class TokenSplit(Split):
         in_span = (positions / lengths - start) % 1 < span * _LONGEST_SPAN
         ids = ids.where(~(in_span & is_word & is_word.roll(1, 0)), ids.roll(1, 0))
         is_drawn = is_word & (torch.rand(ids.shape, generator=generator) < noise * _MOST_DRAWN)
-        ids = ids.where(~is_drawn, torch.randint_like(ids, self._highest_id + 1, generator=generator))
+        ids = ids.where(~is_drawn, torch.randint(self._highest_id + 1, ids.shape, generator=generator, dtype=ids.dtype))
         return take((inputs | {"input_ids": ids}, torch.empty(len(rows), 0)), places)
 
     def sample(self, count: int) -> tuple[Any, Any]:

@@ -32,8 +32,10 @@ class Gradients:
         self._workers = dist.get_world_size() if dist.is_initialized() else 1
         self._loss: nn.Module = _Loss(model, loss)
         if self._workers > 1:
-            # An auxiliary head may have no part in the loss. Only the first worker's batch statistics are kept.
-            self._loss = DistributedDataParallel(self._loss, find_unused_parameters=True, forward_sync_buffers=False)
+            # An auxiliary head may have no part in the loss.
+            self._loss = DistributedDataParallel(self._loss, find_unused_parameters=True)
+            # Only the first worker's batch statistics are kept. The argument's name differs between releases of torch.
+            self._loss.broadcast_buffers = False
 
     def compute(self, batch: Batch, parts: int, device: str) -> float:
         """Returns this worker's share of the loss."""

@@ -48,7 +48,8 @@ class _Flat(nn.Module):
         self.model, self._features = model, None if features is None else tuple(features)
         self._nesting = tree_flatten(example)[1]
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    # torch.export in torch 2.9 fails on a guard that names one of `*tensors`.
+    def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         inputs = tree_unflatten(tensors, self._nesting)
         if self._features is None:
             return tuple(predict(self.model, inputs))
@@ -84,7 +85,7 @@ def trace(
     adapter, flat = adapter_of(model), _Flat(model, example, features).eval()
     tensors = tuple(tree_leaves(example))
     with torch.no_grad():
-        count = len(flat(*tensors))
+        count = len(flat(tensors))
     inputs, outputs = adapter.input_names(example), numbered("output", count)
     if features is None:
         outputs = [*spec.output_names, *adapter.output_names(count)[len(spec.output_names) :]][:count]
@@ -131,7 +132,7 @@ def _with_torchscript(flat: _Flat, tensors: tuple[Tensor, ...], axes: dict[str, 
     with _as_export_error():
         torch.onnx.export(
             flat,
-            tensors,
+            (tensors,),
             file,
             dynamo=False,
             dynamic_axes={spelled[name]: labels for name, labels in axes.items()},
@@ -158,7 +159,7 @@ def _with_dynamo(flat: _Flat, tensors: tuple[Tensor, ...], axes: dict[str, Any],
     )
     shapes = (tuple(free),) if any(free) else None
     with _as_export_error():
-        program = torch.onnx.export(flat, tensors, dynamic_shapes=shapes, optimize=False, verbose=False, **settings)
+        program = torch.onnx.export(flat, (tensors,), dynamic_shapes=shapes, optimize=False, verbose=False, **settings)
     assert program is not None
     graph = OnnxGraph.of(program.model_proto)
     for slot in (*graph.inputs, *graph.outputs):

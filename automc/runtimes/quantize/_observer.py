@@ -92,10 +92,12 @@ class _Probe(Session):
             for name, array in self._matrices.items()
         ]
         super().__init__(ModelFile(probe.to_bytes()), threads)
-        self.input_names = [slot.name for slot in graph.inputs]
+        self.input_names, self._names = [slot.name for slot in graph.inputs], names
 
     def run(self, feed: Feed) -> list[NDArray[Any]]:
-        return super().run(feed | self._matrices)
+        outputs = zip(self._names, super().run(feed | self._matrices), strict=True)
+        # Asked for an input, older runtimes give a view of the array that was fed, and do not keep that alive.
+        return [feed.get(name, output) for name, output in outputs]
 
 
 class _Observer:
