@@ -1,4 +1,4 @@
-"""All that automc takes from Ray's private modules and methods, as they are in Ray 2.61. Check it on each upgrade.
+"""All that automc takes from Ray's private modules and methods, in Ray 2.56 to 2.61. Check it on each upgrade.
 
 Each function imports what it needs, since Ray is slow to import and `automc status` seldom uses it.
 """
@@ -27,10 +27,11 @@ def machine_limits() -> tuple[int, int]:
     return int(get_num_cpus(override_docker_cpu_warning=True)), get_system_memory()
 
 
-def forget_token() -> None:
-    """Ray caches the first authentication token that it reads."""
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+def reread_authentication() -> None:
+    """Ray caches the first authentication mode and token that it reads from the environment."""
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+    Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
 
 
@@ -172,6 +173,9 @@ def lean_trainer(train: Callable[[], Any], scaling_config: Any, run_config: Any)
             pass
 
         def _maybe_send_resource_request(self) -> None:
+            pass
+
+        def _cancel_resource_request(self) -> None:
             pass
 
     class Trainer(TorchTrainer):

@@ -61,6 +61,7 @@ def two_nodes(tmp_path, cores=(None, None)):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
             "HOME": home,
             "TMPDIR": home,
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             # The head sends one report even when they are disabled, unless it has nowhere to send it.

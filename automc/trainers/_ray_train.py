@@ -69,7 +69,7 @@ def run_on_ray_train(work: Callable[[], T], count: int, resources: Mapping[str, 
             # Train insists on storage, though nothing is checkpointed through it.
             storage_path="/automc",
             storage_filesystem=PyFileSystem(FSSpecHandler(MemoryFileSystem())),
-            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+            failure_config=FailureConfig(controller_failure_limit=0),
         ),
     )
     # Train takes these settings from the environment only. A user's own stand.

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+from ray._private.authentication.authentication_utils import is_token_auth_enabled
 
 from automc.core import QUIET_ENVIRONMENT, InputError
 from automc.engine.cluster._autoscaler import _addresses_with_cpus, _reserved
@@ -62,6 +63,7 @@ def start_twice():
         with connect(None):
             seen["nodes"] = [node.cpus for node in live_nodes()]
             seen["worker_environment"] = ray.get(worker_environment.remote())
+            seen["token"] = [is_token_auth_enabled(), ray.get(ray.remote(is_token_auth_enabled).remote())]
             seen["listeners"] = listeners()
             processes = psutil.Process().children(recursive=True)
             os.kill(os.getpid(), signal.SIGTERM)
@@ -108,6 +110,10 @@ def test_cpus_follow_the_affinity(seen):
 def test_listens_on_loopback_only(seen):
     assert seen["listeners"]
     assert set(seen["listeners"]) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+def test_the_driver_and_the_workers_use_a_token(seen):
+    assert seen["token"] == [True, True]
 
 
 def test_tries_no_other_host(seen):

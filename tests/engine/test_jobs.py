@@ -21,7 +21,7 @@ def head():
     _require(_MACHINE)
     with tempfile.TemporaryDirectory(prefix="node-", dir="/tmp") as home, _machine() as pid:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-        environment |= {"HOME": home, "TMPDIR": home, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        environment |= {"HOME": home, "TMPDIR": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         node = Node(HEAD, pid, environment | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""})
         node.check("sh", "-c", f"ip link set lo up && ip address add {HEAD}/32 dev lo")
         node.check("mount", "-t", "tmpfs", "tmpfs", home)

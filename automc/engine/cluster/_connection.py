@@ -131,7 +131,7 @@ def _join(address: str) -> Iterator[None]:
         except AuthenticationError as error:
             raise InputError(
                 f"cluster.address: the Ray cluster at {address} did not accept this machine's token. "
-                "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head node."
+                "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head node."
             ) from error
         except OSError as error:
             raise InputError(f"cluster.address: no Ray cluster answers at {address} ({error}).") from error

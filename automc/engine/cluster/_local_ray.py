@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from automc._ray_private import forget_token, loopback_node, machine_limits
+from automc._ray_private import loopback_node, machine_limits, reread_authentication
 from automc.core import QUIET_ENVIRONMENT
 from automc.engine.cluster._cleanup import environment, if_killed, temporary_folder
 
@@ -39,10 +39,12 @@ def private_ray(folder: Path) -> Iterator[str]:
         too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_PARENT
         sockets = stack.enter_context(temporary_folder("/tmp")) if too_long else folder.parent
 
+        stack.callback(reread_authentication)
+        # Before 2.61, Ray asks for no token unless it is told to.
+        stack.enter_context(environment({"RAY_AUTH_MODE": os.getenv("RAY_AUTH_MODE", "token")}))
         # A token in the environment keeps Ray from writing one to the user's home.
-        stack.callback(forget_token)
         stack.enter_context(environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
-        forget_token()
+        reread_authentication()
         # Workers can then import whatever the caller's script or notebook could.
         stack.enter_context(
             environment({"PYTHONPATH": os.pathsep.join(str(Path(each).absolute()) for each in sys.path)})

@@ -91,7 +91,7 @@ class Dashboard:
         except AuthenticationError:
             raise InputError(
                 f"cluster.dashboard: {self.url} needs a token, and this machine's is missing or wrong. "
-                "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head node."
+                "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head node."
             ) from None
         except (OSError, RuntimeError, ValueError, KeyError) as error:
             cause = " ".join(without_credentials(str(error)).split())[:200]
