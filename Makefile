@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 demo: .venv/base
 	test -f demo/config.yaml || $(BIN)/automc init demo
@@ -10,6 +10,9 @@ demo: .venv/base
 test:
 	$(MAKE) --jobs 2 .venv/llamacpp
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -38,4 +41,9 @@ $(BIN)/pip:
 
 .venv/llamacpp: .venv/installed .venv/wheels/built
 	$(BIN)/pip install --quiet --find-links .venv/wheels --editable '.[llamacpp]'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml .ci/oldest.txt .venv/wheels/built
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --find-links .venv/wheels --requirement .ci/oldest.txt --editable '.[dev,llamacpp]'
 	touch $@
