@@ -188,8 +188,10 @@ def _quietly() -> Iterator[None]:
     """Silences the exporters. When they fail, both print the whole graph, the older from C++ and to stdout."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
+    # The older switches its log on at every export.
+    torch._C._jit_set_onnx_log_enabled(False)
     try:
-        with patch.object(torch._C, "_jit_onnx_log"), redirect_stderr(io.StringIO()):
+        with patch.object(torch._C, "_jit_set_onnx_log_enabled"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(disabled)
