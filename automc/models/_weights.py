@@ -17,6 +17,7 @@ from automc.models._checkpoint import read_state_dict
 
 # What DataParallel, torch.compile and a Lightning module put before each name.
 _WRAPPER = re.compile(r"^(?:module|model)\.|\b_orig_mod\.")
+_NORM_REPRS = (nn.BatchNorm2d.extra_repr, nn.LayerNorm.extra_repr, nn.GroupNorm.extra_repr)
 _COUNTER = "num_batches_tracked"
 
 
@@ -48,11 +49,22 @@ def load_weights_file(model: nn.Module, path: Path) -> None:
 
 def weights_digest(model: nn.Module) -> str:
     """Equal for models of equal architecture and weights, in any process and memory layout."""
-    digest = hashlib.sha256(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(model)).encode())
+    digest = hashlib.sha256(_description(model).encode())
     for name, tensor in _tensors(model.state_dict()).items():
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _description(model: nn.Module) -> str:
+    """Its `repr` without addresses, and as torch 2.14 has it: older releases do not print a norm's `bias`."""
+    text, completed = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(model)), {}
+    for module in model.modules():
+        if type(module).extra_repr in _NORM_REPRS and "bias=" not in (printed := module.extra_repr()):
+            completed[printed] = re.sub(r"affine=\w+", rf"\g<0>, bias={module.bias is not None}", printed)
+    for printed, whole in completed.items():
+        text = text.replace(printed, whole)
+    return text
 
 
 def _tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:

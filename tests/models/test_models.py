@@ -9,6 +9,7 @@ from torch import nn
 from automc.config import ModelConfig
 from automc.core import InputError
 from automc.models import build_model, load_weights, load_weights_file, save_weights, weights_digest
+from automc.models._weights import _description
 
 SOURCE = """
 from torch import nn
@@ -160,3 +161,12 @@ def test_the_digest_sees_every_tensor_and_the_architecture():
         digests.append(weights_digest(model))
     digests.append(weights_digest(model.append(nn.ReLU())))
     assert len(set(digests)) == len(digests)
+
+
+def test_norms_are_described_alike_on_every_torch_so_that_a_run_resumes_after_an_upgrade():
+    lines = _description(nn.Sequential(nn.BatchNorm1d(2), nn.LayerNorm(2, bias=False), nn.GroupNorm(1, 2))).splitlines()
+    assert lines[1:4] == [
+        "  (0): BatchNorm1d(2, eps=1e-05, momentum=0.1, affine=True, bias=True, track_running_stats=True)",
+        "  (1): LayerNorm((2,), eps=1e-05, elementwise_affine=True, bias=False)",
+        "  (2): GroupNorm(1, 2, eps=1e-05, affine=True, bias=True)",
+    ]
