@@ -114,6 +114,16 @@ def test_a_round_that_misses_the_goal_is_followed_by_a_safer_one(seed):
     assert search.history.best.met
 
 
+def test_a_policy_that_keeps_missing_is_given_up_whatever_its_forecast(monkeypatch):
+    monkeypatch.setattr(Surrogate, "score", lambda self, *_: self._goal.baseline.score)
+    model = MadeUpModel(0)
+    search = Simulation(model, {"search": {"time": "10m"}}).start()
+    model.fragility = 6
+    search.run(FineTunePlanner(model.profile(), search.budget, Placement(1, 2), {}), Placement(1, 2))
+    first, second, third = rounds_of(search)
+    assert not second.met and first.point == second.point != third.point
+
+
 def test_nothing_slower_than_int8_wins_where_int8_meets_the_goal():
     search = Simulation(MadeUpModel(0), {"goal": {"max_drop": 0.5}}).start()
     # Its divergence says that so good a score is chance, which would count against any other trial.

@@ -15,7 +15,7 @@ _SHARES = {3: 0.27, 2: 0.53, 1: 1.0}
 _SHARES_WITH_AN_ADJUSTMENT = {4: 0.27, 3: 0.42, 2: 0.72, 1: 1.0}
 # Any earlier round takes this share of an even split.
 _SHARE_OF_AN_EARLY_ROUND = 0.8
-_MOST_PARENTS, _MOST_RIVALS = 2, 15
+_MOST_PARENTS, _MOST_RIVALS, _MOST_TRIES = 2, 15, 2
 # Another learning rate is kept if it leaves less than this share of the divergence, which chance seldom does.
 _CLEARLY_BETTER = 0.96
 
@@ -195,11 +195,15 @@ class FineTunePlanner:
         if allowed is None or nearest is None or nearest.met or history.drop(nearest) <= allowed:
             return candidates
         missed = surrogate.lasting_divergence(nearest.point)
+        rounds = [trial for trial in history.attempts if trial.fidelity == "long" and trial.metrics]
+        tries = sum(surrogate.lasting_divergence(trial.point) == missed for trial in rounds)
+        # A forecast that stays just within the bound would take every round, and leave no trained model.
+        may_retry = tries < _MOST_TRIES or any(trial.met for trial in rounds)
 
         def is_safer(candidate: Candidate) -> bool:
             divergence = surrogate.lasting_divergence(candidate.point)
             if divergence == missed:
-                return history.goal.drop(surrogate.score(candidate, core_seconds)) <= allowed
+                return may_retry and history.goal.drop(surrogate.score(candidate, core_seconds)) <= allowed
             return divergence < missed
 
         safest = min(candidates, key=lambda candidate: surrogate.lasting_divergence(candidate.point))
