@@ -274,8 +274,6 @@ class SearchPlanner:
         if point is None:
             return None
         request = self._request(Origin.PROMOTED, "short", point | training.ask(), training.seconds)
-        if not budget.compresses:
-            return request
         surrogate = Surrogate(self._profile, budget.size, self._history)
         expected = forecast(surrogate, budget, self._placement, Candidate(point), training.seconds)
         return replace(request, forecast=expected)
