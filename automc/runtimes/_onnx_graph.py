@@ -20,6 +20,8 @@ ATTENTION = "MultiHeadAttention"
 SWISH = "QuickGelu"
 """Another: x × sigmoid(alpha × x), which is SiLU where alpha is 1."""
 
+_MOST_VARINTS = 1024
+
 Shape = tuple[int | str, ...]
 """An axis of no fixed size has a name."""
 
@@ -112,7 +114,7 @@ class OnnxGraph:
         skeleton = helper.make_graph(self.nodes, "main_graph", self.inputs, self.outputs, value_info=list(value_info))
         parts = [skeleton.SerializeToString()]
         for name, array in self.constants.items():
-            parts.append(GraphProto(initializer=[numpy_helper.from_array(array, name)]).SerializeToString())
+            parts.append(GraphProto(initializer=[_initializer(name, array)]).SerializeToString())
         domains = {inner.domain for node in self.nodes for inner in nested_nodes(node)} - {"", "ai.onnx"}
         opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(each, 1) for each in sorted(domains))]
         # A runtime refuses a later version than it knows, whatever the file holds.
@@ -122,6 +124,13 @@ class OnnxGraph:
         helper.set_model_props(trailer, self.metadata)
         length_delimited_graph = _varint(ModelProto.GRAPH_FIELD_NUMBER << 3 | 2) + _varint(sum(map(len, parts)))
         return b"".join([header.SerializeToString(), length_delimited_graph, *parts, trailer.SerializeToString()])
+
+
+def _initializer(name: str, array: NDArray[Any]) -> TensorProto:
+    """Shapes and axes are small numbers, which take one byte as varints and eight as raw data."""
+    if array.dtype == np.int64 and array.size <= _MOST_VARINTS and (array >= 0).all():
+        return TensorProto(name=name, data_type=TensorProto.INT64, dims=array.shape, int64_data=array.ravel().tolist())
+    return numpy_helper.from_array(array, name)
 
 
 def _varint(number: int) -> bytes:

@@ -4,7 +4,7 @@ Arrays of one kind share one constant and one set of operators, which would othe
 """
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,17 +18,28 @@ _MOST_IN_A_POOL = 2_000_000
 _HALF_FACTOR = 2.0**10
 
 
+class _Codes(NamedTuple):
+    """A kind of array: codes of so many bits, and the int8 levels that they stand for, if all have the same."""
+
+    bits: int
+    levels: tuple[int, ...] = ()
+
+
 class Packer:
     """Pools arrays by kind. Each method returns the name of a vector, and `finish` writes the nodes for them."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._pools: dict[int | str, dict[str, NDArray[Any]]] = defaultdict(dict)
-        self._names: dict[tuple[int | str, bytes], str] = {}
+        self._pools: dict[_Codes | str, dict[str, NDArray[Any]]] = defaultdict(dict)
+        self._names: dict[tuple[_Codes | str, bytes], str] = {}
 
     def codes(self, array: NDArray[Any], bits: int) -> str:
         """Pools codes of so many bits, which are unpacked as int32."""
-        return self._pooled(bits, array.astype(np.uint8))
+        return self._pooled(_Codes(bits), array.astype(np.uint8))
+
+    def levels(self, codes: NDArray[Any], bits: int, levels: NDArray[np.int8]) -> str:
+        """Pools codes, which are unpacked as their levels. Each set of levels makes a pool."""
+        return self._pooled(_Codes(bits, tuple(levels.tolist())), codes.astype(np.uint8))
 
     def integers(self, array: NDArray[np.int32]) -> str:
         fits = np.abs(array).max() <= np.iinfo(np.int16).max
@@ -52,20 +63,22 @@ class Packer:
                     self._write(kind, {name: pool[name] for name in names})
                     names, size = [], 0
 
-    def _pooled(self, kind: int | str, array: NDArray[Any]) -> str:
+    def _pooled(self, kind: _Codes | str, array: NDArray[Any]) -> str:
         # A layer that is called twice asks twice.
         name = self._names.setdefault((kind, array.tobytes()), self._builder.fresh())
         self._pools[kind][name] = array.ravel()
         return name
 
-    def _write(self, kind: int | str, arrays: dict[str, NDArray[Any]]) -> None:
+    def _write(self, kind: _Codes | str, arrays: dict[str, NDArray[Any]]) -> None:
         add, whole = self._builder.add, np.concatenate(list(arrays.values()))
         sizes = [len(array) for array in arrays.values()]
         if kind == "float16":
             vector = add("Div", add("Cast", whole, to=TensorProto.FLOAT), np.float32(_HALF_FACTOR))
-        elif isinstance(kind, int):
+        elif isinstance(kind, _Codes):
             spare = -len(whole) % 8
-            vector = add("Cast", self._unpacked(np.pad(whole, (0, spare)), kind), to=TensorProto.INT32)
+            vector = add("Cast", self._unpacked(np.pad(whole, (0, spare)), kind.bits), to=TensorProto.INT32)
+            if kind.levels:
+                vector = add("Gather", np.array(kind.levels, np.int8), vector)
             if spare:
                 sizes.append(spare)
         else:

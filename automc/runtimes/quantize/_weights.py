@@ -104,8 +104,10 @@ class WeightWriter:
         levels = (quantized.levels[quantized.codes] * mask).astype(np.float32)
         if quantized.bits == INT8:
             name = self._builder.constant(quantized.levels[quantized.codes[mask]])
-        else:
+        elif np.ptp(np.diff(quantized.levels.astype(int))):  # A codebook's levels are this layer's alone.
             name = self._add("Gather", quantized.levels, self._packer.codes(quantized.codes[mask], quantized.bits))
+        else:
+            name = self._packer.levels(quantized.codes[mask], quantized.bits, quantized.levels)
         if quantized.mask is not None:
             name = self._scattered(name, mask)
 
