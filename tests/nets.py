@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+"""Where the tests train."""
+
 
 def unit(inputs, outputs, kernel=3, stride=1, groups=1):
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 import onnxruntime
+import torch
 from typer.testing import CliRunner
 
 from automc.cli._app import app
@@ -24,6 +25,7 @@ from automc.runtimes import LatencyTimer
 
 AUTOMC = [sys.executable, "-m", "automc"]
 AN_HOUR = "search.time=1h"
+HERE = Placement(1, 1, gpus=float(torch.cuda.is_available()))
 
 
 def call(*arguments, expect=0):
@@ -46,7 +48,7 @@ def trials_here(config, given):
     rankings = original.rank(config.methods.prune, structure, inputs.task, workload.sample_size)
     training = set_up_training(inputs, workload, set())
     workload = replace(workload, rankings={config.methods.prune: rankings}, training=training)
-    runner, others = TrialRunner(workload, Placement(1, 1), timer), other_weights(graph, structure)
+    runner, others = TrialRunner(workload, HERE, timer), other_weights(graph, structure)
 
     def run(prune=None, bits=None, epochs=0):
         policy = applied_policy(config, ApplyRequest(Policy(), prune, bits), structure, others)

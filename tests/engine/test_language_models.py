@@ -10,12 +10,12 @@ import torch
 
 import automc
 from automc.engine._gguf_run import Calibration, GgufRun
-from automc.engine.planning import FixedPolicyPlanner, Placement
+from automc.engine.planning import FixedPolicyPlanner
 from automc.engine.prepare.language import _resources
 from automc.engine.trial.language import _fine_tune
 from automc.engine.trial.language._runner import LanguageTrialRunner
 from tests import language_models
-from tests.engine.runs import call, rows_of, summary_of
+from tests.engine.runs import HERE, call, rows_of, summary_of
 from tests.manual import examples
 
 llama_cpp = pytest.importorskip("llama_cpp", reason="`make test` builds the llamacpp extra")
@@ -86,7 +86,7 @@ def test_an_interrupted_fine_tune_goes_on_from_its_checkpoint(original, tmp_path
         run._record_baseline()
         run._calibration = Calibration(run._workload, run._decoder, run._speed, 1e4)
         run._prepare(run._run_here)
-        here, recorder = Placement(1, 1), run._recorder
+        here, recorder = HERE, run._recorder
         request = FixedPolicyPlanner(run._budget, here, run._space.policy(run._applied)).ask()
         report = next(LanguageTrialRunner(run._workload, here, run._timer).run(recorder.assign(request)))
         recorder.save_checkpoint(report.checkpoint)

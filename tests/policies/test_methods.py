@@ -58,7 +58,7 @@ def file_of(model, policy):
 
 def fine_tune(model, examples):
     split = Split(images(1024).permute(0, 2, 3, 1).numpy().copy(), labels_of(images(1024)).numpy())
-    recipe = Recipe("muon", 0.01, 0.0, 32, Distillation(4.0), 0, hooks=hooks_for_training(model))
+    recipe = Recipe("muon", 0.01, 0.0, 32, Distillation(4.0), 0, hooks=hooks_for_training(model), device=nets.DEVICE)
     list(train(model, split, task, None, recipe, TrainLimits(600, examples)))
     return model
 

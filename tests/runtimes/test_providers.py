@@ -121,6 +121,19 @@ def test_float16_is_kept_between_layers_and_left_where_it_would_overflow():
     assert error(file, model, images(5)) < 0.005
 
 
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() and SHORT_NAMES["cuda"] in onnxruntime.get_available_providers()),
+    reason="needs a GPU and onnxruntime-gpu",
+)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("bits", "tolerance"), [([32], 0.005), ([16], 0.005), ([8], 0.06), ([16, 8, 32], 0.06)])
+def test_the_cuda_provider_runs_every_precision(kind, bits, tolerance):
+    model, runtime, inputs = built(kind), runtime_of(TargetConfig(runtime="cuda")), images(19, 9)
+    file = ModelFile(file_for("cuda", model, bits))
+    assert distance(runtime.open(file).predict(inputs)[0], model(inputs)) < tolerance
+    assert runtime.cpu_fallback(file) < 0.25
+
+
 @pytest.fixture
 def opened(monkeypatch):
     """Stands in for a GPU build whose provider takes three nodes in four. Holds each session's options by provider."""

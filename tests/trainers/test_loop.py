@@ -42,7 +42,7 @@ from tests import nets
 from tests.nets import built, images
 
 task = TASKS["classification"]()
-RECIPE = Recipe("muon", 0.01, 1e-4, 32, Distillation(4.0), seed=0)
+RECIPE = Recipe("muon", 0.01, 1e-4, 32, Distillation(4.0), seed=0, device=nets.DEVICE)
 
 
 def split_of(count, augmentations=()):
