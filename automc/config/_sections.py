@@ -30,6 +30,8 @@ class SpaceConfig(Section):
     """Whether layers may be narrowed."""
     blocks: bool = True
     """Whether residual blocks may be removed."""
+    low_rank: bool = True
+    """Whether convolutions may be split into low-rank factors."""
     resolution: Annotated[
         Literal["auto", False] | Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore],
         expecting("auto, false, or sizes in pixels"),

@@ -31,6 +31,8 @@ class LayerFacts:
     """Why it keeps all its channels."""
     types: tuple[str, ...] = ()
     """In a language model, the ggml types that it may take. Its times are then those in F16 and in Q8_0."""
+    low_rank: bool = False
+    """Whether it may be split into two factors."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class LayerPolicy:
     sparsity: float = 0.0
     type: Annotated[str | None, Field(exclude_if=not_)] = None
     """In a language model, ggml's name for it, such as `Q4_K`. It then counts in place of the bits."""
+    rank: Annotated[int | None, Field(exclude_if=not_)] = None
+    """The channels between a convolution's two factors. Without it, the convolution stays one."""
 
 
 @_WRITTEN_BY_HAND
@@ -48,6 +50,10 @@ class Policy:
         """The layers that run in int8 kernels, however few bits their weights are stored in."""
         layers = {name for name, layer in self.layers.items() if layer.activation_bits != FLOAT_BITS}
         return layers | (set(self.other_int8) - self.layers.keys())
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {name: layer.rank for name, layer in self.layers.items() if layer.rank}
 
     @property
     def float16(self) -> set[str]:

@@ -10,6 +10,9 @@ from pydantic import PlainSerializer, PlainValidator
 from automc.core._artifact import PruningPlan
 from automc.core._policy import Policy
 
+# The multiples of channels that convolution kernels work on, each with the rank from which it is worth keeping to.
+_RANK_STEPS = {16: 64, 8: 16, 4: 8, 1: 0}
+
 
 def _parse_indices(rows: list[list[int]]) -> Any:
     import numpy as np  # `import automc` must stay quick.
@@ -70,11 +73,36 @@ class Layer:
     def over_sequence(self) -> bool:
         return bool(self.positions) and not self.kernel
 
-    def weights(self, inputs: int, outputs: int) -> int:
+    @property
+    def can_factorise(self) -> bool:
+        """Whether it could be a vertical and a horizontal convolution."""
+        is_spatial = len(self.kernel) == 2 and min(self.kernel) > 1
+        return is_spatial and self.groups == 1 and not (self.transposed or self.tied)
+
+    def factors(self, rank: int) -> tuple["Layer", "Layer"]:
+        """The vertical and the horizontal convolution. The first comes before the horizontal stride."""
+        (height, width), (down, across), (rows, columns) = self.kernel, self.stride, self.positions
+        vertical = replace(self, outputs=rank, kernel=(height, 1), stride=(down, 1), positions=(rows, columns * across))
+        return vertical, replace(self, inputs=rank, kernel=(1, width), stride=(1, across))
+
+    def full_rank(self, inputs: int, outputs: int) -> int:
+        return min(inputs * self.kernel[0], outputs * self.kernel[1])
+
+    def rank_for(self, inputs: int, outputs: int, share: float) -> int:
+        """The rank whose factors take about this share of the MACs."""
+        rank = share * self.macs(inputs, outputs) / self.macs(inputs, outputs, 1)
+        step = next(step for step, least in _RANK_STEPS.items() if rank >= least)
+        return max(round(rank / step) * step, 1)
+
+    def weights(self, inputs: int, outputs: int, rank: int | None = None) -> int:
+        if rank:
+            return rank * (inputs * self.kernel[0] + outputs * self.kernel[1])
         return outputs * (1 if self.depthwise else inputs // self.groups) * prod(self.kernel)
 
-    def macs(self, inputs: int, outputs: int) -> int:
-        return round(self.weights(inputs, outputs) * prod(self.positions) * self.repeats)
+    def macs(self, inputs: int, outputs: int, rank: int | None = None) -> int:
+        if rank:  # The vertical factor comes before the horizontal stride.
+            inputs *= self.stride[1]
+        return round(self.weights(inputs, outputs, rank) * prod(self.positions) * self.repeats)
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,6 +66,7 @@ def _inspect(config: Config, timer: LatencyTimer) -> Inspection:
             activation_bits=tuple(sorted({*narrow, *(FLOAT_BITS for each in bits if each > INT8)})),
             sparsities=tuple((DENSE - each) / DENSE for each in reversed(options.get((name, "density"), (DENSE,)))),
             left_whole=None if group else _why_whole(name, config, space, others),
+            low_rank=(name, "factors") in options,
         )
 
     layers = tuple(map(facts, structure.layers))

@@ -31,6 +31,7 @@ from automc.engine.prepare._profiling import Profiler
 from automc.engine.prepare._shapes import describe_timing
 from automc.engine.prepare._space import (
     applied_policy,
+    check_factors,
     find_structure,
     method_options,
     other_weights,
@@ -87,6 +88,7 @@ class OnnxRun(Run):
         self._applied = None
         if request:
             policy = applied_policy(self._config, request, structure, others)
+            check_factors(policy, inputs.original.model)
             self._applied = with_table_bits(policy, request.bits, inputs.original.model)
         self._unchanged = why_unchanged(request, self._applied, structure) if request and self._applied else None
         self._space = CompressionSpace(structure, ())

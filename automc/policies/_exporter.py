@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from automc.core import Calibration, ExportSpec, Policy
+from automc.policies._factors import with_factors
 from automc.policies.quantization import FEWEST_TABLE_BITS, TABLE_BITS, convert, packable_tables
 from automc.runtimes import calibrate, export_float, in_float16, quantize_graph, serialise
 
@@ -15,8 +16,9 @@ class Exporter:
     def __init__(self, model: nn.Module, policy: Policy, example: Any, spec: ExportSpec) -> None:
         self.model, self._packed = convert(model)
         """Without its quantizers."""
-        self._graph, self._layers, self._int8 = export_float(self.model, example, spec), policy.int8, spec.int8
-        self._float16 = policy.float16
+        self._graph, self._int8 = export_float(self.model, example, spec), spec.int8
+        self._layers = with_factors(policy.int8, policy.ranks)
+        self._float16 = with_factors(policy.float16, policy.ranks)
         is_packed = policy.settings.get(TABLE_BITS) == FEWEST_TABLE_BITS
         self._tables = packable_tables(self.model, policy.other_int8) if is_packed else []
 

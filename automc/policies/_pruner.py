@@ -1,4 +1,4 @@
-"""Applies a policy to one model, without training: prunes, refits and rounds it."""
+"""Applies a policy to one model, without training: prunes, refits, factorises and rounds it."""
 
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from automc.core import Policy, PruningPlan, Scheme, Structure
 from automc.graph import apply_plan
 from automc.models import forward
+from automc.policies._factors import Factoriser
 from automc.policies.importance import Ranking
 from automc.policies.pruning import Affine, PrefixCache, Reconstructor, refittable
 from automc.policies.quantization import Quantizer, attach, new_quantizers, outputs_with_int8, round_weights
@@ -81,7 +82,7 @@ class Pruner:
         }
         blocks = [name for name in policy.removed_blocks if name in structure.blocks]
         layers = {layer for name in removed for layer in structure.groups[name].readers}
-        layers.update(self._scheme.coded(policy))
+        layers.update(self._scheme.coded(policy), policy.ranks)
         names = list(structure.layers)
         for block in map(structure.blocks.__getitem__, blocks):
             after = names.index(block.layers[-1]) + 1
@@ -124,7 +125,10 @@ class Pruner:
             affine = Affine(model, self._structure.layers[name])
             affine.weight.copy_(rounding.round(name, affine.weight, affine.gains()))
         rounders = {name: partial(rounding.round, name) for name in rounding.quantizers}
+        factoriser = Factoriser(model, policy.ranks)
+        rounders |= {name: partial(factoriser.truncate, name) for name in policy.ranks}
         outputs = self._reconstructor.refit(model, plan, layers, rounders, needs_outputs)
+        factoriser.finish()
         return rounding.finish(self._sample) or outputs
 
 

@@ -11,6 +11,8 @@ REMOVED = 0
 """As a width: the block that holds these channels goes altogether."""
 DENSE = 100
 """As a density, which is the percentage of weights that are not zeros."""
+WHOLE = 100
+"""As the percentage of a convolution's MACs that its factors take: it is not factorised."""
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Edits:
     removed_blocks: list[str] = field(default_factory=list)
     formats: dict[str, dict[str, int]] = field(default_factory=lambda: defaultdict(dict))
     """By layer: its `bits`, `activation_bits` and `density`."""
+    factors: dict[str, int] = field(default_factory=dict)
+    """By factorised layer: the percentage of its MACs that stays."""
     quantizes_others: bool = False
     """Whether the weights that are in no layer are int8, even if no layer is."""
     table_bits: dict[str, int] = field(default_factory=dict)
@@ -123,10 +127,10 @@ class WidthChoice(CompressionChoice):
 
 @dataclass(frozen=True)
 class FormatChoice(CompressionChoice):
-    """The bits of one layer's weights or of its input, or its density."""
+    """The bits of one layer's weights or of its input, its density, or the size of its low-rank factors."""
 
     layer: str
-    attribute: Literal["bits", "activation_bits", "density"]
+    attribute: Literal["bits", "activation_bits", "density", "factors"]
     activation_bits: int = INT8
     """Of a layer whose weights this quantizes, unless another choice sets them."""
 
@@ -143,6 +147,10 @@ class FormatChoice(CompressionChoice):
         return min(option, INT8) if self.attribute == "bits" else option
 
     def write(self, option: int, edits: Edits) -> None:
+        if self.attribute == "factors":
+            if option != WHOLE:
+                edits.factors[self.layer] = option
+            return
         edits.formats[self.layer][self.attribute] = option
         if self.attribute == "bits":
             edits.formats[self.layer].setdefault("activation_bits", self.activation_bits)
@@ -150,6 +158,8 @@ class FormatChoice(CompressionChoice):
     def read(self, policy: Policy) -> int | None:
         if (layer := policy.layers.get(self.layer)) is None:
             return None
+        if self.attribute == "factors":
+            return None  # A rank says little without the layer's inputs, which the space knows.
         if self.attribute == "density":
             return self._nearest(DENSE * (1 - layer.sparsity))
         return self._nearest(getattr(layer, self.attribute))

@@ -12,6 +12,7 @@ from automc.core import (
     ApplyRequest,
     Group,
     InputError,
+    Layer,
     LayerPolicy,
     Policy,
     Scheme,
@@ -37,7 +38,7 @@ def requested_policy(
             groups[name] = max(round(group.width * (1 - request.prune)), group.narrowest)
 
     layers = {}
-    for name, (_, outputs) in structure.widths(groups).items():
+    for name, (inputs, outputs) in structure.widths(groups).items():
         layer = given.layers.get(name, LayerPolicy(outputs))
         if request.prune is None and layer.channels != outputs and name not in gone:
             reason = structure.left_whole.get(name, "it cannot grow, and it shares its channels with other layers")
@@ -49,6 +50,8 @@ def requested_policy(
         if request.sparsity is not None and name not in excluded:
             layer = replace(layer, sparsity=request.sparsity)
         _check_storage(name, layer, scheme)
+        if layer.rank is not None:
+            layer = replace(layer, rank=_rank(request, structure.layers[name], inputs, layer, scheme))
         if structure.layers[name].transposed:  # It is plain int8 or float.
             layer = LayerPolicy(outputs, layer.bits) if layer.bits > INT8 else LayerPolicy(outputs, INT8, INT8)
         if name not in gone:
@@ -57,6 +60,22 @@ def requested_policy(
         quantized = [name for name in others if name not in excluded and request.bits <= INT8]
         given = replace(given, other_int8=tuple(quantized))
     return replace(given, layers=layers, removed_blocks=tuple(dict.fromkeys(given.removed_blocks)))
+
+
+def _rank(request: ApplyRequest, whole: Layer, inputs: int, layer: LayerPolicy, scheme: Scheme) -> int | None:
+    """A factorised layer's rank. The flags go on top of a policy, so they may lower it or undo the factors."""
+    assert layer.rank is not None
+    wrong = f"The policy for {whole.name} is wrong:"
+    if not whole.can_factorise:
+        raise InputError(f"{wrong} only a 2-D convolution with a kernel over 1 × 1, and no groups, can have a rank")
+    if not scheme.is_plain(layer.bits, layer.activation_bits, layer.sparsity):
+        if request.bits is None and request.sparsity is None:
+            raise InputError(f"{wrong} a layer with a rank is float or int8 by channel, with no sparsity")
+        return None
+    most = whole.full_rank(inputs, layer.channels)
+    if layer.rank < 1 or (layer.rank > most and request.prune is None):
+        raise InputError(f"{wrong} its rank must be from 1 to {most}")
+    return min(layer.rank, most)
 
 
 def _is_transformer_width(structure: Structure, group: Group) -> bool:

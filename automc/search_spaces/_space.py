@@ -1,13 +1,13 @@
 """The compression space of one model, and how a point in it becomes a Policy."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 from automc.core import FLOAT_BITS, INT8, InputError, LayerPolicy, Point, Policy, Scheme, Structure, has_model_args
-from automc.search_spaces._choices import DENSE, CompressionChoice, Edits, FormatChoice, WidthChoice
+from automc.search_spaces._choices import DENSE, WHOLE, CompressionChoice, Edits, FormatChoice, WidthChoice
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Architecture:
     """The bits, activation bits and sparsity of each layer that has a choice of any of them."""
     int8: set[str]
     edits: Edits
+    ranks: dict[str, int] = field(default_factory=dict)
+    """Of the factorised layers."""
 
     @property
     def is_quantized(self) -> bool:
@@ -45,6 +47,15 @@ class CompressionSpace:
     @cached_property
     def formats(self) -> list[FormatChoice]:
         return [choice for choice in self.choices if isinstance(choice, FormatChoice)]
+
+    @cached_property
+    def factors(self) -> list[FormatChoice]:
+        return [choice for choice in self.formats if choice.attribute == "factors"]
+
+    @cached_property
+    def cuts(self) -> list[CompressionChoice]:
+        """The choices that take work out of a layer: its width, and its rank."""
+        return [*self.widths, *self.factors]
 
     @cached_property
     def settings(self) -> list[CompressionChoice]:
@@ -74,7 +85,8 @@ class CompressionSpace:
                 del widths[layer]
         formats = {name: _format(**values) for name, values in edits.formats.items() if name in widths}
         int8 = {name for name, (_, activation_bits, _) in formats.items() if activation_bits != FLOAT_BITS}
-        return Architecture(widths, formats, int8, edits)
+        ranks = {name: self._rank(name, widths, percent) for name, percent in edits.factors.items() if name in widths}
+        return Architecture(widths, formats, int8, edits, ranks)
 
     def canonical(self, point: Point) -> Point:
         """A point of the same policy in which a removed layer, should it come back, has the usual precision."""
@@ -91,7 +103,9 @@ class CompressionSpace:
         edits = architecture.edits
         return Policy(
             layers={
-                name: LayerPolicy(outputs, *architecture.formats.get(name, ()))
+                name: replace(
+                    LayerPolicy(outputs, *architecture.formats.get(name, ())), rank=architecture.ranks.get(name)
+                )
                 for name, (_, outputs) in architecture.widths.items()
             },
             removed_blocks=tuple(edits.removed_blocks),
@@ -103,7 +117,18 @@ class CompressionSpace:
     def nearest(self, policy: Policy) -> Point:
         """The point that is most like a policy from elsewhere."""
         stated = {choice.name: choice.read(policy) for choice in self.choices}
-        return self.unpruned(int8=True) | {name: option for name, option in stated.items() if option is not None}
+        point = self.unpruned(int8=True) | {name: option for name, option in stated.items() if option is not None}
+        widths, ranks = self.architecture(point).widths, policy.ranks
+        for choice in self.factors:
+            if choice.layer in ranks and choice.layer in widths:
+                wanted = ranks[choice.layer]
+                gaps = {each: abs(self._rank(choice.layer, widths, each) - wanted) for each in choice.options[:-1]}
+                point[choice.name] = min(gaps, key=gaps.__getitem__)
+        return point
+
+    def _rank(self, layer: str, widths: Mapping[str, list[int]], percent: int) -> int:
+        inputs, outputs = widths[layer]
+        return self.structure.layers[layer].rank_for(inputs, outputs, percent / WHOLE)
 
 
 def _format(bits: int = FLOAT_BITS, activation_bits: int = FLOAT_BITS, density: int = DENSE) -> tuple[int, int, float]:

@@ -95,8 +95,10 @@ class TypeSpace:
         removed, types = {blocks.index(name) for name in given.removed_blocks}, {}
         for name, (rows, columns) in self.layout.matrices.items():
             layer = given.layers.get(name, LayerPolicy(rows))
-            if layer.channels != rows or layer.sparsity:
-                raise InputError(f"The policy for {name} is wrong: it keeps all its {rows} channels, and has no zeros")
+            if layer.channels != rows or layer.sparsity or layer.rank:
+                raise InputError(
+                    f"The policy for {name} is wrong: it keeps all its {rows} channels, with no zeros or rank"
+                )
             if layer.type and not (layer.type in GGML_TYPES and GGML_TYPES[layer.type].fits(columns)):
                 fitting = ", ".join(each.name for each in GGML_TYPES.values() if each.fits(columns))
                 raise InputError(f"The policy for {name} is wrong: rows of {columns} take {fitting}, not {layer.type}")

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from math import prod
 
 from automc.core import FLOAT_BITS, INT8, Cost, Metrics, Point
-from automc.search_spaces import Architecture, CompressionSpace, Prices, price_options
+from automc.search_spaces import REMOVED, Architecture, CompressionSpace, Prices, price_options
 from automc.surrogates import _priors as priors
 from automc.surrogates._latency_correction import LatencyCorrection, Predictor
 
@@ -64,11 +64,11 @@ class CostModel:
         return self._prices[cost, int8]
 
     def useless_widths(self) -> set[tuple[str, int]]:
-        """The widths that are no faster than a wider one, in the precision that runs this model best."""
+        """The widths and ranks that are no faster than a wider one, in the precision that runs this model best."""
         useless, latencies = set(), self._best_latencies()
-        for choice in self._space.widths:
+        for choice in self._space.cuts:
             fastest = whole = latencies[choice.name][choice.uncompressed]
-            for width in reversed(choice.narrower):
+            for width in [option for option in reversed(choice.options[:-1]) if option != REMOVED]:
                 if latencies[choice.name][width] < fastest - 0.001 * whole:
                     fastest = latencies[choice.name][width]
                 else:
@@ -100,11 +100,11 @@ class CostModel:
             return self._bytes(architecture)
         total = sum(self._other_weights(architecture).values()) if cost == "params" else 0
         for name, (inputs, outputs) in architecture.widths.items():
-            layer = self._layers[name]
+            layer, rank = self._layers[name], architecture.ranks.get(name)
             if cost == "macs":
-                total += layer.macs(inputs, outputs)
+                total += layer.macs(inputs, outputs, rank)
                 continue
-            total += layer.weights(inputs, outputs)
+            total += layer.weights(inputs, outputs, rank)
             if layer.norm:
                 total += 2 * outputs
             if f"{name}.bias" in self._space.structure.shapes:
@@ -123,7 +123,7 @@ class CostModel:
         total = float(priors.UNPACKING_BYTES * (len(packed_bits) + 1)) if packed_bits else 0.0
         quantized_layer = priors.PACKED_LAYER_BYTES if packed_bits else priors.INT8_LAYER_BYTES
         for name, (inputs, outputs) in architecture.widths.items():
-            weights = self._layers[name].weights(inputs, outputs)
+            weights = self._layers[name].weights(inputs, outputs, architecture.ranks.get(name))
             bits, _, sparsity = architecture.formats.get(name, (FLOAT_BITS, FLOAT_BITS, 0.0))
             each_output, nodes = priors.FLOAT_LAYER_BYTES if bits == FLOAT_BITS else quantized_layer
             total += weights * (1 - sparsity) * bits / 8 + each_output * outputs + nodes

@@ -132,7 +132,7 @@ class CostTarget:
             return []
         layers, whole = self._space.structure.layers, self._space.unpruned(int8=True)
         places = {name: at for at, name in enumerate(layers)}
-        kinds = ("setting", "width", "density", "activation_bits", "bits")
+        kinds = ("setting", "width", "density", "activation_bits", "bits", "factors")
         rows = []
         for choice in choices:
             place, width = -1, 1

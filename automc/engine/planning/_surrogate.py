@@ -248,7 +248,7 @@ class Surrogate:
         return self._history.residual(trial) + explained / 2
 
     def _is_cut(self, point: Point) -> bool:
-        return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.widths)
+        return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.cuts)
 
     def _has_settings(self, point: Point) -> bool:
         return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.settings)

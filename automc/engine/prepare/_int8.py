@@ -62,4 +62,5 @@ def is_plain_int8(policy: Policy, workload: Workload) -> bool:
     """Whether a policy asks for nothing but some layers in ordinary int8."""
     whole = all(layer.channels == workload.structure.layers[name].outputs for name, layer in policy.layers.items())
     packed = Scheme(granularity=workload.config.methods.granularity).coded(policy)
-    return bool(policy.int8) and whole and not (policy.removed_blocks or policy.settings or policy.float16 or packed)
+    has_more = policy.removed_blocks or policy.settings or policy.float16 or policy.ranks or packed
+    return bool(policy.int8) and whole and not has_more

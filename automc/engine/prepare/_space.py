@@ -26,6 +26,7 @@ from automc.engine.prepare._inputs import Inputs
 from automc.engine.trial._workload import scheme_of
 from automc.graph import analyse, find_layers_only
 from automc.models import adapter_of
+from automc.policies import is_plain_convolution
 from automc.policies.methods import MethodContext, build_space, check_settings
 from automc.policies.quantization import FEWEST_TABLE_BITS, TABLE_BITS, packable_tables
 from automc.runtimes import OnnxGraph, quantizable_layers, runtime_of
@@ -115,6 +116,12 @@ def applied_policy(config: Config, request: ApplyRequest, structure: Structure, 
     return policy
 
 
+def check_factors(policy: Policy, model: nn.Module) -> None:
+    for name in policy.ranks:
+        if not is_plain_convolution(model.get_submodule(name)):
+            raise InputError(f"The policy for {name} is wrong: only an nn.Conv2d that pads with zeros can have a rank")
+
+
 def with_table_bits(policy: Policy, bits: int | None, model: nn.Module) -> Policy:
     """The policy, with the setting that `--bits` implies for the model's embedding tables."""
     if bits is None:
@@ -134,7 +141,7 @@ def why_unchanged(request: ApplyRequest, policy: Policy, structure: Structure) -
     """Why a policy compresses nothing, if compression was asked for."""
     asked = request.prune or request.sparsity or request.bits not in (None, FLOAT_BITS)
     stored = any(layer.bits != FLOAT_BITS or layer.sparsity for layer in policy.layers.values())
-    if not asked or stored or policy.int8 or policy.settings or prunes(policy, structure):
+    if not asked or stored or policy.int8 or policy.settings or policy.ranks or prunes(policy, structure):
         return None
     return f"Nothing was compressed: no part of this model can take what was asked for.{_first_reason(structure)}"
 

@@ -66,7 +66,7 @@ def _worth_explaining(choice: CompressionChoice, chosen: int, useless: set[tuple
         if choice.attribute == "bits" and chosen == FLOAT_BITS:
             return list(choice.options[-2:-1])
         # Plain int8 needs no reason.
-        is_plain = chosen == choice.uncompressed or (choice.attribute != "density" and chosen == INT8)
+        is_plain = chosen == choice.uncompressed or (choice.attribute.endswith("bits") and chosen == INT8)
         return [] if is_plain else [chosen]
     options = [chosen]
     if chosen == choice.uncompressed:
@@ -85,6 +85,7 @@ def _describe(choice: CompressionChoice, option: int, space: CompressionSpace) -
             "bits": f"storing its weights in {option} bits",
             "activation_bits": f"taking its input in {option} bits",
             "density": f"zeroing {DENSE - option}% of its weights",
+            "factors": f"splitting it into factors with {option}% of its MACs",
         }
         return changes[choice.attribute], (choice.layer,)
     if isinstance(choice, WidthChoice) and choice.block and option == REMOVED:

@@ -29,7 +29,7 @@ from automc.engine.trial._mistakes import find_mistakes
 from automc.engine.trial._workload import ModelAndData, Workload, scheme_of
 from automc.graph import analyse, apply_plan, count_macs, count_params
 from automc.models import save_weights
-from automc.policies import Exporter, Pruner, Ranking, bfloat16_products, convert
+from automc.policies import Exporter, Pruner, Ranking, bfloat16_products, convert, merge_factors
 from automc.policies.methods import replay, with_settings
 from automc.runtimes import LatencyTimer, Runner, check_free_axes, runtime_of
 
@@ -129,7 +129,7 @@ class TrialRunner(ReportingRunner):
                 if start.policy.settings != request.policy.settings:
                     model = with_settings(model, request.policy.settings, variant.inputs(self._workload.sample_size))
                 return model, done
-            model, _ = convert(model, for_export=False)
+            model, _ = convert(merge_factors(model), for_export=False)
         if self._config.space is None:
             return apply_plan(model, PruningPlan()), done
         pruner, rankings = self._pruner(replace(variant, model=model), assignment, scheme)
@@ -272,4 +272,4 @@ def _with_details(trial: Trial, workload: Workload, outputs: list[Tensor], targe
 def _as_trained(policy: Policy, scheme: Scheme) -> object:
     """What training sees of a policy's layers, to which plain int8 and float are the same."""
     widths = {name: layer.channels for name, layer in policy.layers.items()}
-    return widths, scheme.coded(policy), scheme
+    return widths, policy.ranks, scheme.coded(policy), scheme

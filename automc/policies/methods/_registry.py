@@ -12,6 +12,7 @@ from automc.core import Artifact, InputError
 from automc.policies import restore
 from automc.policies.methods._channel_pruning import ChannelPruning
 from automc.policies.methods._input_size import InputSize
+from automc.policies.methods._low_rank import LowRank
 from automc.policies.methods._method import CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._other_weights import OtherWeights
 from automc.policies.methods._quantization import Quantization
@@ -27,6 +28,7 @@ METHODS: dict[str, CompressionMethod[Any]] = {
     "resolution": Resolution(),
     "channel pruning": ChannelPruning(),
     "quantization": Quantization(),
+    "low rank": LowRank(),
     "other weights": OtherWeights(),
     "table bits": TableBits(),
     "sparsity": Sparsity(),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from automc.core import Artifact, Policy, Scheme
 from automc.graph import apply_plan
 from automc.models import forward, load_weights
+from automc.policies._factors import split_layers
 from automc.policies.quantization._quantizer import Quantizer
 from automc.runtimes import ACTIVATION_LEVELS, WEIGHT_LEVELS, QuantizedWeight
 
@@ -74,6 +75,7 @@ def _forward_scaled(layer: Any, scales: Tensor, inputs: Tensor, *args: Any, **kw
 def restore(original: nn.Module, artifact: Artifact) -> nn.Module:
     """A new model, as it was when it was saved. `original` gives the architecture."""
     model = apply_plan(original, artifact.manifest.surgery)
+    split_layers(model, artifact.policy.ranks)
     attach(model, new_quantizers(model, artifact.policy, artifact.manifest.scheme))
     saved = artifact.weights.read()
     header = saved[8 : 8 + int.from_bytes(saved[:8], "little")]

@@ -66,6 +66,8 @@ def _pruning(layer: LayerFacts) -> str:
         channels = f"to {_listed(layer.widths)}"
     else:
         channels = f"with {layer.group}"
+    if layer.low_rank:
+        channels += "; low-rank factors"
     return channels + (f"; removable with {layer.block}" if layer.block else "")
 
 
