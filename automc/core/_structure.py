@@ -75,8 +75,8 @@ class Layer:
 
     @property
     def can_factorise(self) -> bool:
-        """Whether it could be a vertical and a horizontal convolution."""
-        is_spatial = len(self.kernel) == 2 and min(self.kernel) > 1
+        """Whether it could be a vertical and a horizontal convolution. A patch embedding counts as a linear layer."""
+        is_spatial = len(self.kernel) == 2 and min(self.kernel) > 1 and self.kernel != self.stride
         return is_spatial and self.groups == 1 and not (self.transposed or self.tied)
 
     def factors(self, rank: int) -> tuple["Layer", "Layer"]:

@@ -21,6 +21,7 @@ from automc.models.normalising import (
     copy_of,
     make_callable,
     normalise,
+    replace_modules,
     replay_normalisation,
     unwrapped,
 )
@@ -56,6 +57,7 @@ __all__ = [
     "numbered",
     "pipeline_of",
     "predict",
+    "replace_modules",
     "replay_normalisation",
     "save_weights",
     "serving_files",

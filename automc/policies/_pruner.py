@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from automc.core import Policy, PruningPlan, Scheme, Structure
 from automc.graph import apply_plan
 from automc.models import forward
-from automc.policies._factors import Factoriser
+from automc.policies._factoriser import Factoriser
 from automc.policies.importance import Ranking
 from automc.policies.pruning import Affine, PrefixCache, Reconstructor, refittable
 from automc.policies.quantization import Quantizer, attach, new_quantizers, outputs_with_int8, round_weights
@@ -42,14 +42,23 @@ class Pruner:
         self.outputs = self._reconstructor.outputs
         """The unpruned model's, on the sample."""
 
-    def apply(self, policy: Policy, rankings: Mapping[str, Ranking], will_train: bool = False) -> Pruned:
-        """A new model, in which every layer from the first change on is refitted."""
+    def apply(
+        self,
+        policy: Policy,
+        rankings: Mapping[str, Ranking],
+        will_train: bool = False,
+        trained: Mapping[str, Tensor] | None = None,
+    ) -> Pruned:
+        """A new model, in which every layer from the first change on is refitted.
+
+        `trained` are the vertical factors that the model's layers were trained with.
+        """
         plan, layers = self._plan(policy, rankings)
         names = list(self._structure.layers)
         first = next((index for index, name in enumerate(names) if name in layers), len(names))
         layers = set(names[first:]) - self._removed_layers(policy)
         model = apply_plan(self._model, plan)
-        return Pruned(model, plan, self._refit(model, policy, plan, layers, will_train))
+        return Pruned(model, plan, self._refit(model, policy, plan, layers, will_train, trained=trained))
 
     @torch.no_grad()
     def probe(self, policy: Policy, rankings: Mapping[str, Ranking], inputs: Any) -> list[Tensor]:
@@ -119,13 +128,20 @@ class Pruner:
         layers: Collection[str],
         will_train: bool,
         needs_outputs: bool = True,
+        trained: Mapping[str, Tensor] | None = None,
     ) -> list[Tensor]:
         rounding = _Rounding(model, new_quantizers(model, policy, self._scheme), will_train)
-        for name in rounding.quantizers.keys() - set(refittable(self._structure)):
+        for name in (rounding.quantizers.keys() & self._structure.layers.keys()) - set(refittable(self._structure)):
             affine = Affine(model, self._structure.layers[name])
             affine.weight.copy_(rounding.round(name, affine.weight, affine.gains()))
         rounders = {name: partial(rounding.round, name) for name in rounding.quantizers}
-        factoriser = Factoriser(model, policy.ranks)
+        # New factors would be nearer, but would have to be rounded and trained anew.
+        kept = {
+            name: vertical[:, list(plan.kept.get(f"{name}.weight", {}).get(1, range(vertical.shape[1])))]
+            for name, vertical in (trained or {}).items()
+            if name in self._scheme.coded(policy)
+        }
+        factoriser = Factoriser(model, policy.ranks, rounding.round, kept)
         rounders |= {name: partial(factoriser.truncate, name) for name in policy.ranks}
         outputs = self._reconstructor.refit(model, plan, layers, rounders, needs_outputs)
         factoriser.finish()
@@ -150,7 +166,8 @@ class _Rounding:
 
     @torch.no_grad()
     def round(self, name: str, weight: Tensor, gains: Tensor, patches: Tensor | None = None) -> Tensor:
-        quantizer = self.quantizers[name]
+        if (quantizer := self.quantizers.get(name)) is None:
+            return weight
         self._unrounded[name] = round_weights(quantizer, self._share * quantizer.layer.sparsity, weight, gains, patches)
         return quantizer(self._unrounded[name])
 

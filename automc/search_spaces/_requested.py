@@ -51,7 +51,7 @@ def requested_policy(
             layer = replace(layer, sparsity=request.sparsity)
         _check_storage(name, layer, scheme)
         if layer.rank is not None:
-            layer = replace(layer, rank=_rank(request, structure.layers[name], inputs, layer, scheme))
+            layer = replace(layer, rank=_rank(request, structure.layers[name], inputs, layer))
         if structure.layers[name].transposed:  # It is plain int8 or float.
             layer = LayerPolicy(outputs, layer.bits) if layer.bits > INT8 else LayerPolicy(outputs, INT8, INT8)
         if name not in gone:
@@ -62,20 +62,17 @@ def requested_policy(
     return replace(given, layers=layers, removed_blocks=tuple(dict.fromkeys(given.removed_blocks)))
 
 
-def _rank(request: ApplyRequest, whole: Layer, inputs: int, layer: LayerPolicy, scheme: Scheme) -> int | None:
-    """A factorised layer's rank. The flags go on top of a policy, so they may lower it or undo the factors."""
+def _rank(request: ApplyRequest, whole: Layer, inputs: int, layer: LayerPolicy) -> int | None:
+    """A factorised layer's rank. It has none where `--prune` leaves so few channels that factors save nothing."""
     assert layer.rank is not None
     wrong = f"The policy for {whole.name} is wrong:"
     if not whole.can_factorise:
-        raise InputError(f"{wrong} only a 2-D convolution with a kernel over 1 × 1, and no groups, can have a rank")
-    if not scheme.is_plain(layer.bits, layer.activation_bits, layer.sparsity):
-        if request.bits is None and request.sparsity is None:
-            raise InputError(f"{wrong} a layer with a rank is float or int8 by channel, with no sparsity")
+        raise InputError(f"{wrong} only a 2-D convolution with overlapping windows and no groups can have a rank")
+    if request.prune and whole.macs(inputs, layer.channels, layer.rank) > whole.macs(inputs, layer.channels):
         return None
-    most = whole.full_rank(inputs, layer.channels)
-    if layer.rank < 1 or (layer.rank > most and request.prune is None):
+    if not 1 <= layer.rank <= (most := whole.full_rank(inputs, layer.channels)):
         raise InputError(f"{wrong} its rank must be from 1 to {most}")
-    return min(layer.rank, most)
+    return layer.rank
 
 
 def _is_transformer_width(structure: Structure, group: Group) -> bool:

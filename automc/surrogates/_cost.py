@@ -1,6 +1,6 @@
 """Predicts what a point costs, without building its model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import lru_cache, partial
 from math import prod
@@ -117,13 +117,22 @@ class CostModel:
             counts[table] = counts[table] * architecture.edits.widths.get(group.name, group.width) // group.width
         return counts
 
+    def _stored_layers(self, architecture: Architecture) -> Iterator[tuple[str, int, int]]:
+        """Each layer's name, weights and outputs. A factorised one comes twice."""
+        for name, (inputs, outputs) in architecture.widths.items():
+            layer = self._layers[name]
+            if rank := architecture.ranks.get(name):
+                yield name, layer.weights(inputs, 0, rank), rank
+                yield name, layer.weights(0, outputs, rank), outputs
+            else:
+                yield name, layer.weights(inputs, outputs), outputs
+
     def _bytes(self, architecture: Architecture) -> int:
         scheme = self._space.scheme
         packed_bits = {stored[0] for stored in set(architecture.formats.values()) if not scheme.is_plain(*stored)}
         total = float(priors.UNPACKING_BYTES * (len(packed_bits) + 1)) if packed_bits else 0.0
         quantized_layer = priors.PACKED_LAYER_BYTES if packed_bits else priors.INT8_LAYER_BYTES
-        for name, (inputs, outputs) in architecture.widths.items():
-            weights = self._layers[name].weights(inputs, outputs, architecture.ranks.get(name))
+        for name, weights, outputs in self._stored_layers(architecture):
             bits, _, sparsity = architecture.formats.get(name, (FLOAT_BITS, FLOAT_BITS, 0.0))
             each_output, nodes = priors.FLOAT_LAYER_BYTES if bits == FLOAT_BITS else quantized_layer
             total += weights * (1 - sparsity) * bits / 8 + each_output * outputs + nodes

@@ -27,7 +27,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         if inner := list(_blocks(child)):
             yield from inner
         elif isinstance(module, _LISTS) and not isinstance(child, nn.ModuleList) and "forward" not in vars(child):
-            first = next(child.children(), None)
+            # A convolution's factors are one layer, and no block.
+            first = None if hasattr(child, "kernel_size") else next(child.children(), None)
             # Work that overwrites its input cannot be done a second time.
             if first is not None and not getattr(first, "inplace", False):
                 yield child

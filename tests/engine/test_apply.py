@@ -67,20 +67,25 @@ def test_what_is_not_named_stays_and_a_saved_policy_gives_the_same_architecture(
     assert "different `policy`" in apply("--bits", "8", "output=second", expect=2).output
 
 
-def test_a_policy_with_ranks_is_trained_in_int8_reloaded_and_exported_again(project):
+@pytest.mark.parametrize("bits", ["8", "4"])
+def test_a_policy_with_ranks_is_rounded_trained_reloaded_and_exported_again(project, bits):
     layers = {f"blocks.{block}.conv{conv}": {"channels": 32, "rank": 12} for block in (0, 1) for conv in (1, 2)}
     (project / "mine.json").write_text(json.dumps({"layers": layers}))
-    apply("--policy", "mine.json", "--bits", "8", "train.epochs=2", "output=eight")
-    summary, file = summary_of(project / "eight"), project / "eight/best/model.onnx"
+    apply("--policy", "mine.json", "--bits", bits, "train.epochs=2", "output=run")
+    summary, file = summary_of(project / "run"), project / "run/best/model.onnx"
     assert summary["best"]["macs"] < 0.3 * summary["baseline"]["macs"]
     assert summary["best"]["size_bytes"] < summary["baseline"]["size_bytes"] / 7
     assert summary["best"]["score"] > summary["baseline"]["score"] - 3
-    assert "rank 12" in (project / "eight/report.html").read_text()
+    assert "rank 12" in (project / "run/report.html").read_text()
     automc.export(automc.load(file.parent, model=toy.Net()), "again.onnx")
     assert (project / "again.onnx").read_bytes() == file.read_bytes()
 
-    apply("--policy", "mine.json", "--bits", "4", "output=four")
-    assert not any("rank" in layer for layer in layers_of(project / "four/best").values())
+
+def test_pruning_on_top_of_a_policy_undoes_the_factors_that_no_longer_save(project):
+    layers = {"blocks.0.conv1": {"channels": 32, "rank": 12}, "blocks.0.conv2": {"channels": 32, "rank": 40}}
+    (project / "mine.json").write_text(json.dumps({"layers": layers}))
+    apply("--policy", "mine.json", "--prune", "0.5", "output=run")
+    assert [layers_of(project / "run/best")[name].get("rank") for name in layers] == [12, None]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +108,6 @@ def test_a_policy_with_ranks_is_trained_in_int8_reloaded_and_exported_again(proj
         ({"layers": {"head": {"channels": 4, "rank": 2}}}, "only a 2-D convolution"),
         ({"layers": {"stem.0": {"channels": 32, "rank": 10}}}, "from 1 to 9"),
         ({"layers": {"stem.0": {"channels": 32, "rank": 0}}}, "from 1 to 9"),
-        ({"layers": {"stem.0": {"channels": 32, "rank": 4, "bits": 4}}}, "float or int8"),
         ({"removed_blocks": ["stem"]}, "not a removable block"),
         ({"overrides": {"model.source": "other.py:Net"}}, "not a hyperparameter"),
         ({"overrides": {"train.lr": "fast"}}, "train.lr"),

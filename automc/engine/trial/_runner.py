@@ -29,7 +29,7 @@ from automc.engine.trial._mistakes import find_mistakes
 from automc.engine.trial._workload import ModelAndData, Workload, scheme_of
 from automc.graph import analyse, apply_plan, count_macs, count_params
 from automc.models import save_weights
-from automc.policies import Exporter, Pruner, Ranking, bfloat16_products, convert, merge_factors
+from automc.policies import Exporter, Pruner, Ranking, bfloat16_products, convert, merge_factors, vertical_factors
 from automc.policies.methods import replay, with_settings
 from automc.runtimes import LatencyTimer, Runner, check_free_axes, runtime_of
 
@@ -129,12 +129,14 @@ class TrialRunner(ReportingRunner):
                 if start.policy.settings != request.policy.settings:
                     model = with_settings(model, request.policy.settings, variant.inputs(self._workload.sample_size))
                 return model, done
-            model, _ = convert(merge_factors(model), for_export=False)
+            model, _ = convert(model, for_export=False)
+        factorised = start.policy.ranks if start else {}
+        trained, model = vertical_factors(model, factorised), merge_factors(model, factorised)
         if self._config.space is None:
             return apply_plan(model, PruningPlan()), done
         pruner, rankings = self._pruner(replace(variant, model=model), assignment, scheme)
         with self._refit_precision():
-            pruned = pruner.apply(request.policy, rankings, will_train=request.fidelity != "repaired")
+            pruned = pruner.apply(request.policy, rankings, will_train=request.fidelity != "repaired", trained=trained)
         return pruned.model, done.then(pruned.plan)
 
     def _pruner(

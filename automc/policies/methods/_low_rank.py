@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from statistics import median
 
-from automc.core import INT8, Layer
+from automc.core import Layer
 from automc.policies import is_plain_convolution
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
-from automc.policies.methods._quantization import weight_bits
 from automc.policies.methods._sensitivity import SensitivityMeter
 from automc.runtimes import runtime_of
 from automc.search_spaces import WHOLE, FormatChoice, Prices
@@ -15,8 +14,8 @@ _PERCENTS = (20, 30, 40, 50, 60, 70, 80, WHOLE)
 _MILD, _DEEP = 60, 30
 # The factor by which divergence grows from the mild option to the deep one, where that was not measured.
 _USUAL_GROWTH = 5.0
-# A kernel's time then hardly depends on its channels, so two take longer than one.
-_FEWEST_CHANNELS_FOR_SPEED = 32
+# Below this, a second layer's own time and bytes outweigh what the factors save.
+_FEWEST_CHANNELS = 32
 
 
 class LowRank(CompressionMethod[FormatChoice]):
@@ -25,7 +24,7 @@ class LowRank(CompressionMethod[FormatChoice]):
     def choices(self, context: MethodContext) -> list[FormatChoice]:
         if not context.space.low_rank:
             return []
-        fewest = _FEWEST_CHANNELS_FOR_SPEED if "latency_ms" in context.costs else 1
+        fewest = 1 if set(context.costs) <= {"macs", "params"} else _FEWEST_CHANNELS
         layers = [
             name
             for name, layer in context.structure.layers.items()
@@ -34,8 +33,8 @@ class LowRank(CompressionMethod[FormatChoice]):
             and name not in context.excluded
             and is_plain_convolution(context.model.get_submodule(name))
         ]
-        if layers and (reason := _why_not(context)):
-            context.left_out["low-rank factors"] = reason
+        if layers and "latency_ms" in context.costs and not runtime_of(context.config.target).has_own_latency_table:
+            context.left_out["low-rank factors"] = "their time is known only on ONNX Runtime's CPU provider"
             return []
         return [FormatChoice(f"{name}.factors", _PERCENTS, name, "factors") for name in layers]
 
@@ -50,9 +49,8 @@ class LowRank(CompressionMethod[FormatChoice]):
         found = {}
         for choice in choices:
             layer, growth = meter.space.structure.layers[choice.layer], max(growths.get(choice.name, usual_growth), 1.0)
-            own = dict.fromkeys(_PERCENTS, UNMEASURED)
-            if choice.name in mild:  # Layers differ too much for one to stand for another.
-                own = {option: mild[choice.name] * growth ** _depth(layer, option) for option in _PERCENTS}
+            # Layers differ too much for one to stand for another.
+            own = {option: mild.get(choice.name, UNMEASURED) * growth ** _depth(layer, option) for option in _PERCENTS}
             found[choice.name] = own | {WHOLE: 0.0}
         return found
 
@@ -61,14 +59,3 @@ def _depth(layer: Layer, option: int) -> float:
     """Where an option's rank lies: at 0 for the mild one, and at 1 for the deep one."""
     own, mild, deep = (layer.rank_for(layer.inputs, layer.outputs, each / WHOLE) for each in (option, _MILD, _DEEP))
     return (mild - own) / max(mild - deep, 1)
-
-
-def _why_not(context: MethodContext) -> str | None:
-    space, bits = context.space, weight_bits(context)
-    has_coded_int8 = INT8 in bits and (context.scheme.granularity != "channel" or space.activation_bits != "auto")
-    is_sparse = space.sparsity not in ("auto", False) or context.scheme.sparsity == "2:4"
-    if "size_bytes" in context.costs or min(bits) < INT8 or has_coded_int8 or is_sparse:
-        return "they are float or plain int8, and this search may pack weights"
-    if "latency_ms" in context.costs and not runtime_of(context.config.target).has_own_latency_table:
-        return "each adds a layer, whose time is known only on ONNX Runtime's CPU provider"
-    return None

@@ -12,18 +12,23 @@ from torch import Tensor, nn
 from automc.core import Artifact, Policy, Scheme
 from automc.graph import apply_plan
 from automc.models import forward, load_weights
-from automc.policies._factors import split_layers
+from automc.policies._factors import factor_weights, split_layers
 from automc.policies.quantization._quantizer import Quantizer
 from automc.runtimes import ACTIVATION_LEVELS, WEIGHT_LEVELS, QuantizedWeight
 
 
 def new_quantizers(model: nn.Module, policy: Policy, scheme: Scheme) -> dict[str, Quantizer]:
-    """A quantizer for each layer that is not plain float or int8. A transposed convolution is always plain."""
-    return {
-        name: Quantizer(model.get_parameter(f"{name}.weight"), layer, scheme)
-        for name, layer in scheme.coded(policy).items()
-        if not isinstance(model.get_submodule(name), nn.modules.conv._ConvTransposeNd)
-    }
+    """A quantizer for each layer that is not plain float or int8, or for each of the factors that it is to have.
+
+    A transposed convolution is always plain.
+    """
+    quantizers = {}
+    for name, layer in scheme.coded(policy).items():
+        if not isinstance(model.get_submodule(name), nn.modules.conv._ConvTransposeNd):
+            weight = model.get_parameter(f"{name}.weight")
+            weights = factor_weights(name, weight, layer.rank) if layer.rank else {name: weight}
+            quantizers |= {each: Quantizer(weights[each], layer, scheme) for each in weights}
+    return quantizers
 
 
 def attach(model: nn.Module, quantizers: Mapping[str, Quantizer]) -> None:
@@ -75,8 +80,9 @@ def _forward_scaled(layer: Any, scales: Tensor, inputs: Tensor, *args: Any, **kw
 def restore(original: nn.Module, artifact: Artifact) -> nn.Module:
     """A new model, as it was when it was saved. `original` gives the architecture."""
     model = apply_plan(original, artifact.manifest.surgery)
+    quantizers = new_quantizers(model, artifact.policy, artifact.manifest.scheme)
     split_layers(model, artifact.policy.ranks)
-    attach(model, new_quantizers(model, artifact.policy, artifact.manifest.scheme))
+    attach(model, quantizers)
     saved = artifact.weights.read()
     header = saved[8 : 8 + int.from_bytes(saved[:8], "little")]
     for name, layer in quantized_layers(model).items():

@@ -27,6 +27,9 @@ def trial_params(trial: Trial, untouched: Sequence[str]) -> dict[str, str]:
     # Parallel coordinates leave out a run that lacks one of their parameters.
     layers = dict.fromkeys((name for name in untouched if is_removed(name, policy)), _REMOVED) | policy.layers
     values: dict[str, dict[str, Any]] = {name: _known(asdict(layer)) for name, layer in layers.items()}
+    for name in values:
+        if f"{name}.factors" in trial.point:
+            values[name].setdefault("rank", 0)
     if any(layer.type for layer in layers.values()):
         values = {name: {"type": layer.type or "removed"} for name, layer in layers.items()}
     blocks = ", ".join(policy.removed_blocks) or "none"
