@@ -31,7 +31,7 @@ class SpaceConfig(Section):
     blocks: bool = True
     """Whether residual blocks may be removed."""
     low_rank: bool = True
-    """Whether convolutions may be split into low-rank factors."""
+    """Whether convolutions may be split into low-rank factors, where the goal has no latency."""
     resolution: Annotated[
         Literal["auto", False] | Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore],
         expecting("auto, false, or sizes in pixels"),

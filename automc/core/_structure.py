@@ -79,12 +79,6 @@ class Layer:
         is_spatial = len(self.kernel) == 2 and min(self.kernel) > 1 and self.kernel != self.stride
         return is_spatial and self.groups == 1 and not (self.transposed or self.tied)
 
-    def factors(self, rank: int) -> tuple["Layer", "Layer"]:
-        """The vertical and the horizontal convolution. The first comes before the horizontal stride."""
-        (height, width), (down, across), (rows, columns) = self.kernel, self.stride, self.positions
-        vertical = replace(self, outputs=rank, kernel=(height, 1), stride=(down, 1), positions=(rows, columns * across))
-        return vertical, replace(self, inputs=rank, kernel=(1, width), stride=(1, across))
-
     def full_rank(self, inputs: int, outputs: int) -> int:
         return min(inputs * self.kernel[0], outputs * self.kernel[1])
 

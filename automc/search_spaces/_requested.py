@@ -70,7 +70,8 @@ def _rank(request: ApplyRequest, whole: Layer, inputs: int, layer: LayerPolicy) 
         raise InputError(f"{wrong} only a 2-D convolution with overlapping windows and no groups can have a rank")
     if request.prune and whole.macs(inputs, layer.channels, layer.rank) > whole.macs(inputs, layer.channels):
         return None
-    if not 1 <= layer.rank <= (most := whole.full_rank(inputs, layer.channels)):
+    most = whole.full_rank(inputs, layer.channels)
+    if not 1 <= layer.rank <= most:
         raise InputError(f"{wrong} its rank must be from 1 to {most}")
     return layer.rank
 

@@ -53,11 +53,6 @@ class CompressionSpace:
         return [choice for choice in self.formats if choice.attribute == "factors"]
 
     @cached_property
-    def cuts(self) -> list[CompressionChoice]:
-        """The choices that take work out of a layer: its width, and its rank."""
-        return [*self.widths, *self.factors]
-
-    @cached_property
     def settings(self) -> list[CompressionChoice]:
         """The choices that concern the whole model."""
         return [choice for choice in self.choices if not isinstance(choice, WidthChoice | FormatChoice)]

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from math import prod
 
 from automc.core import FLOAT_BITS, INT8, Cost, Metrics, Point
-from automc.search_spaces import REMOVED, Architecture, CompressionSpace, Prices, price_options
+from automc.search_spaces import Architecture, CompressionSpace, Prices, price_options
 from automc.surrogates import _priors as priors
 from automc.surrogates._latency_correction import LatencyCorrection, Predictor
 
@@ -64,11 +64,11 @@ class CostModel:
         return self._prices[cost, int8]
 
     def useless_widths(self) -> set[tuple[str, int]]:
-        """The widths and ranks that are no faster than a wider one, in the precision that runs this model best."""
+        """The widths that are no faster than a wider one, in the precision that runs this model best."""
         useless, latencies = set(), self._best_latencies()
-        for choice in self._space.cuts:
+        for choice in self._space.widths:
             fastest = whole = latencies[choice.name][choice.uncompressed]
-            for width in [option for option in reversed(choice.options[:-1]) if option != REMOVED]:
+            for width in reversed(choice.narrower):
                 if latencies[choice.name][width] < fastest - 0.001 * whole:
                     fastest = latencies[choice.name][width]
                 else:

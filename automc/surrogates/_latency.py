@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from math import ceil, log, prod
 
-from automc.core import Kernel, KernelTime, Layer
+from automc.core import Kernel, KernelTime
 from automc.search_spaces import Architecture, CompressionSpace
 from automc.surrogates import _priors as priors
 
 _TIMED_TOGETHER = 32
-# The shares of a layer's MACs at which its factors are timed. The first is timed however late it is.
-_TIMED_FACTORS = 0.5, 0.3, 0.7
 
 
 @dataclass(frozen=True)
@@ -43,16 +41,7 @@ def measure_latencies(
             for int8 in precisions
         }
 
-    def factors_with(share: float) -> dict[Kernel, None]:
-        layers = (structure.layers[choice.layer] for choice in space.factors)
-        return {
-            Kernel.of(factor, factor.inputs, factor.outputs, int8): None
-            for layer in layers
-            for factor in layer.factors(layer.rank_for(layer.inputs, layer.outputs, share))
-            for int8 in precisions
-        }
-
-    wanted = kernels_with({}) | factors_with(_TIMED_FACTORS[0])
+    wanted = kernels_with({})
     needed = len(wanted)
     # The middle widths come first, so that a table which is cut short still knows something of every group.
     cuts = [
@@ -63,8 +52,6 @@ def measure_latencies(
     ]
     for _, group, width in sorted(cuts):
         wanted |= kernels_with({group: width})
-    for share in _TIMED_FACTORS[1:]:
-        wanted |= factors_with(share)
     kernels = list(wanted)
     times: list[KernelTime] = []
     while len(times) < len(kernels) and (len(times) < needed or not out_of_time()):
@@ -81,7 +68,7 @@ class LatencyModel:
         """`float_ms` and `int8_ms` are the two unpruned files' times. `rescale` fits a foreign table to them."""
         self._layers = space.structure.layers
         self._table = dict(table.kernels)
-        self._known: dict[tuple[str, int, int, bool, int | None], tuple[float, float, float]] = {}
+        self._known: dict[tuple[str, int, int, bool], tuple[float, float, float]] = {}
         self._feeds = {name: frozenset(layer.feeds) for name, layer in self._layers.items()}
         self._first = self._layers.keys() - frozenset().union(*self._feeds.values())
         self._volume = sum(layer.outputs * prod(layer.positions) for layer in self._layers.values())
@@ -104,7 +91,7 @@ class LatencyModel:
         in_float = widths.keys() - in_int8
         total, entered = 0.0, self._first & widths.keys()
         for name, (inputs, outputs) in widths.items():
-            work, _, leaving = self._times(name, inputs, outputs, name in in_int8, architecture.ranks.get(name))
+            work, _, leaving = self._times(name, inputs, outputs, name in in_int8)
             in_the_other_precision = self._feeds[name] & (in_float if name in in_int8 else in_int8)
             entered |= in_the_other_precision
             total += work
@@ -117,30 +104,24 @@ class LatencyModel:
         # Half of the rest is taken to shrink with the layers' outputs, and half to stay.
         return total + self._rest[mostly_int8] / 2
 
-    def _times(
-        self, name: str, inputs: int, outputs: int, int8: bool, rank: int | None = None
-    ) -> tuple[float, float, float]:
-        key = name, inputs, outputs, int8, rank
+    def _times(self, name: str, inputs: int, outputs: int, int8: bool) -> tuple[float, float, float]:
+        key = name, inputs, outputs, int8
         if key not in self._known:
             layer = self._layers[name]
             full = self._table[Kernel.of(layer, layer.inputs, layer.outputs, int8)]
             if layer.depthwise:
-                work = self._nearest(layer, inputs, outputs, int8)
+                work = self._nearest(name, inputs, outputs, int8)
             else:
-                for_inputs = self._nearest(layer, inputs, layer.outputs, int8) / full.work
-                for_outputs = self._nearest(layer, layer.inputs, outputs, int8) / full.work
-                work = full.work * for_inputs * for_outputs
-                if rank:
-                    vertical, horizontal = layer.factors(rank)
-                    work = for_inputs * self._nearest(vertical, layer.inputs, rank, int8)
-                    work += for_outputs * self._nearest(horizontal, rank, layer.outputs, int8)
+                work = self._nearest(name, inputs, layer.outputs, int8) / full.work
+                work *= self._nearest(name, layer.inputs, outputs, int8)
             rest = self._rest[int8] / 2 * outputs * prod(layer.positions) / self._volume
             entering, leaving = full.entering * inputs / layer.inputs, full.leaving * outputs / layer.outputs
             self._known[key] = work * layer.repeats + rest, entering, leaving
         return self._known[key]
 
-    def _nearest(self, layer: Layer, inputs: int, outputs: int, int8: bool) -> float:
-        """A layer that reads several groups has widths which no single choice gives, and few ranks are timed."""
+    def _nearest(self, name: str, inputs: int, outputs: int, int8: bool) -> float:
+        """A layer that reads several groups has widths which no single choice gives."""
+        layer = self._layers[name]
         if (kernel := Kernel.of(layer, inputs, outputs, int8)) in self._table:
             return self._table[kernel].work
         alike = [other for other in self._table if other == Kernel.of(layer, other.inputs, other.outputs, int8)]

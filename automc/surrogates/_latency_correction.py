@@ -31,7 +31,7 @@ class LatencyCorrection:
             choice.name: {
                 option: prices[choice.name][choice.uncompressed] - ms for option, ms in prices[choice.name].items()
             }
-            for choice in space.cuts
+            for choice in space.widths
         }
         self._positions = {name: prod(layer.positions) for name, layer in space.structure.layers.items()}
 

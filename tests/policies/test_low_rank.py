@@ -1,6 +1,5 @@
 import random
 from copy import deepcopy
-from math import prod
 
 import pytest
 import torch
@@ -8,14 +7,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from automc.config import load_config
-from automc.core import Artifact, ExportSpec, KernelTime, LayerPolicy, Manifest, Metrics, ModelFile, Policy, Scheme
+from automc.core import Artifact, ExportSpec, LayerPolicy, Manifest, Metrics, ModelFile, Policy, Scheme
 from automc.graph import analyse, count_macs, count_params
 from automc.models import save_weights
 from automc.policies import RANKINGS, Exporter, Pruner, convert, merge_factors, restore, vertical_factors
 from automc.policies._factoriser import Factoriser
 from automc.policies.methods import MethodContext, build_space
 from automc.runtimes import Session, export_float, serialise
-from automc.surrogates import CostModel, LatencyModel, measure_latencies
+from automc.surrogates import CostModel
 from automc.trainers._recompute import _blocks
 from tests import nets
 from tests.nets import built, images
@@ -96,7 +95,9 @@ def test_factors_are_offered_only_for_plain_convolutions_and_goals_that_they_hel
     model = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, 1, 1, padding_mode="reflect"), nn.Conv2d(8, 8, 2, 2)).eval()
     assert factorised_layers(space_for(model)) == ["0"]
     assert not factorised_layers(space_for(model, low_rank=False))
-    assert not factorised_layers(space_for(model, ["latency_ms"]))
+    assert not factorised_layers(space_for(model, ["size_bytes"]))
+    for_speed = space_for(model, ["macs", "latency_ms"])
+    assert (factorised_layers(for_speed), "low-rank factors" in for_speed.left_out) == ([], True)
 
 
 def test_a_layer_under_two_names_stays_one_layer():
@@ -162,17 +163,3 @@ def test_a_later_round_keeps_the_rounded_factors_that_it_can():
     for child in (policy(40), policy(36, inputs=30)):
         kept, anew = (cut(merged, child, each) for each in (vertical_factors(parent, ["2.0"]), {}))
         assert distance(kept(sample), parent(sample)) < distance(anew(sample), parent(sample))
-
-
-def test_the_latency_model_charges_for_both_factors_and_rules_out_those_that_are_no_faster():
-    def times(kernels):
-        """A call costs as much as three tenths of the wide layer's work."""
-        return [KernelTime(0.3 + each.inputs * each.outputs * prod(each.kernel) / 9 / 96**2, 0, 0) for each in kernels]
-
-    model = nn.Sequential(nn.Conv2d(3, 96, 1), nn.Conv2d(96, 96, 3, padding=1)).eval()
-    space = space_for(model, ["latency_ms"], channels=False)
-    latency = LatencyModel(space, measure_latencies(space, times, lambda: False), 0, 0)
-    costs = CostModel(space, Metrics(0, 1, 1, 1, 1), latency)
-    assert costs({}, "latency_ms") - costs({"1.factors": 30}, "latency_ms") == pytest.approx(1 - 0.3 - 40 / 144)
-    assert ("1.factors", 80) in costs.useless_widths()
-    assert ("1.factors", 30) not in costs.useless_widths()

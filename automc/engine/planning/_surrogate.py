@@ -248,7 +248,8 @@ class Surrogate:
         return self._history.residual(trial) + explained / 2
 
     def _is_cut(self, point: Point) -> bool:
-        return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.cuts)
+        cuts = (*self._space.widths, *self._space.factors)
+        return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in cuts)
 
     def _has_settings(self, point: Point) -> bool:
         return any(point.get(each.name, each.uncompressed) != each.uncompressed for each in self._space.settings)

@@ -7,15 +7,14 @@ from automc.core import Layer
 from automc.policies import is_plain_convolution
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._sensitivity import SensitivityMeter
-from automc.runtimes import runtime_of
 from automc.search_spaces import WHOLE, FormatChoice, Prices
 
 _PERCENTS = (20, 30, 40, 50, 60, 70, 80, WHOLE)
 _MILD, _DEEP = 60, 30
 # The factor by which divergence grows from the mild option to the deep one, where that was not measured.
 _USUAL_GROWTH = 5.0
-# Below this, a second layer's own time and bytes outweigh what the factors save.
-_FEWEST_CHANNELS = 32
+# Below this, a second layer's own bytes outweigh what the factors save.
+_FEWEST_CHANNELS_FOR_SIZE = 32
 
 
 class LowRank(CompressionMethod[FormatChoice]):
@@ -24,7 +23,7 @@ class LowRank(CompressionMethod[FormatChoice]):
     def choices(self, context: MethodContext) -> list[FormatChoice]:
         if not context.space.low_rank:
             return []
-        fewest = 1 if set(context.costs) <= {"macs", "params"} else _FEWEST_CHANNELS
+        fewest = _FEWEST_CHANNELS_FOR_SIZE if "size_bytes" in context.costs else 1
         layers = [
             name
             for name, layer in context.structure.layers.items()
@@ -33,8 +32,8 @@ class LowRank(CompressionMethod[FormatChoice]):
             and name not in context.excluded
             and is_plain_convolution(context.model.get_submodule(name))
         ]
-        if layers and "latency_ms" in context.costs and not runtime_of(context.config.target).has_own_latency_table:
-            context.left_out["low-rank factors"] = "their time is known only on ONNX Runtime's CPU provider"
+        if layers and "latency_ms" in context.costs:
+            context.left_out["low-rank factors"] = "each adds a layer, so they gain no more speed than narrowing does"
             return []
         return [FormatChoice(f"{name}.factors", _PERCENTS, name, "factors") for name in layers]
 
