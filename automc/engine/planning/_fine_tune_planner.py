@@ -147,7 +147,9 @@ class FineTunePlanner:
         budget, checkpoint = self._budget, self._history.checkpoint
         affordable = budget.affordable_rounds(self._placement)
         rounds = min(
-            max(affordable, 1) if self._budget.trades_score else 1, budget.trials_for_the_finish, budget.trials_left()
+            max(affordable, 1) if self._budget.trades_score else 1,
+            budget.useful_rounds(self._placement),
+            budget.trials_left(),
         )
         if checkpoint:
             rounds = max(min(rounds, affordable, len(_SHARES) - 1, budget.trials_left() - 1), 0)
@@ -180,11 +182,11 @@ class FineTunePlanner:
         return [chosen, *other_policies(chosen, candidates, rivals, surrogate, self._history.goal, core_seconds)]
 
     def _parents(self) -> list[Trial]:
-        """The most trained of the models at hand. Among rivals those are the most pruned, so the best joins them."""
+        """The most trained of the models at hand. Those may all have been cut too far, so the best joins them."""
         best = self._history.best
         at_hand = {trial.number: trial for trial in (*self._history.front, self._latest) if trial and trial.examples}
         parents = sorted(at_hand.values(), key=lambda trial: trial.examples)[-_MOST_PARENTS:]
-        if self._placement.parallel > 1 and best and best.examples and best not in parents:
+        if best and best.examples and best not in parents:
             parents.append(best)
         return parents
 

@@ -19,6 +19,8 @@ _EXPLORING_SHARE_WHEN_ALL_TRAIN = 0.6
 _MOST_ROUNDS, _TRIALS_FOR_A_ROUND = 3, 12
 # Where training saturates, short rounds lose little, and each brings the model nearer to the goal's bound.
 _MOST_SATURATED_ROUNDS = 7
+# So they do past this many examples, since a compressed model's capacity then limits it more than its training does.
+_EXAMPLES_IN_A_ROUND, _MOST_LONG_ROUNDS = 90_000, 5
 _OVERHEADS_IN_A_ROUND = 4
 # The share of the time that profiling leaves, and the trials that must then fit for pruning to be worth starting.
 _SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 2
@@ -155,6 +157,14 @@ class TimeBudget:
         checkpoint = self.history.checkpoint
         seconds = self.finishing_seconds() - (checkpoint.seconds_left if checkpoint else 0.0)
         return int(seconds / (_OVERHEADS_IN_A_ROUND * sum(self.overhead(placement))))
+
+    def useful_rounds(self, placement: Placement) -> int:
+        """The most that are worth having, where each can correct the last."""
+        if self.config.search.trials or not self.has_finish:
+            return self.trials_for_the_finish
+        steps = self.finishing_seconds() * self.training_cores(placement) / self.step_seconds
+        long_rounds = int(steps * self.config.train.batch_size / _EXAMPLES_IN_A_ROUND)
+        return max(self.trials_for_the_finish, min(long_rounds, _MOST_LONG_ROUNDS))
 
     def allows_a_round(self, placement: Placement, rounds_left: int) -> bool:
         """Whether the long fine-tune may go on. A checkpoint always may."""
