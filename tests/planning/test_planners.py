@@ -124,6 +124,15 @@ def test_a_policy_that_keeps_missing_is_given_up_whatever_its_forecast(monkeypat
     assert not second.met and first.point == second.point != third.point
 
 
+def test_a_long_search_has_more_rounds_and_can_go_back_to_its_best_model():
+    search = Simulation(MadeUpModel(0), {"search": {"time": "40m"}}).search()
+    rounds = sorted(rounds_of(search), key=lambda trial: trial.examples)
+    assert len(rounds) == 5
+    search.history.best, search.history.front = rounds[0], rounds
+    planner = FineTunePlanner(search.model.profile(), search.budget, Placement(1, 2), {})
+    assert planner._parents() == [*rounds[-2:], rounds[0]]
+
+
 def test_nothing_slower_than_int8_wins_where_int8_meets_the_goal():
     search = Simulation(MadeUpModel(0), {"goal": {"max_drop": 0.5}}).start()
     # Its divergence says that so good a score is chance, which would count against any other trial.
