@@ -52,8 +52,8 @@ class Factoriser:
                 weight = self._model.get_parameter(f"{name}.weight")
                 self.truncate(name, weight, torch.ones(len(weight)), torch.zeros(1, weight[0].numel()))
         split_layers(self._model, self._ranks)
-        for name, weight in self._weights.items():
-            self._model.get_parameter(f"{name}.weight").copy_(weight)
+        for name, factor in self._weights.items():
+            self._model.get_parameter(f"{name}.weight").copy_(factor)
 
 
 class _Fit:

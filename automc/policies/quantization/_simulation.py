@@ -22,7 +22,7 @@ def new_quantizers(model: nn.Module, policy: Policy, scheme: Scheme) -> dict[str
 
     A transposed convolution is always plain.
     """
-    quantizers = {}
+    quantizers: dict[str, Quantizer] = {}
     for name, layer in scheme.coded(policy).items():
         if not isinstance(model.get_submodule(name), nn.modules.conv._ConvTransposeNd):
             weight = model.get_parameter(f"{name}.weight")
