@@ -30,8 +30,8 @@ class SpaceConfig(Section):
     """Whether layers may be narrowed."""
     blocks: bool = True
     """Whether residual blocks may be removed."""
-    low_rank: bool = True
-    """Whether convolutions may be split into low-rank factors, where the goal has no latency."""
+    low_rank: Annotated[Literal["auto"] | StrictBool, expecting("auto, true or false")] = "auto"
+    """Whether convolutions may be factorised, where the goal has no latency. `auto` is as `channels`."""
     resolution: Annotated[
         Literal["auto", False] | Annotated[tuple[Count, ...], Field(min_length=1), OneOrMore],
         expecting("auto, false, or sizes in pixels"),

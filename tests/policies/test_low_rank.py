@@ -95,6 +95,8 @@ def test_factors_are_offered_only_for_plain_convolutions_and_goals_that_they_hel
     model = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, 1, 1, padding_mode="reflect"), nn.Conv2d(8, 8, 2, 2)).eval()
     assert factorised_layers(space_for(model)) == ["0"]
     assert not factorised_layers(space_for(model, low_rank=False))
+    assert not factorised_layers(space_for(model, channels=False))
+    assert factorised_layers(space_for(model, channels=False, low_rank=True)) == ["0"]
     assert not factorised_layers(space_for(model, ["size_bytes"]))
     for_speed = space_for(model, ["macs", "latency_ms"])
     assert (factorised_layers(for_speed), "low-rank factors" in for_speed.left_out) == ([], True)

@@ -21,7 +21,8 @@ class LowRank(CompressionMethod[FormatChoice]):
     """Factorises convolutions. An option is the percentage of the layer's MACs that its factors take."""
 
     def choices(self, context: MethodContext) -> list[FormatChoice]:
-        if not context.space.low_rank:
+        allowed = context.space.channels if context.space.low_rank == "auto" else context.space.low_rank
+        if not allowed:
             return []
         fewest = _FEWEST_CHANNELS_FOR_SIZE if "size_bytes" in context.costs else 1
         layers = [
