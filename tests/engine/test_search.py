@@ -119,6 +119,8 @@ def test_a_search_that_contacts_no_host_is_interrupted_and_resumes_to_its_neares
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
     run = project / "runs/toy"
     search = ["search", "toy.yaml", "goal.reward=toy.py:fewest_parameters", "goal.limits.params=20", "train.epochs=0"]
+    # With factors, the smallest model also misses `max_drop`, by so much that it is not the nearest miss.
+    search.append("space.low_rank=false")
     command = isolated([sys.executable, "-c", INTERRUPTED, *AUTOMC, *search])
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert "RESULT 130 True True\nATTEMPTS 0" in done.stdout, done.stdout + done.stderr
