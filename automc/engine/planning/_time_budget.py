@@ -159,7 +159,7 @@ class TimeBudget:
         return int(seconds / (_OVERHEADS_IN_A_ROUND * sum(self.overhead(placement))))
 
     def useful_rounds(self, placement: Placement) -> int:
-        """The most that are worth having, where each can correct the last. Rivals give a round several tries already."""
+        """The most that are worth having, as each corrects the last. Rivals give a round several tries already."""
         if self.config.search.trials or not self.has_finish or placement.parallel > 1:
             return self.trials_for_the_finish
         steps = self.finishing_seconds() * self.training_cores(placement) / self.step_seconds
