@@ -135,11 +135,12 @@ class Pruner:
             affine = Affine(model, self._structure.layers[name])
             affine.weight.copy_(rounding.round(name, affine.weight, affine.gains()))
         rounders = {name: partial(rounding.round, name) for name in rounding.quantizers}
+        coded = self._scheme.coded(policy)
         # New factors would be nearer, but would have to be rounded and trained anew.
         kept = {
             name: vertical[:, list(plan.kept.get(f"{name}.weight", {}).get(1, range(vertical.shape[1])))]
             for name, vertical in (trained or {}).items()
-            if name in self._scheme.coded(policy)
+            if name in coded
         }
         factoriser = Factoriser(model, policy.ranks, rounding.round, kept)
         rounders |= {name: partial(factoriser.truncate, name) for name in policy.ranks}

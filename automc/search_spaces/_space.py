@@ -1,7 +1,7 @@
 """The compression space of one model, and how a point in it becomes a Policy."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -95,14 +95,12 @@ class CompressionSpace:
             # Other arguments may build other layers than those that are known here.
             return Policy(overrides=dict(overrides))
         architecture = self.architecture(point)
-        edits = architecture.edits
+        edits, layers = architecture.edits, {}
+        for name, (_, outputs) in architecture.widths.items():
+            bits, activation_bits, sparsity = architecture.formats.get(name, _format())
+            layers[name] = LayerPolicy(outputs, bits, activation_bits, sparsity, rank=architecture.ranks.get(name))
         return Policy(
-            layers={
-                name: replace(
-                    LayerPolicy(outputs, *architecture.formats.get(name, ())), rank=architecture.ranks.get(name)
-                )
-                for name, (_, outputs) in architecture.widths.items()
-            },
+            layers=layers,
             removed_blocks=tuple(edits.removed_blocks),
             overrides=dict(overrides or {}) | edits.overrides,
             settings=edits.settings,
