@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from automc.policies._factors import factor_names, product, split_layers
+from automc.policies.pruning import damping_of
 
 _SELECTION_STEPS = 4
 
@@ -41,7 +42,8 @@ class Factoriser:
         else:
             vertical = fit.best_vertical(rank)
         vertical = self._rounded(first, vertical, torch.ones(rank), fit.columns)
-        horizontal = self._rounded(second, fit.best_horizontal(vertical), gains, fit.between(vertical))
+        between = fit.between(vertical)
+        horizontal = self._rounded(second, fit.best_horizontal(vertical, between), gains, between)
         self._weights |= {first: vertical, second: horizontal}
         return product(vertical, horizontal)
 
@@ -65,9 +67,7 @@ class _Fit:
         self._taps, self._wanted = patches.reshape(len(patches), -1, self._width), patches @ weight.flatten(1).T
         self.columns = self._taps.transpose(1, 2).flatten(0, 1)
         """What a vertical filter reads."""
-        # The fewer rows there are for each unknown, the more the weights' own error counts.
-        rows, unknowns = patches.shape
-        self._damping = (0.01 + 0.2 * unknowns / rows) * patches.square().sum() / unknowns + 1e-8
+        self._damping = damping_of(patches.square().sum(0).mean(), *patches.shape)
 
     def best_vertical(self, rank: int) -> Tensor:
         """They are exact if the inputs' covariance is a Kronecker product, of a column's and a row's."""
@@ -87,7 +87,7 @@ class _Fit:
         """Drops the filters that the others best make up for (Optimal Brain Surgeon)."""
         step = ceil((len(vertical) - rank) / _SELECTION_STEPS)
         while (count := len(vertical)) > rank:
-            gram, right = self._normal_equations(vertical)
+            gram, right = self._normal_equations(vertical, self.between(vertical))
             inverse = torch.linalg.inv(gram)
             taps = (inverse @ right * self._gains).view(count, self._width, -1)
             blocks = inverse.view(count, self._width, count, self._width).diagonal(dim1=0, dim2=2).movedim(-1, 0)
@@ -99,12 +99,12 @@ class _Fit:
         """What a horizontal filter reads."""
         return torch.einsum("naw,ra->nrw", self._taps, vertical.flatten(1)).flatten(1)
 
-    def best_horizontal(self, vertical: Tensor) -> Tensor:
-        solution = torch.linalg.solve(*self._normal_equations(vertical))
+    def best_horizontal(self, vertical: Tensor, between: Tensor) -> Tensor:
+        solution = torch.linalg.solve(*self._normal_equations(vertical, between))
         return solution.T.float().reshape(self._outputs, len(vertical), 1, self._width)
 
-    def _normal_equations(self, vertical: Tensor) -> tuple[Tensor, Tensor]:
-        basis, between = vertical.flatten(1), self.between(vertical)
+    def _normal_equations(self, vertical: Tensor, between: Tensor) -> tuple[Tensor, Tensor]:
+        basis = vertical.flatten(1)
         gram = (between.T @ between + self._damping * torch.kron(basis @ basis.T, torch.eye(self._width))).double()
         # Rounded filters, or those that have lost inputs, need not be independent.
         gram.diagonal().add_(1e-6 * gram.diagonal().mean())

@@ -76,11 +76,10 @@ def factor_names(layer: str) -> tuple[str, str]:
     return f"{layer}.vertical", f"{layer}.horizontal"
 
 
-def factor_weights(layer: str, weight: Tensor, rank: int) -> dict[str, Tensor]:
+def factor_weights(name: str, whole: nn.Module, rank: int) -> dict[str, Tensor]:
     """Zeros in the shapes of a layer's factors, by their names."""
-    outputs, inputs, height, width = weight.shape
-    shapes = (rank, inputs, height, 1), (outputs, rank, 1, width)
-    return dict(zip(factor_names(layer), map(weight.new_zeros, shapes), strict=True))
+    factors = FactorisedConv2d(whole, rank)
+    return dict(zip(factor_names(name), (factors.vertical.weight, factors.horizontal.weight), strict=True))
 
 
 def vertical_factors(model: nn.Module, layers: Collection[str]) -> dict[str, Tensor]:

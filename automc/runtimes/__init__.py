@@ -30,8 +30,8 @@ from automc.runtimes.quantize._calibration import calibrate
 from automc.runtimes.quantize._coverage import LayerShape, left_float, quantizable_layers
 from automc.runtimes.quantize._float16 import in_float16
 from automc.runtimes.quantize._formats import ACTIVATION_LEVELS, WEIGHT_LEVELS, InputGrid, QuantizedWeight
+from automc.runtimes.quantize._quantize import quantize_graph
 from automc.runtimes.quantize._tables import FourBitTable
-from automc.runtimes.quantize._writer import quantize_graph
 from automc.runtimes.timing._comparison import Comparison, compare_files
 from automc.runtimes.timing._statistics import Timing
 from automc.runtimes.timing._timer import LatencyTimer, Timed

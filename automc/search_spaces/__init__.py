@@ -1,6 +1,15 @@
 """What may be chosen for a model, and the solver that chooses. Plain values only: no model and no torch."""
 
-from automc.search_spaces._choices import DENSE, REMOVED, WHOLE, CompressionChoice, Edits, FormatChoice, WidthChoice
+from automc.search_spaces._choices import (
+    DENSE,
+    REMOVED,
+    WHOLE,
+    CompressionChoice,
+    Edits,
+    FactorsChoice,
+    FormatChoice,
+    WidthChoice,
+)
 from automc.search_spaces._requested import requested_policy
 from automc.search_spaces._solver import Prices, pareto_front, price_options, solve
 from automc.search_spaces._space import Architecture, CompressionSpace, excluded_layers
@@ -14,6 +23,7 @@ __all__ = [
     "CompressionChoice",
     "CompressionSpace",
     "Edits",
+    "FactorsChoice",
     "FormatChoice",
     "Prices",
     "TensorTypes",

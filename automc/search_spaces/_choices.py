@@ -127,7 +127,7 @@ class WidthChoice(CompressionChoice):
 
 @dataclass(frozen=True)
 class FormatChoice(CompressionChoice):
-    """The bits of one layer's weights or of its input, its density, or the size of its low-rank factors."""
+    """How one layer is stored: the bits of its weights or of its input, or its density."""
 
     layer: str
     attribute: Literal["bits", "activation_bits", "density", "factors"]
@@ -147,10 +147,6 @@ class FormatChoice(CompressionChoice):
         return min(option, INT8) if self.attribute == "bits" else option
 
     def write(self, option: int, edits: Edits) -> None:
-        if self.attribute == "factors":
-            if option != WHOLE:
-                edits.factors[self.layer] = option
-            return
         edits.formats[self.layer][self.attribute] = option
         if self.attribute == "bits":
             edits.formats[self.layer].setdefault("activation_bits", self.activation_bits)
@@ -158,8 +154,20 @@ class FormatChoice(CompressionChoice):
     def read(self, policy: Policy) -> int | None:
         if (layer := policy.layers.get(self.layer)) is None:
             return None
-        if self.attribute == "factors":
-            return None  # A rank says little without the layer's inputs, which the space knows.
         if self.attribute == "density":
             return self._nearest(DENSE * (1 - layer.sparsity))
         return self._nearest(getattr(layer, self.attribute))
+
+
+@dataclass(frozen=True)
+class FactorsChoice(FormatChoice):
+    """The size of a layer's low-rank factors, as a percentage of its MACs."""
+
+    attribute: Literal["factors"] = "factors"
+
+    def write(self, option: int, edits: Edits) -> None:
+        if option != WHOLE:
+            edits.factors[self.layer] = option
+
+    def read(self, policy: Policy) -> None:
+        """A rank says little without the layer's inputs, which only the space knows."""

@@ -7,7 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from automc.core import FLOAT_BITS, INT8, InputError, LayerPolicy, Point, Policy, Scheme, Structure, has_model_args
-from automc.search_spaces._choices import DENSE, WHOLE, CompressionChoice, Edits, FormatChoice, WidthChoice
+from automc.search_spaces._choices import (
+    DENSE,
+    WHOLE,
+    CompressionChoice,
+    Edits,
+    FactorsChoice,
+    FormatChoice,
+    WidthChoice,
+)
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,8 @@ class CompressionSpace:
         return [choice for choice in self.choices if isinstance(choice, FormatChoice)]
 
     @cached_property
-    def factors(self) -> list[FormatChoice]:
-        return [choice for choice in self.formats if choice.attribute == "factors"]
+    def factors(self) -> list[FactorsChoice]:
+        return [choice for choice in self.choices if isinstance(choice, FactorsChoice)]
 
     @cached_property
     def settings(self) -> list[CompressionChoice]:

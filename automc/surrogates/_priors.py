@@ -113,7 +113,7 @@ TIME_AT_ANY_SIZE = 0.1
 
 # The file's size
 
-FLOAT_LAYER_BYTES, INT8_LAYER_BYTES, PACKED_LAYER_BYTES = (4, 90), (12, 290), (4, 260)
+FLOAT_LAYER_BYTES, INT8_LAYER_BYTES, PACKED_LAYER_BYTES = (4, 90), (12, 290), (3, 245)
 """What a layer stores beside its weights: for each output, and for its nodes. The ONNX writer; a test checks them."""
 MASK_NODE_BYTES, GROUP_NODE_BYTES, UNPACKING_BYTES = 140, 240, 300
 """The nodes of a sparse layer, of one with a scale for each group of weights, and of each bit-width. The same."""

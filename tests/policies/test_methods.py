@@ -130,6 +130,15 @@ def test_any_mix_of_formats_on_any_net_is_a_faithful_file(kind):
         assert error(outputs, small, images(37, 9)) < 0.06
 
 
+@pytest.mark.parametrize("clamp", [nn.ReLU6, nn.Hardsigmoid])
+def test_a_small_packed_file_keeps_an_upper_clamp(clamp):
+    model = built(lambda: nn.Sequential(nn.Conv2d(3, 32, 3), clamp(), nn.Conv2d(32, 8, 1)))
+    with torch.no_grad():
+        model[0].bias[::2] += 12
+    small, policy = applied(model, (4, 8, 0.0), Scheme())
+    assert error(Session(file_of(small, policy)).predict(images(9))[0], small, images(9)) < 0.02
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_linear_layer_before_a_batch_norm_is_packed(bias):
     model = built(lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 256, bias), nn.BatchNorm1d(256), nn.ReLU()))

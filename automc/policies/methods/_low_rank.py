@@ -7,7 +7,7 @@ from automc.core import Layer
 from automc.policies import is_plain_convolution
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._sensitivity import SensitivityMeter
-from automc.search_spaces import WHOLE, FormatChoice, Prices
+from automc.search_spaces import WHOLE, FactorsChoice, Prices
 
 _PERCENTS = (20, 30, 40, 50, 60, 70, 80, WHOLE)
 _MILD, _DEEP = 60, 30
@@ -17,10 +17,10 @@ _USUAL_GROWTH = 5.0
 _FEWEST_CHANNELS_FOR_SIZE = 32
 
 
-class LowRank(CompressionMethod[FormatChoice]):
+class LowRank(CompressionMethod[FactorsChoice]):
     """Factorises convolutions. An option is the percentage of the layer's MACs that its factors take."""
 
-    def choices(self, context: MethodContext) -> list[FormatChoice]:
+    def choices(self, context: MethodContext) -> list[FactorsChoice]:
         allowed = context.space.channels if context.space.low_rank == "auto" else context.space.low_rank
         if not allowed:
             return []
@@ -36,12 +36,12 @@ class LowRank(CompressionMethod[FormatChoice]):
         if layers and "latency_ms" in context.costs:
             context.left_out["low-rank factors"] = "each adds a layer, so they gain no more speed than narrowing does"
             return []
-        return [FormatChoice(f"{name}.factors", _PERCENTS, name, "factors") for name in layers]
+        return [FactorsChoice(f"{name}.factors", _PERCENTS, name) for name in layers]
 
-    def probes(self, choices: Sequence[FormatChoice]) -> list[Probe]:
+    def probes(self, choices: Sequence[FactorsChoice]) -> list[Probe]:
         return [Probe(stage, choice, option) for stage, option in ((4, _MILD), (5, _DEEP)) for choice in choices]
 
-    def sensitivities(self, choices: Sequence[FormatChoice], measured: Measured, meter: SensitivityMeter) -> Prices:
+    def sensitivities(self, choices: Sequence[FactorsChoice], measured: Measured, meter: SensitivityMeter) -> Prices:
         """Singular values fall about exponentially, so the other ranks lie on such a curve through the two."""
         mild = {each.name: measured[each.name, _MILD] for each in choices if (each.name, _MILD) in measured}
         growths = {name: measured[name, _DEEP] / mild[name] for name in mild if (name, _DEEP) in measured}

@@ -1,6 +1,6 @@
 """Reconstruction: refits the layers of a pruned model, so that they compute what the original's did."""
 
-from automc.policies.pruning._affine import Affine, input_scales
+from automc.policies.pruning._affine import Affine, damping_of, input_scales
 from automc.policies.pruning._capture import (
     LayerCapture,
     StopCapture,
@@ -21,6 +21,7 @@ __all__ = [
     "StopCapture",
     "bfloat16_products",
     "capture_layers",
+    "damping_of",
     "finite_rows",
     "grid_of",
     "input_scales",

@@ -75,3 +75,11 @@ def input_scales(matrix: Tensor, variances: Tensor, channels: int) -> Tensor:
     # An input that is not read yet may still be of use.
     sizes = sizes + 0.1 * (sizes * variances).sum() / variances.sum().clamp_min(1e-20) + 1e-30
     return F.softshrink((sizes / sizes.median()).log() / 2, log(_USUAL_SPREAD)).exp()
+
+
+def damping_of(energy: Tensor, rows: int, unknowns: int, prior: float = 0.01) -> Tensor:
+    """What a fit adds to its Gram matrix's diagonal, whose mean is `energy`.
+
+    The fewer rows there are for each unknown, the more the existing weights count.
+    """
+    return (prior + 0.2 * unknowns / rows) * energy + 1e-8

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from automc.core import Layer, PruningPlan, Structure
-from automc.policies.pruning._affine import Affine, input_scales
+from automc.policies.pruning._affine import Affine, damping_of, input_scales
 from automc.policies.pruning._capture import (
     LayerCapture,
     Positions,
@@ -235,8 +235,7 @@ def _fit(affine: Affine, regression: _Regression, prior: float, rounder: Rounder
     scaled = patches * weights
     scales = input_scales(matrix, scaled.square().mean(0), affine.weight.shape[1])
     scaled *= scales
-    # The fewer rows there are for each unknown, the more the existing weights count.
-    ridge = (prior + 0.2 * unknowns / rows) * scaled.square().sum() / unknowns + 1e-8
+    ridge = damping_of(scaled.square().sum() / unknowns, rows, unknowns, prior)
     if rows >= unknowns:
         change = _solve(scaled.T @ scaled, ridge, scaled.T @ error)
     else:

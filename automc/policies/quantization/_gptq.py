@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from automc.policies.pruning import input_scales
+from automc.policies.pruning import damping_of, input_scales
 from automc.policies.quantization._quantizer import Quantizer, midpoints
 from automc.policies.quantization._sparsity import keep_most_important
 
@@ -39,7 +39,7 @@ def round_weights(
         quantizer.equalise(weight, sizes.clamp_min(sizes[sizes > 0].min()) / sizes.max())
         energies *= squares
     order = energies.argsort(descending=True)
-    damping = (0.01 + 0.2 * rows.shape[1] / len(patches)) * (gram.diagonal() * squares).mean() + 1e-8
+    damping = damping_of((gram.diagonal() * squares).mean(), *patches.shape)
     gram.diagonal().add_(damping / squares)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram[order][:, order]))
     _fit(quantizer, sparsity, weight, rows * gains[:, None] * inverse.diagonal()[order.argsort()].rsqrt().float())

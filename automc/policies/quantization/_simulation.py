@@ -24,9 +24,9 @@ def new_quantizers(model: nn.Module, policy: Policy, scheme: Scheme) -> dict[str
     """
     quantizers: dict[str, Quantizer] = {}
     for name, layer in scheme.coded(policy).items():
-        if not isinstance(model.get_submodule(name), nn.modules.conv._ConvTransposeNd):
-            weight = model.get_parameter(f"{name}.weight")
-            weights = factor_weights(name, weight, layer.rank) if layer.rank else {name: weight}
+        module: Any = model.get_submodule(name)
+        if not isinstance(module, nn.modules.conv._ConvTransposeNd):
+            weights = factor_weights(name, module, layer.rank) if layer.rank else {name: module.weight}
             quantizers |= {each: Quantizer(weights[each], layer, scheme) for each in weights}
     return quantizers
 

@@ -64,7 +64,7 @@ def _restored_at_load(builder: Builder, node: NodeProto, place: int) -> str:
     """A runtime folds Cast and Mul when it loads a file, but would run DequantizeLinear each time."""
     weight = builder.graph.constants[node.input[place]]
     axis = output_axis(builder.graph, node)
-    others = tuple(each for each in range(weight.ndim) if each != axis)
-    scales = np.maximum(np.abs(weight).max(others, keepdims=True) / np.float32(FULL_RANGE), np.float32(1e-12))
+    rows = np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1)
+    scales = np.moveaxis(row_scales(rows, FULL_RANGE).reshape(-1, *[1] * (weight.ndim - 1)), 0, axis)
     codes = np.rint(weight / scales).astype(np.int8)
     return builder.add("Mul", builder.add("Cast", codes, to=TensorProto.FLOAT), scales)

@@ -14,6 +14,8 @@ from automc.runtimes.quantize._packing import Packer
 _BIAS_LEVELS = 2**30
 # A dead channel gets a scale this far below the largest: as good as nothing, yet one that its bias can be counted in.
 _FINEST_SCALE = 1e-4
+# Weights of so few bits err ten times as much as a scale of one byte does.
+_MOST_BITS_FOR_A_COARSE_SCALE = 4
 
 
 def row_scales(rows: Floats, levels: int, finest: Any = 0) -> Floats:
@@ -31,7 +33,7 @@ class WeightWriter:
     """Writes weights that come with their outputs first. `axis` is where the node wants the outputs."""
 
     def __init__(self, builder: Builder, packer: Packer | None, int8: Int8Format) -> None:
-        """With a `packer`, scales and biases are stored in 16 bits."""
+        """With a `packer`, scales and biases are stored in 16 bits or fewer."""
         self._builder, self._add, self._packer, self._int8 = builder, builder.add, packer, int8
 
     def floats(self, weight: Floats, axis: int, quantized: QuantizedWeight) -> str:
@@ -60,7 +62,9 @@ class WeightWriter:
         # In steps as fine as a dead channel's weights, its bias would overflow.
         finest = 0 if bias is None else np.abs(bias) / input_scale / _BIAS_LEVELS
         name, stored_scales, scales, codes = self.codes(weight, axis, quantized, finest, idle_channels)
-        zero_points = [np.zeros(len(scales), np.int8)] if self._int8.weight_zero_points else []
+        zero_points: list[Any] = []
+        if self._int8.weight_zero_points:
+            zero_points = [self._packer.zeros(len(scales)) if self._packer else np.zeros(len(scales), np.int8)]
         names = [self._add("DequantizeLinear", name, stored_scales, *zero_points, axis=axis)]
         if bias is None:
             return names
@@ -89,7 +93,10 @@ class WeightWriter:
             padded = np.pad(codes, padding.T) if idle_channels else codes
             return self._builder.constant(np.moveaxis(padded, 0, axis)), stored_scales, scales, codes
         flat, scales = self._decoded(rows, quantized)
-        stored_scales, scales = self._stored(np.maximum(scales, np.maximum(finest, 1e-12)).astype(np.float32))
+        assert self._packer
+        coarse = self._packer.is_small and quantized.bits <= _MOST_BITS_FOR_A_COARSE_SCALE
+        scales = np.maximum(scales, np.maximum(finest, 1e-12)).astype(np.float32)
+        stored_scales, scales = self._packer.scales(scales, coarse)
         name = self._shaped(flat, weight.shape, axis)
         return self._add("Pad", name, padding.ravel()) if idle_channels else name, stored_scales, scales, None
 

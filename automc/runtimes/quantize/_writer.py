@@ -1,15 +1,13 @@
-"""Writes a quantized graph from a float one and its calibration, in the QuantizeLinear/DequantizeLinear form."""
+"""Rewrites a float graph's nodes in the QuantizeLinear/DequantizeLinear form."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from automc.core import Calibration, Int8Format
-from automc.runtimes._layers import bias_of, marked_layer, output_axis, weight_of
+from automc.runtimes._layers import bias_of, output_axis, weight_of
 from automc.runtimes._onnx_graph import Builder, OnnxGraph, attributes
-from automc.runtimes.export._tuning import tuned
 from automc.runtimes.quantize._equalisation import is_centred
 from automc.runtimes.quantize._formats import (
     ACTIVATION_LEVELS,
@@ -20,15 +18,11 @@ from automc.runtimes.quantize._formats import (
     QuantizedWeight,
     decode_vector,
 )
-from automc.runtimes.quantize._fusion import fuse_convolutions
-from automc.runtimes.quantize._lowering import lowered
 from automc.runtimes.quantize._packing import Packer
-from automc.runtimes.quantize._plan import Int8Plan, hard_sigmoid_line, plan_int8
-from automc.runtimes.quantize._projection import Projection, find_projections
-from automc.runtimes.quantize._stored import store_in_int8
+from automc.runtimes.quantize._plan import Int8Plan, hard_sigmoid_line
+from automc.runtimes.quantize._projection import Projection
 from automc.runtimes.quantize._weights import WeightWriter, mean_outputs
 
-_USUAL = Int8Format()
 _MOST_CHANNELS_TO_WIDEN, _SHORTEST_ROW = 256, 12
 
 
@@ -40,39 +34,6 @@ class _Integers:
     scale: float
     grid: tuple[str, str]
     """The names of its scale and its zero point."""
-
-
-def quantize_graph(
-    graph: OnnxGraph,
-    layers: Collection[str],
-    calibration: Calibration,
-    int8: Int8Format = _USUAL,
-    packed: Mapping[str, QuantizedWeight] | None = None,
-    four_bit_tables: Collection[str] = (),
-) -> OnnxGraph:
-    """A new graph in which `layers`, and what lies between them, run in int8.
-
-    `packed` holds the weights of the low-bit and sparse layers.
-    """
-    packed, stored = packed or {}, calibration.ranges
-    renamed = {name: stored[former] for name, former in graph.former_names.items() if former in stored}
-    calibration = replace(calibration, ranges=renamed | stored)
-    graph = lowered(graph, set(layers) - packed.keys(), int8)
-    plan, unpacking = plan_int8(graph, layers, int8, calibration.ranges), Builder(graph, "packed")
-    packer = Packer(unpacking)
-    writer = Writer(graph, plan, calibration, int8, packer if packed else None)
-    # A projection's weights would enlarge a file that is meant to be small.
-    projections = {} if packed else find_projections(graph, plan.moving)
-    for node in graph.nodes:
-        quantized = packed.get(marked_layer(node) or "")
-        if not quantized and node.output[0] not in plan.layers and node.output[0] not in plan.sequences:
-            store_in_int8(writer, node, layers, int8, four_bit_tables)
-        writer.convert(node, quantized, projections.get(node.output[0]))
-    packer.finish()
-    graph.set_nodes(unpacking.nodes + writer.nodes)
-    if packed:
-        fuse_convolutions(graph)
-    return tuned(graph, int8)
 
 
 class Writer(Builder):

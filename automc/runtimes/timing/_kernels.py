@@ -15,7 +15,7 @@ from automc.runtimes._layers import mark_layer
 from automc.runtimes._onnx_graph import OnnxGraph
 from automc.runtimes.backends._onnxruntime import open_session, session_options
 from automc.runtimes.export._serialise import serialise
-from automc.runtimes.quantize._writer import quantize_graph
+from automc.runtimes.quantize._quantize import quantize_graph
 
 _ROUNDS = 4
 _MACS_IN_A_TURN = 2e7
