@@ -1,6 +1,7 @@
 """Finds the point of least divergence at every cost: a multiple-choice knapsack, by dynamic programming."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from heapq import heapify, heappop, heappush
 
 import numpy as np
 
@@ -21,12 +22,14 @@ def solve(
     first_prices: Sequence[Prices],
     refine: bool = True,
     buckets: int = _BUCKETS,
+    start: Point | None = None,
 ) -> list[Point]:
     """The Pareto front of cost and summed sensitivity, cheapest first, over the options in `sensitivities`.
 
     Choices interact: a layer's cost depends on two widths and on its neighbours' precision. So the knapsack is solved
-    with each of `first_prices`, and, to `refine` it, with the prices near some of its own answers. All answers are
-    costed in full.
+    with each of `first_prices`, and, to `refine` it, with the prices near some of its own answers. Such prices
+    mislead where a layer's width, rank and bits multiply, so a greedy path down from `start` adds more answers.
+    All answers are costed in full.
     """
 
     def summed(point: Point) -> float:
@@ -39,6 +42,8 @@ def solve(
     answers = list(front)
     for place in _SECOND_REFERENCES:
         answers += _knapsack(sensitivities, price_options(sensitivities, cost, front[int(place * len(front))]), buckets)
+    if start:
+        answers += _greedy_path(sensitivities, cost, start)
     return pareto_front(answers, cost, summed)
 
 
@@ -62,6 +67,30 @@ def pareto_front(
             front.append(point)
             least = lost
     return front
+
+
+def _greedy_path(sensitivities: Prices, cost: Callable[[Point], float], point: Point) -> Iterator[Point]:
+    """Ever cheaper points, each by the one change that adds the least sensitivity for what it really saves.
+
+    One change seldom makes another save more, so only the best is priced again (Minoux's lazy greedy, 1978).
+    """
+
+    def best_change(name: str) -> tuple[float, str, int] | None:
+        options, present = sensitivities[name], cost(point)
+        savings = {each: present - cost(point | {name: each}) for each in options if each != point[name]}
+        harms = {each: options[each] - options[point[name]] for each in savings if savings[each] > 0}
+        return min(((harms[each] / savings[each], name, each) for each in harms), default=None)
+
+    changes = [change for name in sensitivities if (change := best_change(name))]
+    heapify(changes)
+    while changes:
+        if (change := best_change(heappop(changes)[1])) is None:
+            continue
+        if not changes or change <= changes[0]:
+            _, name, option = change
+            point = point | {name: option}
+            yield point
+        heappush(changes, change)
 
 
 def _knapsack(sensitivities: Prices, all_prices: Prices, buckets: int) -> list[Point]:

@@ -17,6 +17,8 @@ from automc.search_spaces._choices import (
     WidthChoice,
 )
 
+_FEW_BITS = 3
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -64,6 +66,11 @@ class CompressionSpace:
     def settings(self) -> list[CompressionChoice]:
         """The choices that concern the whole model."""
         return [choice for choice in self.choices if not isinstance(choice, WidthChoice | FormatChoice)]
+
+    @cached_property
+    def has_few_bits(self) -> bool:
+        """Whether weights may have so few bits that rounding them is much of what training must make up for."""
+        return any(choice.attribute == "bits" and choice.options[0] <= _FEW_BITS for choice in self.formats)
 
     def unpruned(self, int8: bool = False) -> Point:
         """The point that prunes nothing, with either as much or as little as may be in int8."""

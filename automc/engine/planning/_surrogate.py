@@ -174,7 +174,10 @@ class Surrogate:
         if cost and work > _MOST_PRICING_WORK:
             front = solve(rest, cost_of, [self._costs.prices(cost, int8) for int8 in (False, True)], refine=False)
         else:
-            front = solve(rest, cost_of, [price_options(rest, cost_of, each) for each in self._references(rest)])
+            references = self._references(rest)
+            prices = [price_options(rest, cost_of, each) for each in references]
+            # Layers' latencies add up well enough for the knapsack alone.
+            front = solve(rest, cost_of, prices, start=None if cost == "latency_ms" else references[-1])
         front = [space.canonical(point) for point in front]
         if not settings:
             return front
@@ -270,6 +273,8 @@ class Surrogate:
     def _fine_tune(self, point: Point, examples: float) -> FineTune:
         # Later passes over the same data teach less and less.
         useful = self._size.useful_examples
+        if self._space.has_few_bits:
+            useful = min(useful, priors.USEFUL_EXAMPLES_IN_FEW_BITS)
         return FineTune(
             self.divergence(point), useful * log1p(examples / useful), self._divergence.share_of_settings(point)
         )
@@ -286,7 +291,11 @@ class Surrogate:
         if candidate.parent is None:
             return 0.0
         share = min(self._divergence(candidate.parent.point) / self._divergence(candidate.point), 1.0)
-        return priors.INHERITED_TRAINING * share**2 * self._equivalent_examples(candidate.parent)
+        inherited = priors.INHERITED_TRAINING
+        # A model that is cut is also rounded anew.
+        if self._space.has_few_bits and self._key(candidate.point) != self._key(candidate.parent.point):
+            inherited = priors.INHERITED_TRAINING_IN_FEW_BITS
+        return inherited * share**2 * self._equivalent_examples(candidate.parent)
 
 
 def _lies_between(choice: CompressionChoice, option: int, least: Mapping[str, int] | None, most: Point | None) -> bool:
