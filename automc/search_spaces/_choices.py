@@ -170,4 +170,4 @@ class FactorsChoice(FormatChoice):
             edits.factors[self.layer] = option
 
     def read(self, policy: Policy) -> None:
-        """A rank says little without the layer's inputs, which only the space knows."""
+        """Always None: a rank says little without the layer's inputs, which only the space knows."""

@@ -28,8 +28,8 @@ def solve(
 
     Choices interact: a layer's cost depends on two widths and on its neighbours' precision. So the knapsack is solved
     with each of `first_prices`, and, to `refine` it, with the prices near some of its own answers. Such prices
-    mislead where a layer's width, rank and bits multiply, so a greedy path down from `start` adds more answers.
-    All answers are costed in full.
+    mislead where a layer's width, rank and bits multiply, so refining also takes a greedy path down from any
+    `start`. All answers are costed in full.
     """
 
     def summed(point: Point) -> float:

@@ -68,9 +68,16 @@ class CompressionSpace:
         return [choice for choice in self.choices if not isinstance(choice, WidthChoice | FormatChoice)]
 
     @cached_property
-    def has_few_bits(self) -> bool:
-        """Whether weights may have so few bits that rounding them is much of what training must make up for."""
-        return any(choice.attribute == "bits" and choice.options[0] <= _FEW_BITS for choice in self.formats)
+    def _shares_of_the_weights(self) -> dict[str, float]:
+        """For each choice that offers few bits, its layer's."""
+        weights = {name: layer.weights(layer.inputs, layer.outputs) for name, layer in self.structure.layers.items()}
+        offering = (each for each in self.formats if each.attribute == "bits" and each.options[0] <= _FEW_BITS)
+        total = sum(weights.values())
+        return {choice.name: weights[choice.layer] / total for choice in offering}
+
+    def share_in_few_bits(self, point: Point) -> float:
+        """The share of the original's weights whose layers a point stores in 2 or 3 bits."""
+        return sum(share for name, share in self._shares_of_the_weights.items() if point.get(name, INT8) <= _FEW_BITS)
 
     def unpruned(self, int8: bool = False) -> Point:
         """The point that prunes nothing, with either as much or as little as may be in int8."""

@@ -74,10 +74,10 @@ USEFUL_PASSES, USEFUL_PASSES_AUGMENTED = 4, 16
 INHERITED_TRAINING = 0.9
 """The share of a parent's training that its child keeps, if nothing more is cut. CIFAR."""
 USEFUL_EXAMPLES_IN_FEW_BITS = 20_000
-"""The most examples before one teaches half as much, where weights may have 2 or 3 bits. Measured: a ResNet-20 of
+"""The most examples before one teaches half as much, where weights have 2 or 3 bits. Measured: a ResNet-20 of
 45 kB diverged 0.42 untrained, 0.21 after 51,000 examples, and 0.17 after 205,000."""
 INHERITED_TRAINING_IN_FEW_BITS = 0.3
-"""The share that a child keeps there. Measured: two children of that size kept none, and 0.6."""
+"""The share that a child keeps there. Measured on two children of that size: 0 and 0.6."""
 
 # ScoreDropModel
 

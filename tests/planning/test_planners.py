@@ -54,6 +54,26 @@ def test_a_forecast_counts_on_no_more_steps_than_a_fine_tune_may_take():
     assert bound.score(cut, 100) == bound.score(cut, 1000) < free.score(cut, 100) < free.score(cut, 1000)
 
 
+def test_with_few_bits_a_forecast_expects_less_of_long_training_and_of_a_parent():
+    model = MadeUpModel(0)
+    search = Simulation(model, RANDOM).start()
+    choices = (replace(each, options=(2, 8, 32)) if each.kind == "bits" else each for each in model.space.choices)
+    profile = replace(model.profile(), space=replace(model.space, choices=tuple(choices)))
+    surrogate = Surrogate(profile, SIZE, search.history)
+
+    def shares_left(bits):
+        """Of the loss after a short fine-tune: by a long one, and by one as short that starts from the parent."""
+        cut = model.space.unpruned() | {each.name: bits for each in model.space.formats} | {"block1.kept": 0}
+        parent = replace(search.history.int8, point=cut, examples=100_000, divergence=0.0, metrics=model.baseline)
+        fresh, child = (Candidate(cut | {"block0.kept": 0}, each) for each in (None, parent))
+        plans = (fresh, 100), (fresh, 1000), (child, 100)
+        short, long, inherited = (search.history.goal.drop(surrogate.score(*plan)) for plan in plans)
+        return long / short, inherited / short
+
+    for usual, with_few_bits in zip(shares_left(8), shares_left(2), strict=True):
+        assert usual + 0.03 < with_few_bits < 1
+
+
 def test_each_fine_tune_keeps_a_forecast_that_is_near_its_outcome():
     search = Simulation(MadeUpModel(0), RANDOM, noise=0.0).search()
     assert all(bool(trial.forecast) == bool(trial.examples) for trial in search.history.attempts)

@@ -170,14 +170,15 @@ class Surrogate:
             settings = {}
         rest = {name: options for name, options in allowed.items() if name not in settings}
 
-        work = sum(map(len, rest.values())) * len(space.structure.layers)
-        if cost and work > _MOST_PRICING_WORK:
+        is_large = sum(map(len, rest.values())) * len(space.structure.layers) > _MOST_PRICING_WORK
+        if cost and is_large:
             front = solve(rest, cost_of, [self._costs.prices(cost, int8) for int8 in (False, True)], refine=False)
         else:
             references = self._references(rest)
             prices = [price_options(rest, cost_of, each) for each in references]
             # Layers' latencies add up well enough for the knapsack alone.
-            front = solve(rest, cost_of, prices, start=None if cost == "latency_ms" else references[-1])
+            start = None if cost == "latency_ms" or is_large else references[-1]
+            front = solve(rest, cost_of, prices, start=start)
         front = [space.canonical(point) for point in front]
         if not settings:
             return front
@@ -273,8 +274,7 @@ class Surrogate:
     def _fine_tune(self, point: Point, examples: float) -> FineTune:
         # Later passes over the same data teach less and less.
         useful = self._size.useful_examples
-        if self._space.has_few_bits:
-            useful = min(useful, priors.USEFUL_EXAMPLES_IN_FEW_BITS)
+        useful *= min(priors.USEFUL_EXAMPLES_IN_FEW_BITS / useful, 1.0) ** self._space.share_in_few_bits(point)
         return FineTune(
             self.divergence(point), useful * log1p(examples / useful), self._divergence.share_of_settings(point)
         )
@@ -291,10 +291,11 @@ class Surrogate:
         if candidate.parent is None:
             return 0.0
         share = min(self._divergence(candidate.parent.point) / self._divergence(candidate.point), 1.0)
-        inherited = priors.INHERITED_TRAINING
-        # A model that is cut is also rounded anew.
-        if self._space.has_few_bits and self._key(candidate.point) != self._key(candidate.parent.point):
-            inherited = priors.INHERITED_TRAINING_IN_FEW_BITS
+        point, inherited = candidate.point, priors.INHERITED_TRAINING
+        # Any change to its layers has them rounded anew.
+        layers = (*self._space.widths, *self._space.formats)
+        if any(point.get(each.name) != candidate.parent.point.get(each.name) for each in layers):
+            inherited += (priors.INHERITED_TRAINING_IN_FEW_BITS - inherited) * self._space.share_in_few_bits(point)
         return inherited * share**2 * self._equivalent_examples(candidate.parent)
 
 

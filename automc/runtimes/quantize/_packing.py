@@ -48,9 +48,13 @@ class Packer:
 
     def scales(self, array: Floats, coarse: bool = False) -> tuple[str, Floats]:
         """Pools scales, in a byte each if they may be `coarse`. Also returns the values as they will be read back."""
-        encodings: list[Logarithms | Halves] = [Halves()]
+        encodings: list[Logarithms | Halves] = []
         if coarse:
-            encodings[:0] = [*(each for each in self._pools if isinstance(each, Logarithms)), Logarithms.around(array)]
+            encodings, own = [each for each in self._pools if isinstance(each, Logarithms)], Logarithms.around(array)
+            # Later layers will share the first such pool, but another must pay for itself.
+            if not encodings or own.bytes_for(array.size) < 2 * array.size:
+                encodings.append(own)
+        encodings.append(Halves())
         for encoding in encodings:
             encoded = encoding.encode(array)
             if np.allclose(restored := encoding.decode(encoded), array, rtol=encoding.error, atol=0):

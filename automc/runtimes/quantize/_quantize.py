@@ -42,8 +42,10 @@ def quantize_graph(
     packer = Packer(unpacking, is_small=bool(packed) and weights <= _MOST_WEIGHTS_IN_A_SMALL_FILE)
     # A range may stand for a clamp, and a gate's drift was measured on the range that it has.
     if packer.is_small and not any(node.op_type in ("Clip", *GATES) for node in graph.nodes):
-        shared = {name: shared_range(*bounds) for name, bounds in calibration.ranges.items()}
-        calibration = replace(calibration, ranges=shared)
+        # An input may be an 8-bit image, which its own range holds exactly.
+        inner = calibration.ranges.keys() - {slot.name for slot in graph.inputs}
+        shared = {name: shared_range(*calibration.ranges[name]) for name in inner}
+        calibration = replace(calibration, ranges=calibration.ranges | shared)
     writer = Writer(graph, plan, calibration, int8, packer if packed else None)
     # A projection's weights would enlarge a file that is meant to be small.
     projections = {} if packed else find_projections(graph, plan.moving)
