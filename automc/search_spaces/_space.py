@@ -75,6 +75,10 @@ class CompressionSpace:
         total = sum(weights.values())
         return {choice.name: weights[choice.layer] / total for choice in offering}
 
+    @property
+    def offers_few_bits(self) -> bool:
+        return bool(self._shares_of_the_weights)
+
     def share_in_few_bits(self, point: Point) -> float:
         """The share of the original's weights whose layers a point stores in 2 or 3 bits."""
         return sum(share for name, share in self._shares_of_the_weights.items() if point.get(name, INT8) <= _FEW_BITS)

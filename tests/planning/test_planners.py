@@ -255,6 +255,27 @@ def test_fine_tunes_that_lose_more_than_their_divergence_foretells_make_forecast
     assert 1.3 * usual < forecast_over_the_curve(2.0) < 2 * usual
 
 
+def test_a_round_that_missed_by_more_than_expected_lowers_the_forecast_of_its_like():
+    model = MadeUpModel(0)
+    search = Simulation(model, RANDOM, noise=0.0).search()
+    history, (*_, lucky, missed) = search.history, rounds_of(search)
+    mild = model.space.plain_int8() | {
+        min(model.space.widths, key=lambda each: model.sensitivities[each.name][0]).name: 0
+    }
+
+    def forecasts(luck):
+        """The two rounds' errors cancel, so the curve stays about where it was."""
+        for trial, points in ((lucky, -luck), (missed, luck)):
+            score = history.goal.score_after(history.expected_drop(trial.divergence) + points)
+            history.trials[trial.number] = replace(trial, metrics=replace(trial.metrics, score=score), met=points <= 0)
+        surrogate = Surrogate(model.profile(), SIZE, history)
+        return [surrogate.score(Candidate(point), 100) for point in (missed.point, mild)]
+
+    (same, milder), (same_after, milder_after) = forecasts(0.0), forecasts(1.0)
+    assert same - same_after == pytest.approx(0.5, abs=0.05)
+    assert milder - milder_after < 0.2
+
+
 def test_no_long_shot_is_chosen_before_a_round_has_met_the_goal():
     model = MadeUpModel(0)
     # Without its blocks the model takes next to no time, so the last cut is worth more than all the others.

@@ -148,7 +148,7 @@ class FineTunePlanner:
         affordable = budget.affordable_rounds(self._placement)
         rounds = min(
             max(affordable, 1) if self._budget.trades_score else 1,
-            budget.useful_rounds(self._placement),
+            budget.useful_rounds(self._placement, self._profile.space.offers_few_bits),
             budget.trials_left(),
         )
         if checkpoint:
@@ -194,7 +194,7 @@ class FineTunePlanner:
         """After a round that lost too much: what is compressed less, or as much and forecast to meet the goal."""
         history, allowed = self._history, self._history.goal.config.max_drop
         nearest = min(self._last_round(), key=history.drop, default=None)
-        if allowed is None or nearest is None or nearest.met or history.drop(nearest) <= allowed:
+        if allowed is None or nearest is None or not history.loses_too_much(nearest):
             return candidates
         missed = surrogate.lasting_divergence(nearest.point)
         rounds = [trial for trial in history.attempts if trial.fidelity == "long" and trial.metrics]

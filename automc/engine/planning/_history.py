@@ -113,6 +113,10 @@ class TrialHistory:
         assert trial.metrics and trial.speedup
         return replace(trial.metrics, latency_ms=self.goal.baseline.latency_ms / trial.speedup)
 
+    def loses_too_much(self, trial: Trial) -> bool:
+        allowed = self.goal.config.max_drop
+        return allowed is not None and not trial.met and self.drop(trial) > allowed
+
     def residual(self, trial: Trial) -> float:
         """By how much its score is probably too good: half of what its divergence does not explain."""
         # Plain int8 is not the pick of many trials, so selection has not flattered it.

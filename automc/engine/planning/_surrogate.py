@@ -70,6 +70,7 @@ class Surrogate:
         }
         rounds = [trial for trial in trained if trial.fidelity == "long"]
         self._a_round_has_met_the_goal = any(trial.met for trial in rounds)
+        self._misses = [(trial, self._divergence(trial.point)) for trial in rounds if history.loses_too_much(trial)]
         self._deviation = priors.FORECAST_DROP_DEVIATION * (1 if rounds else _BEFORE_A_ROUND)
         longest = sorted(rounds or trained, key=lambda trial: trial.seconds)[-2:]
         speeds = [trial.throughput * self._training_work(trial.point) for trial in longest if trial.throughput]
@@ -115,11 +116,7 @@ class Surrogate:
         drop = self._history.expected_drop(self._recovery(fine_tune))
         if fine_tune.examples:
             drop *= self._excess_when_trained
-        parent, settings = candidate.parent, [choice.name for choice in self._space.settings]
-        if parent and all(parent.point.get(name) == candidate.point.get(name) for name in settings):
-            # Such a child answers much as its parent does, so it inherits a score that was worse than expected.
-            drop -= min(self._residual_when_trained(parent), 0.0)
-        return self._goal.score_after(drop)
+        return self._goal.score_after(drop + self._shared_shortfall(candidate))
 
     def forecast(self, candidate: Candidate, core_seconds: float) -> Forecast:
         return self._goal.forecast(self._metrics(candidate, core_seconds))
@@ -245,6 +242,22 @@ class Surrogate:
         prior = priors.TRAINED_DROP_PRIOR * history.standard_error
         expected = sum(history.expected_drop(trial.divergence or 0.0) for trial in scored)
         return max((sum(map(history.drop, scored)) + prior) / (expected + prior), 1.0)
+
+    def _shared_shortfall(self, candidate: Candidate) -> float:
+        """The points that it will probably lose beyond the curve, since a model that answers much alike did.
+
+        Such are its parent, and the rounds that missed the goal, as far as it is cut as deeply as they were.
+        """
+        point, settings = candidate.point, [choice.name for choice in self._space.settings]
+        shares = [(miss, min(self._divergence(point) / divergence, 1.0) ** 2) for miss, divergence in self._misses]
+        if candidate.parent:
+            shares.append((candidate.parent, 1.0))
+        shortfalls = [
+            -share * self._residual_when_trained(trial)
+            for trial, share in shares
+            if all(trial.point.get(name) == point.get(name) for name in settings)
+        ]
+        return max([0.0, *shortfalls])
 
     def _residual_when_trained(self, trial: Trial) -> float:
         """What that factor leaves of a trial's residual."""

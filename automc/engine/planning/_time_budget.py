@@ -21,6 +21,7 @@ _MOST_ROUNDS, _TRIALS_FOR_A_ROUND = 3, 12
 _MOST_SATURATED_ROUNDS = 7
 # So they do past this many examples, since a compressed model's capacity then limits it more than its training does.
 _EXAMPLES_IN_A_ROUND, _MOST_LONG_ROUNDS = 90_000, 5
+_EXAMPLES_IN_A_ROUND_IN_FEW_BITS = 3 * priors.USEFUL_EXAMPLES_IN_FEW_BITS
 _OVERHEADS_IN_A_ROUND = 4
 # The share of the time that profiling leaves, and the trials that must then fit for pruning to be worth starting.
 _SHARE_AFTER_PROFILING, _FEWEST_TRIALS = 0.75, 2
@@ -158,12 +159,13 @@ class TimeBudget:
         seconds = self.finishing_seconds() - (checkpoint.seconds_left if checkpoint else 0.0)
         return int(seconds / (_OVERHEADS_IN_A_ROUND * sum(self.overhead(placement))))
 
-    def useful_rounds(self, placement: Placement) -> int:
+    def useful_rounds(self, placement: Placement, in_few_bits: bool) -> int:
         """The most that are worth having, as each corrects the last. Rivals give a round several tries already."""
         if self.config.search.trials or not self.has_finish or placement.parallel > 1:
             return self.trials_for_the_finish
         steps = self.finishing_seconds() * self.training_cores(placement) / self.step_seconds
-        long_rounds = int(steps * self.config.train.batch_size / _EXAMPLES_IN_A_ROUND)
+        each = _EXAMPLES_IN_A_ROUND_IN_FEW_BITS if in_few_bits else _EXAMPLES_IN_A_ROUND
+        long_rounds = int(steps * self.config.train.batch_size / each)
         return max(self.trials_for_the_finish, min(long_rounds, _MOST_LONG_ROUNDS))
 
     def allows_a_round(self, placement: Placement, rounds_left: int) -> bool:
