@@ -70,7 +70,10 @@ class Surrogate:
         }
         rounds = [trial for trial in trained if trial.fidelity == "long"]
         self._a_round_has_met_the_goal = any(trial.met for trial in rounds)
-        self._misses = [(trial, self._divergence(trial.point)) for trial in rounds if history.loses_too_much(trial)]
+        self._misses = [
+            (trial, self._divergence(trial.point), self._shortfall(trial))
+            for trial in filter(history.loses_too_much, rounds)
+        ]
         self._deviation = priors.FORECAST_DROP_DEVIATION * (1 if rounds else _BEFORE_A_ROUND)
         longest = sorted(rounds or trained, key=lambda trial: trial.seconds)[-2:]
         speeds = [trial.throughput * self._training_work(trial.point) for trial in longest if trial.throughput]
@@ -249,20 +252,17 @@ class Surrogate:
         Such are its parent, and the rounds that missed the goal, as far as it is cut as deeply as they were.
         """
         point, settings = candidate.point, [choice.name for choice in self._space.settings]
-        shares = [(miss, min(self._divergence(point) / divergence, 1.0) ** 2) for miss, divergence in self._misses]
-        if candidate.parent:
-            shares.append((candidate.parent, 1.0))
-        shortfalls = [
-            -share * self._residual_when_trained(trial)
-            for trial, share in shares
-            if all(trial.point.get(name) == point.get(name) for name in settings)
-        ]
-        return max([0.0, *shortfalls])
+        shared = [(candidate.parent, self._shortfall(candidate.parent))] if candidate.parent else []
+        if self._misses:
+            own = self._divergence(point)
+            shared += [(miss, min(own / theirs, 1.0) ** 2 * shortfall) for miss, theirs, shortfall in self._misses]
+        alike = [each for trial, each in shared if all(trial.point.get(name) == point.get(name) for name in settings)]
+        return max([0.0, *alike])
 
-    def _residual_when_trained(self, trial: Trial) -> float:
-        """What that factor leaves of a trial's residual."""
+    def _shortfall(self, trial: Trial) -> float:
+        """The points that a trial lost beyond the curve, less those that `_measure_excess` explains."""
         explained = (self._excess_when_trained - 1) * self._history.expected_drop(trial.divergence or 0.0)
-        return self._history.residual(trial) + explained / 2
+        return -self._history.residual(trial) - explained / 2
 
     def _is_cut(self, point: Point) -> bool:
         cuts = (*self._space.widths, *self._space.factors)
@@ -306,9 +306,9 @@ class Surrogate:
         share = min(self._divergence(candidate.parent.point) / self._divergence(candidate.point), 1.0)
         point, inherited = candidate.point, priors.INHERITED_TRAINING
         # Any change to its layers has them rounded anew.
-        layers = (*self._space.widths, *self._space.formats)
-        if any(point.get(each.name) != candidate.parent.point.get(each.name) for each in layers):
-            inherited += (priors.INHERITED_TRAINING_IN_FEW_BITS - inherited) * self._space.share_in_few_bits(point)
+        layers, in_few_bits = (*self._space.widths, *self._space.formats), self._space.share_in_few_bits(point)
+        if in_few_bits and any(point.get(each.name) != candidate.parent.point.get(each.name) for each in layers):
+            inherited += (priors.INHERITED_TRAINING_IN_FEW_BITS - inherited) * in_few_bits
         return inherited * share**2 * self._equivalent_examples(candidate.parent)
 
 

@@ -40,12 +40,8 @@ def quantize_graph(
     plan, unpacking = plan_int8(graph, layers, int8, calibration.ranges), Builder(graph, "packed")
     weights = sum(array.size for array in graph.constants.values())
     packer = Packer(unpacking, is_small=bool(packed) and weights <= _MOST_WEIGHTS_IN_A_SMALL_FILE)
-    # A range may stand for a clamp, and a gate's drift was measured on the range that it has.
-    if packer.is_small and not any(node.op_type in ("Clip", *GATES) for node in graph.nodes):
-        # An input may be an 8-bit image, which its own range holds exactly.
-        inner = calibration.ranges.keys() - {slot.name for slot in graph.inputs}
-        shared = {name: shared_range(*calibration.ranges[name]) for name in inner}
-        calibration = replace(calibration, ranges=calibration.ranges | shared)
+    if packer.is_small:
+        calibration = _with_shared_ranges(graph, calibration)
     writer = Writer(graph, plan, calibration, int8, packer if packed else None)
     # A projection's weights would enlarge a file that is meant to be small.
     projections = {} if packed else find_projections(graph, plan.moving)
@@ -59,3 +55,14 @@ def quantize_graph(
     if packed:
         fuse_convolutions(graph)
     return tuned(graph, int8)
+
+
+def _with_shared_ranges(graph: OnnxGraph, calibration: Calibration) -> Calibration:
+    """Ranges widened a little, so that many activations share one scale in the file."""
+    # A range may stand for a clamp, and a gate's drift was measured on the range that it has.
+    if any(node.op_type in ("Clip", *GATES) for node in graph.nodes):
+        return calibration
+    # An input may be an 8-bit image, which its own range holds exactly.
+    inner = calibration.ranges.keys() - {slot.name for slot in graph.inputs}
+    shared = {name: shared_range(*calibration.ranges[name]) for name in inner}
+    return replace(calibration, ranges=calibration.ranges | shared)
