@@ -91,9 +91,8 @@ def _steps(
     count = min(max(recipe.batch_size // workers // recipe.accumulate, 2), _PROBE_SIZE)
     pair, sample = tree_map(lambda tensor: tensor.to(recipe.device), (split.sample(2)[0], split.sample(count)[0]))
     set_training_mode(model, pair, recipe.frozen_norms, recipe.dropout)
-    prefetch = recipe.device != "cpu"
     stream = batches(
-        split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress, prefetch
+        split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress, recipe.device
     )
     first = next(stream)
     scales, lr = step_scales(model, sample) if recipe.pretrained else {}, recipe.lr
@@ -105,11 +104,13 @@ def _steps(
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
     scaler = torch.amp.GradScaler(recipe.device, enabled=recipe.half == torch.float16)
     gradients = Gradients(model, lambda part: _loss(model, part, task, recipe), recipe.batch_size, scaler)
+    if recipe.device == "cuda" and task.has_static_loss and recipe.accumulate == 1 and not recipe.recompute:
+        gradients.capture(first, recipe.device)
     for batch in chain([first], stream):
         own_loss = gradients.compute(batch, recipe.accumulate, recipe.device)
         # The first worker's clock counts, so that all take the same steps.
         own_share = state.share_done(recipe.batch_size) if rank == 0 else 0.0
-        total, share_done = sum_over_workers([own_loss, own_share], recipe.device)
+        total, share_done = sum_over_workers([own_loss, own_share], recipe.device if workers > 1 else "cpu")
         if not math.isfinite(total):
             raise AutomcError(f"The loss became {total}; train.lr={recipe.lr:g} may be too high")
         for group, rate in rates:

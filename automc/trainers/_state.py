@@ -25,7 +25,10 @@ Validate = Callable[[nn.Module], float]
 
 
 class Hook(ABC):
-    """How a compression method takes part in training. Every worker has a copy, and they are called alike."""
+    """How a compression method takes part in training. Every worker has a copy, and they are called alike.
+
+    It may change only tensors, and only in place, since a CUDA graph would see no other change.
+    """
 
     @abstractmethod
     def after_step(self, model: nn.Module, progress: float) -> None:

@@ -113,13 +113,12 @@ def test_each_worker_makes_only_its_share_of_the_same_batches(start, distils, mo
     split, made, preprocess = split_of(50, ("crop", "flip")), [], Split._preprocess
     monkeypatch.setattr(Split, "_preprocess", lambda self, array: made.append(len(array)) or preprocess(self, array))
 
-    def stream(rank, workers, prefetch=False):
-        found = batches(
-            split, Teacher(Echo(), split) if distils else None, 10, 0, start, rank, workers, float, prefetch
-        )
+    def stream(rank, workers, device="cpu"):
+        found = batches(split, Teacher(Echo(), split) if distils else None, 10, 0, start, rank, workers, float, device)
         return [(each.inputs, each.targets, *(each.teacher_outputs or ())) for each in itertools.islice(found, 20)]
 
-    shares = [stream(rank, 3, prefetch=rank == 1) for rank in range(3)]
+    # By its other name, the CPU is treated as a GPU is.
+    shares = [stream(rank, 3, "cpu:0" if rank == 1 else "cpu") for rank in range(3)]
     assert max(made) == 16 * 4
     joined = [tuple(map(torch.cat, zip(*parts, strict=True))) for parts in zip(*shares, strict=True)]
     torch.testing.assert_close(joined, stream(0, 1))
