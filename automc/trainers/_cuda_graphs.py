@@ -3,7 +3,9 @@
 import gc
 import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,10 +22,9 @@ class CudaGraph:
 
     def __init__(self, function: Callable[[Any], Any], arguments: Any) -> None:
         self._arguments, self._form = tree_map_only(Tensor, Tensor.clone, arguments), _form(arguments)
-        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
         gc.collect()  # Freeing an earlier graph would spoil the capture.
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with _on_the_capture_stream() as stream:
             function(self._arguments)  # cuDNN and cuBLAS cannot set a stream up during a capture.
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 self._result = function(self._arguments)
@@ -45,19 +46,51 @@ def capture_if_static(function: Callable[[Any], Any], arguments: Any) -> CudaGra
     """
     if any(leaf is not None and not isinstance(leaf, Tensor) for leaf in tree_leaves(arguments)):
         return None
-    function(arguments)  # A first call may fill a cache from the CPU.
-    before, mode = _random_states(), torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the mode is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
+    with _on_the_capture_stream():
+        function(arguments)  # A first call may fill a cache from the CPU.
+    before = _random_states()
     try:
-        try:
+        with _on_the_capture_stream(), _refusing_to_wait():
             function(arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-        return CudaGraph(function, arguments) if _random_states() == before else None
     except RuntimeError:
         return None
+    if _random_states() != before:
+        return None
+    try:
+        return CudaGraph(function, arguments)
+    except RuntimeError:
+        # In older releases of torch, the GPU's generator draws nothing until some capture has ended well.
+        CudaGraph(Tensor.neg, torch.zeros(1, device="cuda"))
+        return None
+
+
+@contextmanager
+def _on_the_capture_stream() -> Iterator[torch.cuda.Stream]:
+    """The default stream cannot be captured. Autograd remembers where a model last ran, so all calls share one."""
+    main = torch.cuda.current_stream()
+    stream = _capture_stream(main.device)
+    stream.wait_stream(main)
+    try:
+        with torch.cuda.stream(stream):
+            yield stream
+    finally:
+        main.wait_stream(stream)
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 def _random_states() -> tuple[Any, ...]:

@@ -45,8 +45,13 @@ class Gradients:
     def capture(self, batch: Batch, device: str) -> None:
         """From here on, batches of this one's shape go through a CUDA graph, if the loss allows one."""
         # Texts seldom have the same length twice.
-        if self._workers == 1 and batch.token_mask is None:
-            self._graph = capture_if_static(partial(self._whole_batch, batch.size), next(batch.parts(1, device)).fields)
+        if self._workers > 1 or batch.token_mask is not None:
+            return
+        buffers = [(buffer, buffer.clone()) for buffer in self._loss.buffers()]
+        self._graph = capture_if_static(partial(self._whole_batch, batch.size), next(batch.parts(1, device)).fields)
+        # Batch statistics must not count these passes. The graph knows each buffer by its address.
+        for buffer, value in buffers:
+            buffer.data.copy_(value)
 
     def compute(self, batch: Batch, parts: int, device: str) -> float:
         """Returns this worker's share of the loss."""

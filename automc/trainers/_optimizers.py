@@ -69,6 +69,12 @@ class Muon(Optimizer):
         self._graph: CudaGraph | None = None
 
     @torch.no_grad()
+    def capture(self) -> None:
+        """From here on, a step in which every weight has a gradient goes through a CUDA graph."""
+        (group,) = self.param_groups
+        self._graph = CudaGraph(_updates_side_by_side, [(weight, weight) for weight in group["params"]])
+
+    @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         weights = [weight for weight in group["params"] if weight.grad is not None]
@@ -86,8 +92,6 @@ class Muon(Optimizer):
         torch._foreach_sub_(weights, updates, alpha=group["lr"])
 
     def _updates(self, pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
-        if pairs[0][0].is_cuda and self._graph is None:
-            self._graph = CudaGraph(_updates_side_by_side, pairs)
         if self._graph and self._graph.takes(pairs):
             return list(self._graph(pairs))
         return [_update(*pair) for pair in pairs]

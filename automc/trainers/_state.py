@@ -111,6 +111,11 @@ class TrainState:
             spent, self._started = monotonic() - self._started, monotonic()
             self._seconds = max(limits.seconds - 2 * spent, limits.seconds / 2)
 
+    def restart_clock(self) -> None:
+        """Starts the schedule now. It ends when it would have, unless less than half of its time is left."""
+        spent, self._started = monotonic() - self._started, monotonic()
+        self._seconds = max(self._seconds - spent, self._seconds / 2)
+
     def share_done(self, examples: int) -> float:
         """The share of the limits that is used once so many more examples are seen."""
         by_time = (monotonic() - self._started) / max(self._seconds, 1e-3)

@@ -12,6 +12,7 @@ from torch import nn
 from automc.core import LayerPolicy, Scheme
 from automc.engine.trial._fine_tune import _OnDevice
 from automc.graph import analyse, apply_plan
+from automc.policies.methods import hooks_for_training
 from automc.policies.quantization import Quantizer, attach
 from automc.tasks import TASKS, relative_error
 from automc.trainers import Distillation, Teacher, TrainLimits, train
@@ -33,15 +34,23 @@ def replays(monkeypatch):
         yield found
 
 
-@pytest.mark.parametrize(("half", "bits"), [(None, 32), (torch.bfloat16, 32), (torch.float16, 32), (None, 4)])
-def test_a_captured_step_distils_a_pruned_model_as_a_launched_one_does(half, bits, replays):
+@pytest.mark.parametrize(
+    ("changes", "bits"),
+    [
+        ({}, 32),
+        ({"half": torch.bfloat16}, 32),
+        ({"half": torch.float16}, 32),
+        ({"optimizer": "muon", "frozen_norms": False}, 4),
+    ],
+)
+def test_a_captured_step_distils_a_pruned_model_as_a_launched_one_does(changes, bits, replays):
     torch.manual_seed(0)
     original, split = nets.ResNet().eval(), split_of(128, ("crop", "flip"))
     structure = analyse(original, images(2))
     plan = structure.plan({"stem.0": np.arange(12), "late.0.b.0": np.arange(3, 19)}, ())
     kept = {module: feature.kept(plan) for module, feature in structure.features.items()}
     teacher = Teacher(_OnDevice(original, structure.features, "cuda"), split, 0, len(kept))
-    recipe = replace(RECIPE, optimizer="sgd", lr=1e-4, distillation=Distillation(4, kept), half=half, frozen_norms=True)
+    recipe = replace(RECIPE, optimizer="sgd", lr=1e-4, distillation=Distillation(4, kept), frozen_norms=True)
     start = apply_plan(original, plan)
     if bits != 32:
         quantizer = Quantizer(start.stem[0].weight, LayerPolicy(12, bits, 8), Scheme())
@@ -51,15 +60,16 @@ def test_a_captured_step_distils_a_pruned_model_as_a_launched_one_does(half, bit
     def change(is_static):
         student, task = deepcopy(start), TASKS["classification"]()
         task.has_static_loss = is_static
-        list(train(student, split, task, teacher, recipe, TrainLimits(600, 40 * 32, progress=0.8)))
-        return [after - before for after, before in zip(student.parameters(), start.parameters(), strict=True)]
+        own = replace(recipe, hooks=hooks_for_training(student), **changes)
+        # One chunk, since where mixup ends would depend on the thread that makes the next.
+        list(train(student, split, task, teacher, own, TrainLimits(1e9, 12 * 32, start=128)))
+        return [after - start.state_dict()[name] for name, after in student.state_dict().items()]
 
-    launched = change(False)
-    assert not replays
+    launched, without = change(False), len(replays)
     for ours, theirs in zip(change(True), launched, strict=True):
-        torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=1e-3)
-    assert len(replays) == 40
-    assert max(each.abs().max() for each in launched) > 1e-4
+        torch.testing.assert_close(ours, theirs, atol=1e-7, rtol=1e-3)
+    assert len(replays) == 2 * without + 12
+    assert max(each.abs().max() for each in launched) > 1e-5
 
 
 def test_muon_takes_the_steps_that_it_takes_on_a_cpu_even_where_a_layer_is_skipped(replays):
@@ -70,6 +80,8 @@ def test_muon_takes_the_steps_that_it_takes_on_a_cpu_even_where_a_layer_is_skipp
         starts = [torch.randn(shape, generator=draws) for shape in shapes]
         weights = [nn.Parameter(each.clone().to(device)) for each in starts]
         optimizer = Muon(weights, 0.01, 0.1)
+        if device == "cuda":
+            optimizer.capture()
         for step in range(6):
             for weight in weights:
                 weight.grad = torch.randn(weight.shape, generator=draws).to(device)

@@ -127,7 +127,8 @@ def test_each_worker_makes_only_its_share_of_the_same_batches(start, distils, mo
 def test_sgd_survives_a_first_step_that_overflows_in_float16():
     model, split, gains = plain_net(), split_of(256), itertools.chain([math.inf], itertools.repeat(1.0))
     model[4].bias.register_hook(lambda gradient: gradient * next(gains))
-    recipe = replace(RECIPE, optimizer="sgd", lr=0.1, half=torch.float16)
+    # In parts, since a CUDA graph would not call the hook.
+    recipe = replace(RECIPE, optimizer="sgd", lr=0.1, half=torch.float16, accumulate=2)
     torch.use_deterministic_algorithms(True)  # It fills uninitialised memory with NaN.
     try:
         list(train(model, split, task, None, recipe, TrainLimits(600, examples=256)))
