@@ -171,13 +171,13 @@ class FineTunePlanner:
         candidates = [Candidate(point) for point in surrogate.points()]
         for parent in self._parents():
             candidates += [Candidate(point, parent) for point in surrogate.points(within=parent.point)]
-        candidates = self._safer(candidates, surrogate, core_seconds)
+        candidates = self._safer(self._able_to_win(candidates, surrogate), surrogate, core_seconds)
         chosen = surrogate.choose(candidates, core_seconds, best)
         if self._rounds_left > 1:
             on_the_way = surrogate.points(within=chosen.parent.point if chosen.parent else None, around=chosen.point)
             steps = [Candidate(point, chosen.parent) for point in on_the_way]
             core_seconds = max(seconds, 0.0) * cores
-            candidates = self._safer([*steps, chosen], surrogate, core_seconds)
+            candidates = self._safer(self._able_to_win([*steps, chosen], surrogate), surrogate, core_seconds)
             chosen = surrogate.choose(candidates, core_seconds, best)
         return [chosen, *other_policies(chosen, candidates, rivals, surrogate, self._history.goal, core_seconds)]
 
@@ -189,6 +189,14 @@ class FineTunePlanner:
         if best and best.examples and best not in parents:
             parents.append(best)
         return parents
+
+    def _able_to_win(self, candidates: list[Candidate], surrogate: Surrogate) -> list[Candidate]:
+        """Once a round has met the goal: what costs no more than it does. A safe policy could then gain nothing."""
+        best, goal = self._history.best, self._history.goal
+        if not (best and best.met and best.fidelity == "long" and goal.minimized) or goal.custom:
+            return candidates
+        bound = surrogate.cost(best.point, goal.minimized)
+        return [each for each in candidates if surrogate.cost(each.point, goal.minimized) <= bound] or candidates
 
     def _safer(self, candidates: list[Candidate], surrogate: Surrogate, core_seconds: float) -> list[Candidate]:
         """After a round that lost too much: what is compressed less, or as much and forecast to meet the goal."""
