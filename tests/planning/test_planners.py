@@ -144,6 +144,21 @@ def test_a_policy_that_keeps_missing_is_given_up_whatever_its_forecast(monkeypat
     assert not second.met and first.point == second.point != third.point
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_no_round_is_spent_on_what_costs_more_than_one_that_met_the_goal(seed):
+    """After the first round, training goes so badly that only a far larger model would be safe."""
+    model = MadeUpModel(seed)
+    search = Simulation(model, {"goal": {"minimize": "macs", "max_drop": 2}, "search": {"time": "40m"}}, seed).start()
+    model.fragility = 0.3
+    planner = FineTunePlanner(model.profile(), search.budget, Placement(1, 2), {})
+    planner.tell = lambda trial, tell=planner.tell: (setattr(model, "fragility", 6), tell(trial))
+    search.run(planner, Placement(1, 2))
+    first, *later = rounds_of(search)
+    assert first.met
+    assert not later[0].met
+    assert max(model.costs(each.point, "macs") for each in later) <= model.costs(first.point, "macs")
+
+
 def test_a_long_search_has_more_rounds_and_can_go_back_to_its_best_model():
     search = Simulation(MadeUpModel(0), {"search": {"time": "40m"}}).search()
     rounds = sorted(rounds_of(search), key=lambda trial: trial.examples)
