@@ -244,6 +244,18 @@ def test_a_second_short_fine_tune_waits_for_the_result_of_the_first(cores):
     assert second.started >= first.started + first.seconds - 1e-6
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_controller_begins_with_every_trial_that_the_solver_alone_would_make(seed):
+    def tried(controller):
+        goal = {"maximize": "score", "limits": {"macs": "50%"}}
+        settings = {"goal": goal, "search": {"time": "10m", "controller": controller}}
+        search = Simulation(LifelikeModel(FAMILIES["cnn"], seed), settings, seed, cores=1).search()
+        return [each.point for each in search.history.attempts if each.fidelity == "repaired"]
+
+    alone = tried("solver")
+    assert tried("tpe")[: len(alone)] == alone
+
+
 def test_the_solver_alone_makes_its_proposals_and_leaves_the_rest_of_the_time_to_training():
     alone, searched = (
         Simulation(MadeUpModel(0), {"search": {"time": "5m", "controller": name}}).search()

@@ -213,6 +213,10 @@ class SearchPlanner:
                 if not space.dimensions:
                     break
                 self._study = Study(controller, space, self._config.seed, self._judge, self._covered())
+                # The solver's point, by all its proposals' results. A controller tries only that point's neighbours.
+                start = self._space.canonical(defaults(self._joint) | self._target.point)
+                if self._fidelity == "repaired" and self._number_of(start) is None:
+                    return self._request(Origin.SOLVER, self._fidelity, start)
             if self._has_stopped_paying(self._study):
                 break
             for _ in range(_REPEATS_TO_GIVE_UP):
