@@ -1,7 +1,7 @@
 import shlex
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StrictBool, model_validator
 
 from automc.config._fields import Count, Section, SubkeyError, Text, Whole, expecting
 from automc.core import OPSET
@@ -28,6 +28,8 @@ class TargetConfig(Section):
     """The file's ONNX operator set, from 13 to 20."""
     weight_bits: Annotated[Literal["auto", 7, 8], expecting("auto, 7 or 8")] = "auto"
     """The range of int8 weights. 8 is more exact, but wrong on x86 without VNNI; `auto` is 7 wherever that may be."""
+    width_folding: Annotated[Literal["auto"] | StrictBool, expecting("auto, true or false")] = "auto"
+    """Folds narrow int8 convolutions for ONNX Runtime under AVX-512 VNNI. `auto` does if files are timed here, on it."""
     resource: Text | None = None
     """All timing is done on a node that has this Ray resource."""
     command: Text | None = None

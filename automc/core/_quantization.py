@@ -26,6 +26,8 @@ class Int8Format:
         "uint8"
     )
     """`symmetric` is TensorRT's form: int8 whose zero point is 0, only at the layers' inputs, with float biases."""
+    width_folding: Annotated[bool, Field(exclude_if=lambda folds: not folds)] = False
+    """Whether narrow convolutions take neighbouring pixels as channels, which suits ONNX Runtime under AVX-512."""
 
     @property
     def is_symmetric(self) -> bool:

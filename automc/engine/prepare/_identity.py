@@ -13,7 +13,7 @@ _MAY_CHANGE = {"workers", "backend", "device", "precision", "accumulate", "recom
 # A folder from before these keys existed lacks them, and must match a config that leaves them alone.
 _ONLY_IF_CHANGED = {
     *("shapes", "opset", "command", "stop", "resolution", "weight_bits", "options"),
-    *("feature_weight", "label_weight", "low_rank"),
+    *("feature_weight", "label_weight", "low_rank", "width_folding"),
 }
 _NORMALISATION = "model.normalisation"
 _TASK_METHODS = ("loss", "score", "divergence", "train", "evaluate", "unpack")

@@ -28,7 +28,7 @@ def teacher_file(inputs: Inputs, baseline: Baseline, features: Iterable[str], in
     original, features = inputs.original, tuple(features)
     graph = export_float(original.model, original.inputs(inputs.config.target.batch_size), baseline.spec, features)
     # The teacher runs on ONNX Runtime, whatever the target.
-    form = Int8Format(tuned=True)
+    form = Int8Format(tuned=True, width_folding=baseline.spec.int8.width_folding)
     in_float = ModelFile(serialise(tuned(graph, form)))
     if not int8:
         return in_float

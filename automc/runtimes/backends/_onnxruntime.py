@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from automc.core import Int8Format, ModelFile
 from automc.runtimes._onnx_graph import PACKING_OPSET
 from automc.runtimes.backends._runner import Feed, Runner
-from automc.runtimes.backends._runtime import Runtime
+from automc.runtimes.backends._runtime import Runtime, processor
 
 CPU = "CPUExecutionProvider"
 # An error is raised, and need not be printed as well.
@@ -71,4 +71,7 @@ class OnnxRuntime(Runtime):
 
     @property
     def int8_format(self) -> Int8Format:
-        return Int8Format(weight_levels=super().int8_format.weight_levels, tuned=True)
+        folds = self.target.width_folding
+        if folds == "auto":
+            folds = self.is_timed_here and "avx512_vnni" in processor()
+        return Int8Format(weight_levels=super().int8_format.weight_levels, tuned=True, width_folding=folds)

@@ -78,7 +78,9 @@ class Provider(OnnxRuntime):
 
     @property
     def int8_format(self) -> Int8Format:
-        int8 = replace(super().int8_format, lstm_kernel=self._name == CPU, tuned=self._name == CPU)
+        if self._name == CPU:
+            return super().int8_format
+        int8 = replace(super().int8_format, lstm_kernel=False, tuned=False, width_folding=False)
         if self._name in _GPUS:
             return replace(int8, activations="symmetric", dynamic=False, channel_alignment=1)
         if self._name == _XNNPACK:

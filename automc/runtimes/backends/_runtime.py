@@ -73,8 +73,11 @@ class Runtime(ABC):
     @property
     def may_saturate(self) -> bool:
         """Whether int8 sums may be taken in 16 bits where the file is deployed, as on x86 without VNNI."""
-        is_timed_here = not (self.target.command or self.target.resource)
-        return not (is_timed_here and platform.machine() in ("aarch64", "arm64"))
+        return not (self.is_timed_here and platform.machine() in ("aarch64", "arm64"))
+
+    @property
+    def is_timed_here(self) -> bool:
+        return not (self.target.command or self.target.resource)
 
     def check(self) -> None:
         """Raises InputError if this machine lacks the runtime, or `target.command`."""
@@ -85,7 +88,7 @@ class Runtime(ABC):
 
     def hardware(self) -> str:
         """What a latency was measured on."""
-        return f"{_processor()}, {self.version()}"
+        return f"{processor()}, {self.version()}"
 
     def open(self, file: ModelFile, threads: int = 1, batch: Any = None) -> Runner:
         """Loads a file. A failure is an InputError that names its cause."""
@@ -146,7 +149,7 @@ def content_of(file: ModelFile) -> bytes:
 
 
 @cache
-def _processor() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     return processor_name(info.read_text() if info.exists() else "")
 

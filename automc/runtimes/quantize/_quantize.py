@@ -14,6 +14,7 @@ from automc.runtimes.quantize._packing import Packer, shared_range
 from automc.runtimes.quantize._plan import GATES, plan_int8
 from automc.runtimes.quantize._projection import find_projections
 from automc.runtimes.quantize._stored import store_in_int8
+from automc.runtimes.quantize._width_folding import find_foldings, fold_widths
 from automc.runtimes.quantize._writer import Writer
 
 _USUAL = Int8Format()
@@ -42,9 +43,10 @@ def quantize_graph(
     packer = Packer(unpacking, is_small=bool(packed) and weights <= _MOST_WEIGHTS_IN_A_SMALL_FILE)
     if packer.is_small:
         calibration = _with_shared_ranges(graph, calibration)
-    writer = Writer(graph, plan, calibration, int8, packer if packed else None)
-    # A projection's weights would enlarge a file that is meant to be small.
+    # Either would enlarge a file that is meant to be small.
     projections = {} if packed else find_projections(graph, plan.moving)
+    foldings = find_foldings(graph, plan.layers) if int8.width_folding and not packed else {}
+    writer = Writer(graph, plan, calibration, int8, packer if packed else None, foldings)
     for node in graph.nodes:
         quantized = packed.get(marked_layer(node) or "")
         if not quantized and node.output[0] not in plan.layers and node.output[0] not in plan.sequences:
@@ -52,6 +54,8 @@ def quantize_graph(
         writer.convert(node, quantized, projections.get(node.output[0]))
     packer.finish()
     graph.set_nodes(unpacking.nodes + writer.nodes)
+    if foldings:
+        fold_widths(graph, foldings)
     if packed:
         fuse_convolutions(graph)
     return tuned(graph, int8)

@@ -1,5 +1,6 @@
 """Rewrites a float graph's nodes in the QuantizeLinear/DequantizeLinear form."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,12 +41,19 @@ class Writer(Builder):
     """Rewrites nodes in order. An equalised tensor's integers stand for its channels, each divided by its scale."""
 
     def __init__(
-        self, graph: OnnxGraph, plan: Int8Plan, calibration: Calibration, int8: Int8Format, packer: Packer | None = None
+        self,
+        graph: OnnxGraph,
+        plan: Int8Plan,
+        calibration: Calibration,
+        int8: Int8Format,
+        packer: Packer | None = None,
+        folded: Container[str] = (),
     ) -> None:
+        """`folded` names the nodes whose width will be folded, which aligns their channels."""
         super().__init__(graph, "int8")
         self._weights = WeightWriter(self, packer, int8)
         self._plan, self._ranges, self._alignment = plan, calibration.ranges, int8.channel_alignment
-        self._int8 = int8
+        self._int8, self._folded = int8, folded
         self._scales = {name: decode_vector(text) for name, text in calibration.channel_scales.items()}
         self._means = {name: decode_vector(text) for name, text in calibration.channel_means.items()}
         self._drifts = {name: decode_vector(text) for name, text in calibration.channel_drifts.items()}
@@ -180,7 +188,9 @@ class Writer(Builder):
     def _idle_channels(self, node: NodeProto, channels: int) -> int:
         """The number of padding channels that a convolution's input gains, if it is the model's input or an image."""
         source = node.input[0]
-        if node.op_type != "Conv" or attributes(node).get("group", 1) != 1 or source in self._written:
+        if node.op_type != "Conv" or attributes(node).get("group", 1) != 1:
+            return 0
+        if source in self._written or node.name in self._folded:
             return 0
         is_input = any(slot.name == source for slot in self.graph.inputs)
         return -channels % self._alignment if is_input or channels < self._alignment else 0

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper
 
-from automc.core import OPSET, Calibration, Kernel, KernelTime
+from automc.core import OPSET, Calibration, Int8Format, Kernel, KernelTime
 from automc.runtimes._layers import mark_layer
 from automc.runtimes._onnx_graph import OnnxGraph
 from automc.runtimes.backends._onnxruntime import open_session, session_options
@@ -21,9 +21,10 @@ _ROUNDS = 4
 _MACS_IN_A_TURN = 2e7
 
 
-def time_kernels(kernels: Sequence[Kernel], batch_size: int, threads: int) -> list[KernelTime]:
+def time_kernels(kernels: Sequence[Kernel], batch_size: int, threads: int, width_folding: bool) -> list[KernelTime]:
+    int8 = Int8Format(width_folding=width_folding)
     with tempfile.TemporaryDirectory() as folder:
-        probes = [_Probe(kernel, batch_size, threads, Path(folder, str(at))) for at, kernel in enumerate(kernels)]
+        probes = [_Probe(kernel, batch_size, threads, int8, Path(folder, str(at))) for at, kernel in enumerate(kernels)]
         # In turn, so that a busy moment spoils only a part of each one's runs.
         for probe in probes * _ROUNDS:
             probe.run()
@@ -33,12 +34,12 @@ def time_kernels(kernels: Sequence[Kernel], batch_size: int, threads: int) -> li
 class _Probe:
     """A profiling session of one layer."""
 
-    def __init__(self, kernel: Kernel, batch_size: int, threads: int, prefix: Path) -> None:
+    def __init__(self, kernel: Kernel, batch_size: int, threads: int, int8: Int8Format, prefix: Path) -> None:
         model, shape = _one_layer(kernel)
         if kernel.int8:
             is_dynamic = kernel.positions and not kernel.kernel
             ranges = {} if is_dynamic else {"input": (0.0, 1.0), "output": (0.0, 1.0)}
-            model = quantize_graph(model, ["probe"], Calibration(ranges))
+            model = quantize_graph(model, ["probe"], Calibration(ranges), int8)
         options = session_options(threads)
         options.enable_profiling, options.profile_file_prefix = True, str(prefix)
         self._session = open_session(serialise(model), options)

@@ -44,7 +44,8 @@ class LatencyTimer:
 
     def kernels(self, kernels: Sequence[Kernel]) -> list[KernelTime]:
         """Times single layers, always on ONNX Runtime's CPU provider."""
-        return time_kernels(kernels, self._target.batch_size, self._target.threads)
+        target = self._target
+        return time_kernels(kernels, target.batch_size, target.threads, runtime_of(target).int8_format.width_folding)
 
 
 def _each(batch: Any) -> tuple[Any, ...]:
