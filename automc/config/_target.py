@@ -29,7 +29,7 @@ class TargetConfig(Section):
     weight_bits: Annotated[Literal["auto", 7, 8], expecting("auto, 7 or 8")] = "auto"
     """The range of int8 weights. 8 is more exact, but wrong on x86 without VNNI; `auto` is 7 wherever that may be."""
     width_folding: Annotated[Literal["auto"] | StrictBool, expecting("auto, true or false")] = "auto"
-    """Folds narrow int8 convolutions for ONNX Runtime under AVX-512 VNNI. `auto` does if files are timed here, on it."""
+    """Speeds up narrow int8 convolutions on ONNX Runtime with AVX-512 VNNI. `auto`: if timed here, on such a CPU."""
     resource: Text | None = None
     """All timing is done on a node that has this Ray resource."""
     command: Text | None = None
