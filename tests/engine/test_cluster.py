@@ -15,7 +15,9 @@ import pytest
 import ray
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 
+from automc.config import load_config
 from automc.core import QUIET_ENVIRONMENT, InputError
+from automc.engine.cluster import _connection
 from automc.engine.cluster._autoscaler import _addresses_with_cpus, _reserved
 from automc.engine.cluster._connection import connect, live_nodes
 from tests.namespaces import add_interface, attempts_to_leave, isolated, listeners
@@ -172,10 +174,6 @@ def test_a_malformed_address_is_bad_input(address):
         pass
 
 
-if __name__ == "__main__":
-    globals()[sys.argv[1]]()
-
-
 def test_garbage_is_collected_while_ray_can_still_be_touched():
     class Handle:
         def __del__(self):
@@ -188,3 +186,18 @@ def test_garbage_is_collected_while_ray_can_still_be_touched():
         gc.collect()  # Now only a full collection would find it.
         del handle
     assert (connected, gc.isenabled()) == ([True], True)
+
+
+def test_jobs_on_a_node_with_several_gpus_share_no_process(monkeypatch):
+    # Imported here, since the scenarios above need no torch.
+    from automc.engine.cluster._jobs import spread_jobs
+
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2}')
+    monkeypatch.setattr(_connection, "_has_cuda", lambda _: True)
+    with connect(None):
+        found = list(spread_jobs(lambda _job, _config, device: (device, os.getpid()), load_config({}), 1, range(3)))
+    assert {device for device, _ in found} == {"cuda"} and len(set(found)) == 3
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

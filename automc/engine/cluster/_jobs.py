@@ -27,7 +27,9 @@ def spread_jobs(
     nodes = [node for node in live_nodes() if node.cpus]
     with_gpus = [node for node in nodes if node.gpus and config.train.device != "cpu"]
     at_once, threads, memory = share_nodes(with_gpus or nodes, job_bytes)
-    remote = ray.remote(_on_a_worker).options(num_cpus=threads, num_gpus=1 if with_gpus else 0, memory=memory)
+    # CUDA keeps a process on the first GPU that it was given, so where a node has several, each job gets a new process.
+    calls = 1 if any(node.gpus > 1 for node in with_gpus) else 0
+    remote = ray.remote(num_cpus=threads, num_gpus=1 if with_gpus else 0, memory=memory, max_calls=calls)(_on_a_worker)
     running: list[Any] = []
     for job in jobs:
         running.append(remote.remote(run, job, config, threads, "cuda" if with_gpus else "cpu"))
