@@ -1,6 +1,7 @@
 """Rebuilds a trainable model from its folder, and exports it again once it has been trained further."""
 
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,10 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
         )
     model = deepcopy(unwrapped(model)).cpu().eval()
     example = zeros_like_described(manifest.inputs)
-    exporter = Exporter(model, policy, example, manifest.spec)
+    spec, runtime = manifest.spec, converting_runtime(path)
+    if runtime:  # It would store folded weights at their expanded size.
+        spec = replace(spec, int8=replace(spec.int8, width_folding=False))
+    exporter = Exporter(model, policy, example, spec)
     calibrated = manifest.calibration
     if calibration is not None:
         try:
@@ -69,7 +73,7 @@ def export(model: nn.Module, path: Path, calibration: Any) -> None:
         file = exporter.file(calibrated)
     except KeyError:
         raise InputError("The model's layers have changed since it was loaded. Pass a batch as `calibration`") from None
-    if runtime := converting_runtime(path):
+    if runtime:
         target = TargetConfig(runtime=runtime, batch_size=len(tree_leaves(example)[0]))
         file = runtime_of(target).shipped(ModelFile(file)).read()
     try:

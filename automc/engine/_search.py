@@ -14,6 +14,7 @@ from automc.engine.cluster._target import reaching_the_target
 from automc.engine.planning import Clock
 from automc.engine.prepare._inputs import load_inputs
 from automc.engine.prepare._pretraining import pretrain
+from automc.engine.prepare._width_folding import with_settled_folding
 from automc.engine.prepare.language._inputs import LanguageInputs, load_language_inputs
 from automc.engine.prepare.language._settings import with_language_defaults
 from automc.engine.service._interruptions import naming_a_full_disk, stopping_on_request
@@ -31,7 +32,7 @@ def run_search(
     """
     if request:
         config = config.fixed(request.policy.overrides).model_copy(update={"space": config.space or SpaceConfig()})
-    config = with_language_defaults(config, given)
+    config = with_settled_folding(with_language_defaults(config, given))
     folder, clock = RunFolder(config.output), Clock(config.search.time, started)
     progress = Progress(config.search.time, clock.spent, config.output)
     with naming_a_full_disk(), folder.hold(create=config.pretrain is not None), stopping_on_request(folder), progress:

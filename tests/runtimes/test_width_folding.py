@@ -3,6 +3,7 @@
 import random
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -89,6 +90,20 @@ def test_an_image_of_free_or_odd_width_is_not_folded():
     free = both_files(Narrow(), torch.randn(2, 3, 32, 32), ExportSpec(free_axes=((0, 2), (0, 3))))
     odd = both_files(Narrow(), torch.randn(2, 3, 32, 31))
     assert free[0] == free[1] and odd[0] == odd[1]
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d, nn.AvgPool2d])
+@pytest.mark.parametrize(("width", "is_folded"), [(61, False), (63, True)])
+def test_folding_goes_by_the_width_that_pooling_with_ceil_mode_really_gives(pool, width, is_folded):
+    inputs = torch.randn(2, 3, 63, width)
+    files = both_files(nn.Sequential(pool(2, 2, 1, ceil_mode=True), Narrow().stem), inputs)
+    assert torch.equal(*answers(files, inputs)) and (files[0] != files[1]) == is_folded
+
+
+def test_a_folded_file_takes_an_empty_batch():
+    inputs = torch.randn(2, 3, 32, 32)
+    session = onnxruntime.InferenceSession(both_files(Narrow().stem, inputs)[1])
+    assert session.run(None, {session.get_inputs()[0].name: inputs[:0].numpy()})[0].shape == (0, 16, 32, 32)
 
 
 @pytest.mark.parametrize("kind", [nets.ResNet, nets.Gated])

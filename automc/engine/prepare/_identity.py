@@ -6,6 +6,7 @@ from typing import Any
 
 from automc.config import Config, ModelConfig, code_digest, function_digest
 from automc.core import CustomTask, Normalisation, to_json
+from automc.engine.prepare._width_folding import folding_identity
 from automc.reward import Reward
 from automc.store import RunFolder
 
@@ -13,7 +14,7 @@ _MAY_CHANGE = {"workers", "backend", "device", "precision", "accumulate", "recom
 # A folder from before these keys existed lacks them, and must match a config that leaves them alone.
 _ONLY_IF_CHANGED = {
     *("shapes", "opset", "command", "stop", "resolution", "weight_bits", "options"),
-    *("feature_weight", "label_weight", "low_rank", "width_folding"),
+    *("feature_weight", "label_weight", "low_rank"),
 }
 _NORMALISATION = "model.normalisation"
 _TASK_METHODS = ("loss", "score", "divergence", "train", "evaluate", "unpack")
@@ -34,11 +35,13 @@ def identity_of(
     values: dict[str, Any] = {key: getattr(config, key) for key in ("seed", "task", "metric", "pretrain")}
     for name in ("goal", "target", "methods", "train", "space"):
         if settings := getattr(config, name):
-            left_out = _MAY_CHANGE | (_ONLY_IF_CHANGED - settings.model_dump(exclude_defaults=True).keys())
+            left_alone = _ONLY_IF_CHANGED - settings.model_dump(exclude_defaults=True).keys()
+            left_out = _MAY_CHANGE | left_alone | {"width_folding"}
             values |= {f"{name}.{key}": value for key, value in settings.model_dump(exclude=left_out).items()}
     values |= {
         **{dimension.name: dimension for dimension in config.hyperparameters()},
         **_source_identity(section),
+        **folding_identity(config),
         "model.weights": weights_digest,
         "data": data_digest,
         "goal.reward": code_digest(config.goal.reward) if config.goal.reward else reward and function_digest(reward),

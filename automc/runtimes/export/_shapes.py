@@ -17,6 +17,8 @@ Sizes = NDArray[np.object_]
 
 _LONGEST_SHAPE = 16
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+# Earlier opsets count a window of `ceil_mode` that starts in the padding, which PyTorch and ONNX Runtime drop.
+_POOLS, _POOLING_OPSET = ("MaxPool", "AveragePool"), 22
 
 
 class Shapes:
@@ -79,7 +81,7 @@ class Shapes:
         )
         data = {name: numpy_helper.from_array(graph.constants[name]) for name in short}
         try:
-            schema = defs.get_schema(node.op_type, graph.opset)
+            schema = defs.get_schema(node.op_type, _POOLING_OPSET if node.op_type in _POOLS else graph.opset)
             results = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=self._opsets)
         except (defs.SchemaError, checker.ValidationError, shape_inference.InferenceError):
             return  # What stays unknown is only not folded.

@@ -32,6 +32,8 @@ class Folding:
     read: int
     """How many pixels of the input are taken as one."""
     written: int
+    input_width: int
+    output_width: int
     taps: NDArray[np.int64]
     """For each written pixel, read pixel and folded column, the kernel's own column; its width stands for zeros."""
     strides: list[int]
@@ -88,7 +90,7 @@ def _foldings(columns: int, width: int, output_width: int, strides: list[int], p
         taps = np.arange(folded_columns * read).reshape(-1, read).T - starts[:, None, None]
         taps[(taps < 0) | (taps >= columns)] = columns
         right = max((output_width // written - 1) * stride + folded_columns - left - width // read, 0)
-        yield Folding(read, written, taps, [strides[0], stride], [pads[0], left, pads[2], right])
+        yield Folding(read, written, width, output_width, taps, [strides[0], stride], [pads[0], left, pads[2], right])
 
 
 def _pixel_ns(inputs: int, outputs: int, rows: int, columns: int) -> float:
@@ -114,14 +116,16 @@ def _write_folded(builder: Builder, folding: Folding, operands: list[NodeProto],
     add, (source, weight, *biases) = builder.add, operands
     outputs, inputs, rows, _ = builder.graph.constants[weight.input[0]].shape
 
-    def regrouped(images: str, channels: int) -> str:
+    def regrouped(images: str, width: int, channels: int) -> str:
         rows_of_pixels = add("Transpose", images, perm=[0, 2, 3, 1])
-        return add("Transpose", add("Reshape", rows_of_pixels, np.array([0, 0, -1, channels])), perm=[0, 3, 1, 2])
+        return add("Transpose", add("Reshape", rows_of_pixels, np.array([0, 0, width, channels])), perm=[0, 3, 1, 2])
 
     def repeated(vectors: list[str]) -> list[str]:
         return [add("Tile", name, np.array([folding.written])) for name in vectors]
 
-    images = regrouped(source.input[0], folding.read * inputs) if folding.read > 1 else source.input[0]
+    images = source.input[0]
+    if folding.read > 1:
+        images = regrouped(images, folding.input_width // folding.read, folding.read * inputs)
     codes = add("Gather", add("Pad", weight.input[0], np.array([0] * 7 + [1])), folding.taps, axis=3)
     shape = np.array([folding.written * outputs, folding.read * inputs, rows, folding.taps.shape[-1]])
     codes = add("Reshape", add("Transpose", codes, perm=[3, 0, 4, 1, 2, 5]), shape)
@@ -135,5 +139,5 @@ def _write_folded(builder: Builder, folding: Folding, operands: list[NodeProto],
     )
     integers = add("QuantizeLinear", floats, *result.input[1:])
     if folding.written > 1:
-        regrouped(integers, outputs)
+        regrouped(integers, folding.output_width, outputs)
     builder.nodes[-1].output[0] = result.output[0]

@@ -62,6 +62,10 @@ class _Probe:
         operators = [operator for operator, _ in nodes if operator != "Shape"]
         times = [max(float(time - overhead), 0.0005) for operator, time in nodes if operator != "Shape"]
         at = next(at for at, name in enumerate(operators) if any(part in name for part in ("Conv", "Gemm", "MatMul")))
+        # A folded layer regroups its pixels between int8 layers too.
+        for place, name in enumerate(operators):
+            if name == "Reshape" and "Conv" in operators[at]:
+                times[at], times[place] = times[at] + times[place], 0.0
         return KernelTime(times[at], sum(times[:at]), sum(times[at + 1 :]))
 
 
