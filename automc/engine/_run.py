@@ -6,7 +6,7 @@ from typing import Any
 
 from automc.core import Choice, Metrics, Origin, Policy, Range, Summary, Trial
 from automc.engine.planning import BASELINE, TimeBudget
-from automc.engine.results._conclusion import closing_warnings, conclusion, write_documents
+from automc.engine.results._conclusion import closing_warnings, conclusion, warnings_from_the_test_set, write_documents
 from automc.engine.results._recorder import RunRecorder
 from automc.engine.results._summary import SummaryWriter
 from automc.store import RunFolder
@@ -91,7 +91,8 @@ class Run(ABC):
             self._time_again()
             self._describe_the_best()
         self._recorder.close()
-        self._summary.warn(*closing_warnings(self._budget))
+        scores, error = self._summary.test_scores, self._summary.current.standard_error or 0.0
+        self._summary.warn(*warnings_from_the_test_set(self._budget, scores, error), *closing_warnings(self._budget))
         self._summary.publish(**conclusion(self._budget, self._hyperparameters(), self._why_unchanged()))
 
     def _baseline_trial(self, policy: Policy, metrics: Metrics, hardware: str, other_scores: dict[str, float]) -> Trial:

@@ -90,3 +90,26 @@ def test_a_failure_of_plain_int8_is_one_failed_trial(project):
 def test_plain_int8_is_no_candidate_where_scales_by_channel_are_ruled_out(project):
     call("search", "toy.yaml", "methods.granularity=tensor", "search.time=2s", "output=run", expect=3)
     assert summary_of(project / "run")["int8"] is None
+
+
+ANSWERS_AN_UNLIKE_TEST_SET = """
+import torch
+import toy
+from torch.utils.data import TensorDataset
+
+def load():
+    model = toy.Net().eval()
+    model.load_state_dict(torch.load("toy.pt"))
+    # Far beyond the calibrated ranges, so that int8 answers otherwise.
+    images = 30 * toy.examples(201, 2)[0]
+    return toy.load() | {"test": TensorDataset(images, model(images).argmax(1))}
+"""
+
+
+@pytest.mark.parametrize(("source", "warns"), [("unlike.py:load", True), ("toy.py:load", False)])
+def test_a_model_that_meets_the_goal_only_on_validation_is_named_in_a_warning(project, source, warns):
+    (project / "unlike.py").write_text(ANSWERS_AN_UNLIKE_TEST_SET)
+    call("apply", "toy.yaml", "--bits", "8", "train.epochs=0", f"data.source={source}", "output=run")
+    summary = summary_of(project / "run")
+    assert summary["status"] == "met"
+    assert any("on the test set, where goal.max_drop allows 3" in each for each in summary["warnings"]) == warns

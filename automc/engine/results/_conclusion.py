@@ -15,6 +15,7 @@ from automc.tracking import write_report
 
 # The least time that holds a trial at all leaves none to search or to train in.
 _TIME_TO_BE_USEFUL = 3
+_CLEAR_STANDARD_ERRORS = 2
 
 
 def enough_time(budget: TimeBudget) -> str:
@@ -71,6 +72,20 @@ def closing_warnings(budget: TimeBudget) -> list[str]:
         if done < 0.99 * epochs:
             warnings.append(f"Time ran out for the best trial after {done:.1f} of its {epochs:g} epochs.")
     return warnings
+
+
+def warnings_from_the_test_set(budget: TimeBudget, scores: dict[int, float], standard_error: float) -> list[str]:
+    """Says so where the best model keeps to `max_drop` on validation, and clearly does not on the test set."""
+    goal, best, allowed = budget.history.goal, budget.history.best, budget.config.goal.max_drop
+    if not (best and best.metrics) or allowed is None or not {BASELINE, best.number} <= scores.keys():
+        return []
+    lost = goal.direction * (scores[BASELINE] - scores[best.number])
+    if goal.judge(best.metrics).met and lost > allowed + _CLEAR_STANDARD_ERRORS * standard_error:
+        return [
+            f"The best model loses {lost:.3g} on the test set, where goal.max_drop allows {allowed:g} on validation. "
+            "If your data is more like the test set, validate on such data, or lower goal.max_drop."
+        ]
+    return []
 
 
 def write_documents(config: Config, summary: Summary, best: Trial | None, folder: RunFolder) -> None:
