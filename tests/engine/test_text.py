@@ -17,6 +17,7 @@ import automc
 from automc.config import load_config
 from automc.core import UserObjects
 from automc.engine.prepare._inputs import load_inputs
+from automc.engine.trial._fine_tune import _share_of_the_rate
 from automc.graph import analyse
 from tests import texts
 from tests.engine.runs import call, summary_of
@@ -147,6 +148,13 @@ def test_a_sentence_encoders_folder_has_the_originals_files_and_an_unpooled_mode
     assert session.get_outputs()[0].shape[:2] == ["batch", "sequence"]
     for model in (transformers.AutoModel.from_pretrained("tiny"), automc.load(served.parent, trust_code=True)):
         np.testing.assert_allclose(found, model(**inputs).last_hidden_state.detach(), atol=0.2)
+
+
+def test_the_learning_rate_grows_with_the_cut_and_only_a_narrow_encoders_beyond_the_usual():
+    cuts = np.linspace(-0.1, 1, 111)
+    narrow, wide = ([_share_of_the_rate(cut, is_wide) for cut in cuts] for is_wide in (False, True))
+    assert narrow == sorted(narrow) and wide == sorted(wide) and max(np.diff(np.log(narrow))) < 0.1
+    assert (narrow[0], _share_of_the_rate(0.5, False), narrow[-1], wide[-1]) == (0.25, 1, 4, 1)
 
 
 def test_bad_text_is_named(reviews):
