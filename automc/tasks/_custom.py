@@ -17,7 +17,7 @@ from automc.tasks._task import Predict, Task, relative_error
 class Custom(Task):
     """Adapts a user's `automc.Task` to the engine's interface."""
 
-    out_of_100 = False
+    out_of_100 = has_static_loss = False
     _unlabelled = _reads_texts = False
 
     def __init__(self, custom: CustomTask, batch_size: int) -> None:

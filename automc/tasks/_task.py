@@ -39,6 +39,8 @@ class Task(ABC):
     out_of_100 = True
     has_loss = True
     """Whether `loss` can be had from the outputs and the targets."""
+    has_static_loss = True
+    """Whether the loss keeps no state in Python, such as a count of steps, which a CUDA graph would freeze."""
     can_estimate = True
     """Whether a few examples, taken at random, give an idea of the score."""
     predicts_one_class = False
@@ -171,8 +173,11 @@ def relative_error(outputs: list[Tensor], original: list[Tensor]) -> Tensor:
 
 def as_logits(values: Tensor) -> Tensor:
     """Logits along the second axis, from a model that gives either those or their softmax."""
-    is_softmax = values.min() >= 0 and (values.sum(1) - 1).abs().max() < 0.02
-    return values.clamp_min(1e-12).log() if is_softmax else values
+    is_softmax = (values.min() >= 0) & ((values.sum(1) - 1).abs().max() < 0.02)
+    # On a GPU, a branch would wait for it.
+    if values.is_cpu and not is_softmax:
+        return values
+    return torch.where(is_softmax, values.clamp_min(1e-12).log(), values)
 
 
 def ends_in_sigmoid(output: Tensor) -> bool:

@@ -34,14 +34,22 @@ class Batch:
     size: int
     token_mask: Tensor | None = None
 
+    @property
+    def fields(self) -> list[Any]:
+        """All that has a row for each example."""
+        return [self.inputs, self.targets, self.teacher_outputs, self.token_mask]
+
+    @staticmethod
+    def of(fields: list[Any], size: int) -> "Batch":
+        inputs, targets, teacher_outputs, token_mask = fields
+        return Batch(inputs, targets, teacher_outputs, size, token_mask)
+
     def parts(self, count: int, device: str) -> Iterator["Batch"]:
         """Splits it for gradient accumulation. Each part has two examples or more, which batch norms need."""
         for rows in torch.arange(self.size).tensor_split(max(min(count, self.size // 2), 1)):
             span = slice(int(rows[0]), int(rows[-1]) + 1)
-            fields = [self.inputs, self.targets, self.teacher_outputs, self.token_mask]
-            part = [None if field is None else take(field, span) for field in fields]
-            inputs, targets, teacher_outputs, mask = tree_map_only(Tensor, lambda tensor: tensor.to(device), part)
-            yield Batch(inputs, targets, teacher_outputs, len(rows), mask)
+            part = [None if field is None else take(field, span) for field in self.fields]
+            yield Batch.of(_moved(part, device), len(rows))
 
 
 def batches(
@@ -53,7 +61,7 @@ def batches(
     rank: int,
     workers: int,
     progress: Callable[[], float],
-    prefetch: bool = False,
+    device: str = "cpu",
 ) -> Iterator[Batch]:
     """This worker's share of each global batch, from `start` examples into the stream that `seed` gives.
 
@@ -61,10 +69,12 @@ def batches(
     Nor are the epochs that come from the teacher's cache. After those, distillation uses mixup: a teacher is too
     sure of its own training set to teach what it does with a new example (Beyer et al., 2022).
 
-    With `prefetch`, a thread makes the next batches. That is for a GPU: on a CPU it would take a step's cores.
+    For a GPU, a thread makes the next batches, from the second chunk on. On a CPU it would take a step's cores.
     """
-    chunks = _chunks(split, teacher, batch_size, seed, start, rank, workers, progress)
-    return chain.from_iterable(_prefetched(chunks) if prefetch else chunks)
+    # With its index, since that thread has another current device.
+    gpu = None if device == "cpu" else torch.empty(0, device=device).device
+    chunks = _chunks(split, teacher, batch_size, seed, start, rank, workers, progress, gpu)
+    return chain.from_iterable(_prefetched(chunks) if gpu else chunks)
 
 
 def _chunks(
@@ -76,6 +86,7 @@ def _chunks(
     rank: int,
     workers: int,
     progress: Callable[[], float],
+    gpu: torch.device | None,
 ) -> Iterator[list[Batch]]:
     example_bytes = sum(tensor.nbytes for tensor in tree_leaves(split.batch(torch.arange(1))[0]))
     count = min(max(_CHUNK_BYTES // (example_bytes * batch_size), 1), _MOST_BATCHES_IN_A_CHUNK)
@@ -90,22 +101,40 @@ def _chunks(
             augmented = False
         rows = rows[split.cheapest_order(rows)]
         inputs, targets = _draw(split, rows, places, seed + position if augmented else None, mixup=teacher is not None)
-        seen = inputs
+        seen = None
         if teacher and teacher.split.size != split.size:
             seen, _ = _draw(teacher.split, rows, places, seed + position if augmented else None, mixup=True)
-        chunk = []
-        for mine in torch.arange(len(places)).view(own.shape):
-            own_inputs, outputs = split.trimmed(take(inputs, mine)), None
-            if teacher and teacher.caches and not augmented:
-                outputs = teacher.cached(rows[places[mine]])
-            elif teacher:
-                outputs = teacher.model.predict(own_inputs if seen is inputs else take(seen, mine))
-            chunk.append(Batch(own_inputs, take(targets, mine), outputs, len(mine), split.token_mask(own_inputs)))
+        is_cached, chunk = teacher and teacher.caches and not augmented, []
+        if gpu and not is_cached and split.token_mask(inputs) is None:
+            chunk = _answered_at_once(teacher, *_moved([inputs, targets, seen], gpu), *own.shape)
+        else:
+            for mine in torch.arange(len(places)).view(own.shape):
+                own_inputs, outputs = split.trimmed(take(inputs, mine)), None
+                if teacher and is_cached:
+                    outputs = teacher.cached(rows[places[mine]])
+                elif teacher:
+                    outputs = teacher.model.predict(own_inputs if seen is None else take(seen, mine))
+                chunk.append(Batch(own_inputs, take(targets, mine), outputs, len(mine), split.token_mask(own_inputs)))
         yield chunk
         position += len(rows)
 
 
+def _answered_at_once(
+    teacher: Teacher | None, inputs: Any, targets: Any, seen: Any, count: int, size: int
+) -> list[Batch]:
+    """A chunk's batches, from one call of the teacher: on a GPU, launching its kernels is most of what a call takes."""
+    outputs = teacher.model.predict(inputs if seen is None else seen) if teacher else None
+    spans = [slice(at * size, (at + 1) * size) for at in range(count)]
+    return [Batch(take(inputs, span), take(targets, span), outputs and take(outputs, span), size) for span in spans]
+
+
+def _moved(nest: Any, device: str | torch.device) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), nest)
+
+
 def _prefetched(chunks: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
+    # The first step may capture a CUDA graph, for which it must have the GPU to itself.
+    yield next(chunks)
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(chunks.__next__)
         while True:

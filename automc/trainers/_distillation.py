@@ -32,6 +32,9 @@ class Distillation:
     feature_weight: float = 1.0
     """Multiplies the features' usual weights."""
     label_weight: float = 0.1
+    _indices: dict[tuple[str, torch.device], Tensor] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     def loss(
         self,
@@ -52,9 +55,12 @@ class Distillation:
         if label_loss is not None:
             loss = loss + self.label_weight * label_loss
         axis = self.channel_axis
-        for ours, theirs, kept in zip(features, teacher[count:], self.features.values(), strict=False):
+        for ours, theirs, (name, kept) in zip(features, teacher[count:], self.features.items(), strict=False):
             if kept is not None:
-                theirs = theirs.index_select(axis, torch.tensor(kept, device=theirs.device))
+                # Made once, since a CUDA graph cannot copy from the CPU.
+                if (key := (name, theirs.device)) not in self._indices:
+                    self._indices[key] = torch.tensor(kept, device=theirs.device)
+                theirs = theirs.index_select(axis, self._indices[key])
             if ours.shape[axis] != theirs.shape[axis]:
                 continue  # A searched model argument leaves nothing to compare.
             if axis == 1:

@@ -19,7 +19,7 @@ from automc.trainers._cpu_kernels import fast_backward
 from automc.trainers._distillation import Distillation
 from automc.trainers._gradients import Gradients, sum_over_workers
 from automc.trainers._modes import freezing_tables, set_training_mode
-from automc.trainers._optimizers import make_optimizers
+from automc.trainers._optimizers import Muon, make_optimizers
 from automc.trainers._own_loop import run_own_loop
 from automc.trainers._recompute import recomputing
 from automc.trainers._state import Hook, Report, TrainLimits, TrainState, Validate
@@ -81,6 +81,7 @@ def train(
                 yield from _steps(model, split, task, teacher, recipe, limits.start, state)
     finally:
         model.cpu()
+        torch.cuda.empty_cache()
 
 
 def _steps(
@@ -91,9 +92,8 @@ def _steps(
     count = min(max(recipe.batch_size // workers // recipe.accumulate, 2), _PROBE_SIZE)
     pair, sample = tree_map(lambda tensor: tensor.to(recipe.device), (split.sample(2)[0], split.sample(count)[0]))
     set_training_mode(model, pair, recipe.frozen_norms, recipe.dropout)
-    prefetch = recipe.device != "cpu"
     stream = batches(
-        split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress, prefetch
+        split, teacher, recipe.batch_size, recipe.seed, start, rank, workers, lambda: state.progress, recipe.device
     )
     first = next(stream)
     scales, lr = step_scales(model, sample) if recipe.pretrained else {}, recipe.lr
@@ -105,11 +105,18 @@ def _steps(
     rates = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
     scaler = torch.amp.GradScaler(recipe.device, enabled=recipe.half == torch.float16)
     gradients = Gradients(model, lambda part: _loss(model, part, task, recipe), recipe.batch_size, scaler)
+    if recipe.device == "cuda":
+        if task.has_static_loss and recipe.accumulate == 1 and not recipe.recompute:
+            gradients.capture(first, recipe.device)
+        if isinstance(optimizers[0], Muon):
+            optimizers[0].capture()
+        # Starting cuDNN and capturing would otherwise take all the time of the warm-up.
+        state.restart_clock()
     for batch in chain([first], stream):
         own_loss = gradients.compute(batch, recipe.accumulate, recipe.device)
         # The first worker's clock counts, so that all take the same steps.
         own_share = state.share_done(recipe.batch_size) if rank == 0 else 0.0
-        total, share_done = sum_over_workers([own_loss, own_share], recipe.device)
+        total, share_done = sum_over_workers([own_loss, own_share], recipe.device if workers > 1 else "cpu")
         if not math.isfinite(total):
             raise AutomcError(f"The loss became {total}; train.lr={recipe.lr:g} may be too high")
         for group, rate in rates:

@@ -25,7 +25,10 @@ Validate = Callable[[nn.Module], float]
 
 
 class Hook(ABC):
-    """How a compression method takes part in training. Every worker has a copy, and they are called alike."""
+    """How a compression method takes part in training. Every worker has a copy, and they are called alike.
+
+    It may change only tensors, and only in place, since a CUDA graph would see no other change.
+    """
 
     @abstractmethod
     def after_step(self, model: nn.Module, progress: float) -> None:
@@ -107,6 +110,11 @@ class TrainState:
             # Time is set aside for this measurement and its twin at the end, but never most of it.
             spent, self._started = monotonic() - self._started, monotonic()
             self._seconds = max(limits.seconds - 2 * spent, limits.seconds / 2)
+
+    def restart_clock(self) -> None:
+        """Starts the schedule now. It ends when it would have, unless less than half of its time is left."""
+        spent, self._started = monotonic() - self._started, monotonic()
+        self._seconds = max(self._seconds - spent, self._seconds / 2)
 
     def share_done(self, examples: int) -> float:
         """The share of the limits that is used once so many more examples are seen."""

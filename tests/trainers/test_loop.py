@@ -113,13 +113,12 @@ def test_each_worker_makes_only_its_share_of_the_same_batches(start, distils, mo
     split, made, preprocess = split_of(50, ("crop", "flip")), [], Split._preprocess
     monkeypatch.setattr(Split, "_preprocess", lambda self, array: made.append(len(array)) or preprocess(self, array))
 
-    def stream(rank, workers, prefetch=False):
-        found = batches(
-            split, Teacher(Echo(), split) if distils else None, 10, 0, start, rank, workers, float, prefetch
-        )
+    def stream(rank, workers, device="cpu"):
+        found = batches(split, Teacher(Echo(), split) if distils else None, 10, 0, start, rank, workers, float, device)
         return [(each.inputs, each.targets, *(each.teacher_outputs or ())) for each in itertools.islice(found, 20)]
 
-    shares = [stream(rank, 3, prefetch=rank == 1) for rank in range(3)]
+    # By its other name, the CPU is treated as a GPU is.
+    shares = [stream(rank, 3, "cpu:0" if rank == 1 else "cpu") for rank in range(3)]
     assert max(made) == 16 * 4
     joined = [tuple(map(torch.cat, zip(*parts, strict=True))) for parts in zip(*shares, strict=True)]
     torch.testing.assert_close(joined, stream(0, 1))
@@ -128,7 +127,8 @@ def test_each_worker_makes_only_its_share_of_the_same_batches(start, distils, mo
 def test_sgd_survives_a_first_step_that_overflows_in_float16():
     model, split, gains = plain_net(), split_of(256), itertools.chain([math.inf], itertools.repeat(1.0))
     model[4].bias.register_hook(lambda gradient: gradient * next(gains))
-    recipe = replace(RECIPE, optimizer="sgd", lr=0.1, half=torch.float16)
+    # In parts, since a CUDA graph would not call the hook.
+    recipe = replace(RECIPE, optimizer="sgd", lr=0.1, half=torch.float16, accumulate=2)
     torch.use_deterministic_algorithms(True)  # It fills uninitialised memory with NaN.
     try:
         list(train(model, split, task, None, recipe, TrainLimits(600, examples=256)))

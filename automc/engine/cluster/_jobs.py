@@ -52,4 +52,7 @@ def _on_a_worker(
     run: Callable[[Job, Config, str], Result], job: Job, config: Config, threads: int, device: str
 ) -> Result:
     torch.set_num_threads(threads)
-    return run(job, config, device)
+    try:
+        return run(job, config, device)
+    finally:
+        torch.cuda.empty_cache()  # The worker stays, idle, while trials use its GPU.

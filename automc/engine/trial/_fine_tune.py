@@ -155,13 +155,14 @@ class FineTuner:
         workload = self._workload
         setup = workload.training
         if setup and setup.teacher and self._teacher is None:
-            on_a_gpu = self._device != "cpu"
-            model = (
-                _OnDevice(workload.original.model, setup.features, self._device)
-                if on_a_gpu
-                else Session(setup.teacher, self._placement.threads)
-            )
-            self._teacher = Teacher(model, workload.original.train, setup.memory, len(setup.features))
+            split, maps = workload.original.train, len(setup.features)
+            if self._device == "cpu":
+                self._teacher = Teacher(Session(setup.teacher, self._placement.threads), split, setup.memory, maps)
+            else:
+                # A GPU answers sooner than a cache on the CPU could.
+                self._teacher = Teacher(
+                    _OnDevice(workload.original.model, setup.features, self._device), split, 0, maps
+                )
         return self._teacher
 
 
@@ -192,7 +193,7 @@ class _OnDevice:
     @torch.no_grad()
     def predict(self, inputs: Any) -> list[Tensor]:
         moved = tree_map(lambda tensor: tensor.to(self._device), inputs)
-        return [output.cpu() for output in forward(self._model, moved, self._features)]
+        return forward(self._model, moved, self._features)
 
 
 def _on_a_worker(

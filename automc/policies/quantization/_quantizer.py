@@ -23,11 +23,11 @@ def _round(values: Tensor) -> Tensor:
     return values + (values.round() - values).detach()
 
 
-def _uniform_levels(bits: int) -> Tensor:
+def _uniform_levels(bits: int, device: torch.device | str = "cpu") -> Tensor:
     """Odd numbers where they fit: without a zero, four levels lie evenly about it."""
     if 2**bits <= WEIGHT_LEVELS:
-        return torch.arange(1 - 2**bits, 2**bits, 2.0)
-    return torch.arange(-WEIGHT_LEVELS, WEIGHT_LEVELS + 1.0)[: 2**bits]
+        return torch.arange(1 - 2**bits, 2**bits, 2.0, device=device)
+    return torch.arange(-WEIGHT_LEVELS, WEIGHT_LEVELS + 1.0, device=device)[: 2**bits]
 
 
 def midpoints(levels: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class Quantizer(nn.Module):
     def levels(self) -> Tensor:
         """Whole numbers, ascending."""
         if self.centroids is None:
-            return _uniform_levels(self.layer.bits).to(self.log_steps)
+            return _uniform_levels(self.layer.bits, self.log_steps.device).to(self.log_steps)
         return _round(WEIGHT_LEVELS * self.centroids.sort().values).clamp(-WEIGHT_LEVELS, WEIGHT_LEVELS)
 
     def scales(self) -> Tensor:
@@ -105,7 +105,8 @@ class Quantizer(nn.Module):
             scales, levels = self.scales(), self.levels()
             scaled = weight.flatten(1) / scales
             # Gradients pass straight through the rounding, up to half a gap beyond the outermost levels.
-            low, high = (1.5 * levels[[0, -1]] - 0.5 * levels[[1, -2]]).tolist()
+            known = _uniform_levels(self.layer.bits) if self.centroids is None else levels  # Without asking a GPU.
+            low, high = (1.5 * known[[0, -1]] - 0.5 * known[[1, -2]]).tolist()
             passing = scaled.clamp(low, high)
             nearest = levels.index_select(0, self._codes(scaled).flatten()).view(scaled.shape)
             weight = ((nearest + (passing - passing.detach())) * scales).view(weight.shape)
