@@ -11,7 +11,7 @@ from automc.config import Config
 from automc.core import AutomcError, CustomTask, InputError
 from automc.data import RawTargets, Split
 from automc.models import call
-from automc.tasks._task import Predict, Task, relative_error
+from automc.tasks._task import Predict, Task, call_on_any_device, relative_error
 
 
 class Custom(Task):
@@ -100,13 +100,7 @@ class Custom(Task):
             raise InputError(f"The task's `{method}` raised {type(error).__name__}: {error}") from error
 
     def _loss(self, method: str, device: torch.device, *arguments: Any) -> Any:
-        try:
-            return self._call(method, *arguments)
-        except InputError:
-            if device.type == "cpu":
-                raise
-        # It may hold tensors of its own, such as class weights, which stay on the CPU.
-        return self._call(method, *tree_map_only(Tensor, Tensor.cpu, arguments)).to(device)
+        return call_on_any_device(self._call, device, method, *arguments)
 
     def _number(self, method: str, *arguments: Any) -> float:
         with torch.no_grad():

@@ -10,7 +10,7 @@ from automc.data import BoxTargets
 from automc.models import adapter_of
 from automc.tasks._coco import MOST_DETECTIONS
 from automc.tasks._detection import Detection, Detections, box_errors, mismatch
-from automc.tasks._task import relative_error
+from automc.tasks._task import call_on_any_device, relative_error
 
 _LOWEST_SCORE, _MOST_CANDIDATES = 0.001, 3000
 # Before NMS an object has about ten candidates.
@@ -82,7 +82,9 @@ class DecodedDetection(Detection):
 
     def _candidates(self, outputs: list[Tensor]) -> Detections:
         outputs = [output.float() if output.is_floating_point() else output for output in outputs]
-        boxes, scores, labels = self._decode(*outputs) if self._decode else outputs
+        if self._decode:
+            outputs = call_on_any_device(self._decode, outputs[0].device, *outputs)
+        boxes, scores, labels = outputs
         return boxes, scores, labels.long()
 
 

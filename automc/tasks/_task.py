@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from automc.config import Config
 from automc.core import InputError
@@ -169,6 +170,20 @@ def relative_error(outputs: list[Tensor], original: list[Tensor]) -> Tensor:
         if theirs.is_floating_point()
     ]
     return torch.stack(errors).mean()
+
+
+def call_on_any_device(function: Callable[..., Any], device: torch.device, *arguments: Any) -> Any:
+    """Calls a user's function of tensors on a `device`. If it fails on a GPU, it gets copies on the CPU.
+
+    It may hold tensors of its own, such as class weights or a grid of anchors, which stay on the CPU.
+    """
+    try:
+        return function(*arguments)
+    except Exception:
+        if device.type == "cpu":
+            raise
+    found = function(*tree_map_only(Tensor, Tensor.cpu, arguments))
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), found)
 
 
 def as_logits(values: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from automc.models import adapter_of, forward
 from automc.tasks import relative_error
@@ -103,7 +105,7 @@ def choose_autocast_dtype(model: nn.Module, inputs: Any, device: str) -> torch.d
     its three digits are too few for some inputs, such as a year.
     """
     if device == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return _gpu_autocast_dtype(model, inputs)
     if not torch.cpu._is_avx512_bf16_supported():
         return None
 
@@ -124,6 +126,19 @@ def choose_autocast_dtype(model: nn.Module, inputs: Any, device: str) -> torch.d
     if halved < 0.9 * plain and relative_error([rounded], [exact]) < _TOLERATED_ROUNDING:
         return torch.bfloat16
     return None
+
+
+@torch.no_grad()
+def _gpu_autocast_dtype(model: nn.Module, inputs: Any) -> torch.dtype | None:
+    half = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    model, inputs = deepcopy(model).cuda().eval(), tree_map(Tensor.cuda, inputs)
+    exact = forward(model, inputs)[0]
+    try:
+        with torch.autocast("cuda", half):
+            rounded = forward(model, inputs)[0].float()
+    except RuntimeError:  # Some operators have no kernel for it.
+        return None
+    return half if relative_error([rounded], [exact]) < _TOLERATED_ROUNDING else None
 
 
 def _fastest(*runs: tuple[float, torch.Tensor]) -> tuple[float, torch.Tensor]:

@@ -16,7 +16,8 @@ from automc.engine.planning import Clock, Placement, TrialRequest
 from automc.engine.prepare._profiling import Profiler
 from automc.engine.trial._runner import Assignment, TrialRunner
 from automc.graph import analyse, apply_plan
-from automc.policies import RANKINGS, Pruner, Ranking, by_fisher, measure_fisher
+from automc.policies import RANKINGS, Pruner, Ranking, bfloat16_products, by_fisher, measure_fisher
+from automc.policies.importance._fisher import FisherFactors
 from automc.runtimes import LatencyTimer
 from automc.tracking import Progress
 from tests import texts
@@ -68,6 +69,21 @@ def test_channels_that_the_outputs_do_not_depend_on_go_first():
     plain = RANKINGS["reconstruct"](model, structure, sample, None)
     ours, theirs = (divergence_at(28, model, structure, each, sample, kl) for each in (rankings, plain))
     assert ours < theirs / 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_inputs_covariance_is_right_where_only_a_distant_class_token_has_gradients(seed):
+    torch.manual_seed(seed)
+    inputs, gradients = torch.randn(6, 16, 8, 24), torch.zeros(6, 16, 8, 48)
+    inputs[:, :, 0] = 100 + 0.01 * (inputs[:, :, 0] + torch.randn(6, 1, 24))
+    gradients[1:, :, 0] = torch.randn(5, 16, 48)
+    factors = FisherFactors(analyse(network(), torch.randn(2, 24)).layers["0"])
+    with bfloat16_products():
+        for batch in zip(inputs, gradients, strict=True):
+            factors.add(*batch)
+    weights = gradients.flatten(0, 2).norm(dim=1).double()
+    wanted = torch.cov(inputs.flatten(0, 2).T.double(), correction=0, aweights=weights).float()
+    assert (factors.of_inputs() - wanted).norm() < 0.05 * wanted.norm()
 
 
 def test_one_batch_is_measured_however_late_it_is():

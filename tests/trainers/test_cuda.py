@@ -15,7 +15,7 @@ from automc.graph import analyse, apply_plan
 from automc.policies.methods import hooks_for_training
 from automc.policies.quantization import Quantizer, attach
 from automc.tasks import TASKS, relative_error
-from automc.trainers import Distillation, Teacher, TrainLimits, train
+from automc.trainers import Distillation, Teacher, TrainLimits, choose_autocast_dtype, train
 from automc.trainers._cuda_graphs import CudaGraph, capture_if_static
 from automc.trainers._optimizers import Muon
 from tests import nets
@@ -70,6 +70,14 @@ def test_a_captured_step_distils_a_pruned_model_as_a_launched_one_does(changes, 
         torch.testing.assert_close(ours, theirs, atol=1e-7, rtol=1e-3)
     assert len(replays) == 2 * without + 12
     assert max(each.abs().max() for each in launched) > 1e-5
+
+
+def test_inputs_that_need_all_their_digits_train_in_float32():
+    torch.manual_seed(0)
+    model, noise = nn.Sequential(nn.Linear(2, 1, bias=False)), torch.randn(32, 2)
+    model[0].weight.data = torch.tensor([[1.0, -1.0]])
+    assert choose_autocast_dtype(model, noise, "cuda") is not None
+    assert choose_autocast_dtype(model, 2000 + noise, "cuda") is None
 
 
 def test_muon_takes_the_steps_that_it_takes_on_a_cpu_even_where_a_layer_is_skipped(replays):

@@ -166,7 +166,8 @@ def test_a_batch_in_parts_and_recomputed_activations_change_nothing():
     torch.testing.assert_close(trained(plain_net(), accumulate=5), trained(plain_net()))
     calls, model = [], built(nets.ResNet)
     model.late[0].b[0].register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
-    found, wanted = trained(model, recompute=True), trained(built(nets.ResNet))
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        found, wanted = trained(model, recompute=True), trained(built(nets.ResNet))
     assert sum(calls) == 2 * 4
     torch.testing.assert_close(found, wanted)
 
@@ -186,7 +187,7 @@ def test_stop_rules_combine_and_patience_keeps_the_best_epoch(rules, epochs, kep
 
     def validate(model):
         assert not model.training
-        weights.append(model[0].weight.clone())
+        weights.append(model[0].weight.to("cpu", copy=True))
         return next(scores)
 
     *_, report = train(model, split_of(64), task, None, RECIPE, TrainLimits(1e9, 6 * 64, **rules), validate)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from math import sqrt
 from typing import Any
 
 import torch
@@ -35,23 +36,27 @@ class FisherFactors:
     def __init__(self, layer: Layer) -> None:
         self._input_products = torch.zeros(layer.inputs, layer.inputs)
         self._gradient_products = torch.zeros(layer.outputs, layer.outputs)
-        self._input_sum, self._shift = torch.zeros(layer.inputs), torch.zeros(layer.inputs)
+        self._mean = torch.zeros(layer.inputs)
         self._batches, self.weight = 0, 0.0
 
     def add(self, inputs: Tensor, gradients: Tensor) -> None:
         inputs, gradients = finite_rows(inputs.flatten(0, -2), gradients.flatten(0, -2))
-        if not self._batches:  # Centring afterwards would lose the digits of an input with a large mean.
-            self._shift = inputs.mean(0)
-        roots = gradients.norm(dim=1, keepdim=True).sqrt()
-        rows = (inputs - self._shift) * roots
+        weights = gradients.norm(dim=1, keepdim=True)
+        self._batches += 1
+        if not (weight := float(weights.sum())):
+            return
+        # Pooled as by Chan et al. (1979). A mean that is taken off afterwards leaves rounding errors, which in bfloat16
+        # exceed the variance of a class token and make the matrix indefinite.
+        mean, share = (inputs * weights).sum(0) / weight, weight / (self.weight + weight)
+        between = (mean - self._mean) * sqrt(self.weight * share)
+        rows = torch.cat([(inputs - mean) * weights.sqrt(), between[None]])
         self._input_products.addmm_(rows.T, rows)
         self._gradient_products.addmm_(gradients.T, gradients)
-        self._input_sum += (rows * roots).sum(0)
-        self._batches, self.weight = self._batches + 1, self.weight + float(roots.square().sum())
+        self._mean.lerp_(mean, share)
+        self.weight += weight
 
     def of_inputs(self) -> Tensor:
-        mean = self._input_sum / self.weight
-        return _damped(self._input_products / self.weight - mean.outer(mean), _INPUT_DAMPING)
+        return _damped(self._input_products / self.weight, _INPUT_DAMPING)
 
     def of_gradients(self) -> Tensor:
         return _damped(self._gradient_products / self._batches, _GRADIENT_DAMPING)
