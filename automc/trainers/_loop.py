@@ -18,6 +18,7 @@ from automc.trainers._batches import Batch, batches
 from automc.trainers._cpu_kernels import fast_backward
 from automc.trainers._distillation import Distillation
 from automc.trainers._gradients import Gradients, sum_over_workers
+from automc.trainers._held_out import HeldOutErrors
 from automc.trainers._modes import freezing_tables, set_training_mode
 from automc.trainers._optimizers import Muon, make_optimizers
 from automc.trainers._own_loop import run_own_loop
@@ -65,14 +66,14 @@ def train(
     recipe: Recipe,
     limits: TrainLimits,
     validate: Validate | None = None,
-    held_out_error: Validate | None = None,
+    held_out_errors: HeldOutErrors | None = None,
 ) -> Iterator[Report]:
     """Trains `model` in place, and reports now and then. It ends on the CPU, in evaluation mode.
 
-    It ends with the weights that it was given if they have the lower `held_out_error`.
+    It ends with the weights that it was given if its `held_out_errors` have clearly risen.
     """
     try:
-        state = TrainState(model.to(recipe.device), limits, recipe.hooks, len(split), validate, held_out_error)
+        state = TrainState(model.to(recipe.device), limits, recipe.hooks, len(split), validate, held_out_errors)
         model.train()
         if task.own_training:
             yield from run_own_loop(task.own_training, model, split.loader(recipe.batch_size, True), state)

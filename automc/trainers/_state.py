@@ -7,12 +7,14 @@ from copy import deepcopy
 from dataclasses import dataclass
 from statistics import fmean
 from time import monotonic
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from automc.models import save_weights
+from automc.trainers._held_out import HeldOutErrors, is_clearly_worse
 from automc.trainers._modes import keeping_modes
 
 _CURVE_POINTS = 20
@@ -22,6 +24,7 @@ _SOONEST_CHECKPOINT_SECONDS, _LATEST_CHECKPOINT_SECONDS = 10.0, 45.0
 _VALIDATION_SHARE = 0.03
 
 Validate = Callable[[nn.Module], float]
+Measured = TypeVar("Measured")
 
 
 class Hook(ABC):
@@ -90,7 +93,7 @@ class TrainState:
         hooks: Sequence[Hook],
         epoch: int,
         validate: Validate | None,
-        held_out_error: Validate | None,
+        held_out_errors: HeldOutErrors | None,
     ) -> None:
         self._model, self._limits, self._hooks, self._epoch, self._validate = model, limits, hooks, epoch, validate
         self._is_rank_zero = not dist.is_initialized() or dist.get_rank() == 0
@@ -101,12 +104,12 @@ class TrainState:
         self._scores: list[tuple[int, float]] = []
         self._validating_seconds = 0.0
         self._best: _BestEpoch | None = None
-        self._held_out_error = held_out_error
-        self._initial: tuple[float, dict[str, torch.Tensor]] | None = None
+        self._held_out_errors = held_out_errors
+        self._initial: tuple[list[float], dict[str, torch.Tensor]] | None = None
         self._seconds = limits.seconds
         # A model that is not as sparse yet as was asked is no result, however good.
-        if held_out_error and all(hook.has_compressed(self.progress) for hook in hooks):
-            self._initial = self._evaluate(held_out_error), deepcopy(model.state_dict())
+        if held_out_errors and all(hook.has_compressed(self.progress) for hook in hooks):
+            self._initial = self._evaluate(held_out_errors), deepcopy(model.state_dict())
             # Time is set aside for this measurement and its twin at the end, but never most of it.
             spent, self._started = monotonic() - self._started, monotonic()
             self._seconds = max(limits.seconds - 2 * spent, limits.seconds / 2)
@@ -144,14 +147,13 @@ class TrainState:
 
     def _finish(self) -> None:
         self._model.eval().zero_grad()
-        if self._held_out_error and self._initial:
-            error, weights = self._initial
-            # So written, NaN counts as worse.
-            if not self._evaluate(self._held_out_error) <= error:
+        if self._held_out_errors and self._initial:
+            errors, weights = self._initial
+            if is_clearly_worse(self._evaluate(self._held_out_errors), errors):
                 self._model.load_state_dict(weights)
 
     @torch.no_grad()
-    def _evaluate(self, measure: Validate) -> float:
+    def _evaluate(self, measure: Callable[[nn.Module], Measured]) -> Measured:
         with keeping_modes(self._model):
             return measure(self._model.eval())
 

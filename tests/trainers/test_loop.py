@@ -232,7 +232,16 @@ def test_a_model_in_raw_units_wins_back_most_of_what_pruning_lost(optimizer, col
     assert relative_error([student(rows)], wanted) < 0.4 * before
 
 
-@pytest.mark.parametrize(("errors", "keeps"), [((1.0, 2.0), True), ((1.0, math.nan), True), ((2.0, 1.0), False)])
+@pytest.mark.parametrize(
+    ("errors", "keeps"),
+    [
+        (([1.0], [1.01]), True),
+        (([1.0], [math.nan]), True),
+        (([2.0], [1.0]), False),
+        (([1.0, 5.0, 9.0], [1.2, 5.3, 9.2]), True),
+        (([1.0, 1.0, 1.0], [0.2, 0.3, 3.0]), False),
+    ],
+)
 def test_the_given_weights_come_back_if_the_trained_ones_are_worse(errors, keeps):
     model, errors = built(nets.ResNet), iter(errors)
     given = deepcopy(model.state_dict())

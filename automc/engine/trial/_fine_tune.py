@@ -18,7 +18,7 @@ from automc.engine.planning import Placement, TrialRequest
 from automc.engine.trial._training_settings import (
     autocast_dtype_of,
     device_of,
-    held_out_error,
+    held_out_errors,
     limits_of,
     recipe_of,
     validator,
@@ -96,12 +96,12 @@ class FineTuner:
         recipe = self._recipe(model, plan, config, original, workers)
 
         scoring = _VALIDATION_TO_SCORING * baseline.seconds_per_example / self._placement.threads
-        error = None
+        errors = None
         if baseline.pretrained:
             # Without compression, or without a teacher, the score counts, and not the divergence.
             wanted = baseline.outputs if teacher and config.space else None
             affordable = min(_HELD_OUT_SHARE * seconds / scoring, len(original.validation))
-            error = held_out_error(task, original.validation, wanted, int(affordable), device)
+            errors = held_out_errors(task, original.validation, wanted, int(affordable), device)
         limits = limits_of(
             config,
             task,
@@ -116,7 +116,7 @@ class FineTuner:
         # A student with more weights than there are rows would learn them by heart. A smaller one has none to spare.
         if teacher and workload.training.is_table_mlp and sum(map(Tensor.numel, model.parameters())) > len(split):
             split = replace(split, mixes_columns=True)
-        return train(model, split, task, teacher, recipe, limits, validate, error)
+        return train(model, split, task, teacher, recipe, limits, validate, errors)
 
     def _recipe(self, model: nn.Module, plan: PruningPlan, config: Config, data: ModelAndData, workers: int) -> Recipe:
         workload, setup = self._workload, self._workload.training

@@ -16,15 +16,17 @@ from automc.models import predict
 from automc.tasks import Task
 from automc.trainers import (
     Distillation,
+    HeldOutErrors,
     Recipe,
     TrainLimits,
     Validate,
     choose_autocast_dtype,
     choose_optimizer,
     default_rate,
+    pseudovalues,
 )
 
-# Softened predictions differ in every example, and not only in the few that are near a boundary, so few will do.
+# Softened predictions differ in every example, and not only in the few that are near a boundary.
 _HELD_OUT_TEMPERATURE = 4.0
 _FEWEST_FOR_A_DIVERGENCE, _FEWEST_FOR_A_SCORE, _MOST_TO_FEWEST = 16, 256, 16
 
@@ -89,7 +91,9 @@ def validator(task: Task, split: Split, device: str) -> Validate:
     return lambda model: task.evaluate(partial(_predict_on, device, model), split)[0]
 
 
-def held_out_error(task: Task, split: Split, original: list[Tensor] | None, affordable: int, device: str) -> Validate:
+def held_out_errors(
+    task: Task, split: Split, original: list[Tensor] | None, affordable: int, device: str
+) -> HeldOutErrors:
     """What a fine-tune must lower, on about as many examples as are `affordable`.
 
     It is the divergence from the `original` statistics, or without them the score that is lost.
@@ -98,15 +102,20 @@ def held_out_error(task: Task, split: Split, original: list[Tensor] | None, affo
     rows = spread_rows(split, min(max(affordable, fewest), _MOST_TO_FEWEST * fewest))
     sign = -1 if task.higher_is_better else 1
 
-    def error(model: nn.Module) -> float:
-        if original is None and not task.can_estimate:
-            return sign * validator(task, split, device)(model)
-        found = task.statistics(partial(_predict_on, device, model), split, rows)
+    def error(found: list[Tensor], places: Tensor) -> float:
         if original is None:
-            return sign * task.score(found, take(split.targets, rows))
-        return float(task.divergence(found, take(original, rows), _HELD_OUT_TEMPERATURE))
+            return sign * task.score(take(found, places), take(split.targets, rows[places]))
+        return float(task.divergence(take(found, places), take(original, rows[places]), _HELD_OUT_TEMPERATURE))
 
-    return error
+    def errors(model: nn.Module) -> list[float]:
+        if original is None and not task.can_estimate:
+            return [sign * validator(task, split, device)(model)]
+        found = task.statistics(partial(_predict_on, device, model), split, rows)
+        if len(rows) == len(split):
+            return [error(found, torch.arange(len(rows)))]
+        return pseudovalues(partial(error, found), len(rows))
+
+    return errors
 
 
 def _predict_on(device: str, model: nn.Module, inputs: Any) -> list[Tensor]:
