@@ -178,11 +178,11 @@ def call_on_any_device(function: Callable[..., Any], device: torch.device, *argu
     It may hold tensors of its own, such as class weights or a grid of anchors, which stay on the CPU.
     """
     try:
-        return function(*arguments)
+        found = function(*arguments)
     except Exception:
         if device.type == "cpu":
             raise
-    found = function(*tree_map_only(Tensor, Tensor.cpu, arguments))
+        found = function(*tree_map_only(Tensor, Tensor.cpu, arguments))
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), found)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 
@@ -39,22 +39,22 @@ class CudaGraph:
         return self._result
 
 
-def capture_if_static(function: Callable[[Any], Any], arguments: Any) -> CudaGraph | None:
-    """None for a function that waits for the GPU, as one that branches on a tensor does, or draws on the CPU.
+def capture_if_static(function: Callable[[Any], Any], arguments: Any, model: nn.Module) -> CudaGraph | None:
+    """None for a function that waits for the GPU, draws on the CPU, or changes what the `model` holds in Python.
 
-    It is called several times, and no other thread may use the GPU meanwhile.
+    A branch on a tensor waits. The function is called several times, and no other thread may use the GPU meanwhile.
     """
     if any(leaf is not None and not isinstance(leaf, Tensor) for leaf in tree_leaves(arguments)):
         return None
     with _on_the_capture_stream():
         function(arguments)  # A first call may fill a cache from the CPU.
-    before = _random_states()
+    before = _random_states(), _python_state(model)
     try:
         with _on_the_capture_stream(), _refusing_to_wait():
             function(arguments)
     except RuntimeError:
         return None
-    if _random_states() != before:
+    if (_random_states(), _python_state(model)) != before:
         return None
     try:
         return CudaGraph(function, arguments)
@@ -96,6 +96,12 @@ def _refusing_to_wait() -> Iterator[None]:
 def _random_states() -> tuple[Any, ...]:
     _, key, *position = np.random.get_state()
     return random.getstate(), bytes(np.asarray(key)), position, torch.get_rng_state().tolist()
+
+
+def _python_state(model: nn.Module) -> tuple[Any, ...]:
+    """The modules' numbers, such as a count of steps, and the buffers' addresses, which a new tensor would change."""
+    numbers = [each for module in model.modules() for each in vars(module).values() if isinstance(each, int | float)]
+    return numbers, [buffer.data_ptr() for buffer in model.buffers()]
 
 
 def _form(nest: Any) -> Any:

@@ -48,7 +48,8 @@ class Gradients:
         if self._workers > 1 or batch.token_mask is not None:
             return
         buffers = [(buffer, buffer.clone()) for buffer in self._loss.buffers()]
-        self._graph = capture_if_static(partial(self._whole_batch, batch.size), next(batch.parts(1, device)).fields)
+        fields = next(batch.parts(1, device)).fields
+        self._graph = capture_if_static(partial(self._whole_batch, batch.size), fields, self._loss)
         # Batch statistics must not count these passes. The graph knows each buffer by its address.
         for buffer, value in buffers:
             buffer.data.copy_(value)

@@ -22,9 +22,10 @@ def pseudovalues(statistic: Callable[[Tensor], float], count: int) -> list[float
 
 
 def is_clearly_worse(errors: list[float], earlier: list[float]) -> bool:
-    """A paired t-test. An error that is not finite counts as worse."""
+    """A paired t-test, and a sign test, since one huge change would hide any harm from that. NaN counts as worse."""
     if not np.isfinite(errors).all():
         return True
     changes = np.subtract(errors, earlier)
-    noise = changes.std(ddof=1) / np.sqrt(len(changes)) if len(changes) > 1 else 0.0
-    return bool(changes.mean() > _STANDARD_ERRORS * noise)
+    if (changes <= 0).sum() <= 1:
+        return bool(changes.mean() > 0)
+    return bool(changes.mean() > _STANDARD_ERRORS * changes.std(ddof=1) / np.sqrt(len(changes)))

@@ -132,13 +132,13 @@ def choose_autocast_dtype(model: nn.Module, inputs: Any, device: str) -> torch.d
 def _gpu_autocast_dtype(model: nn.Module, inputs: Any) -> torch.dtype | None:
     half = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     model, inputs = deepcopy(model).cuda().eval(), tree_map(Tensor.cuda, inputs)
-    exact = forward(model, inputs)[0]
+    exact = forward(model, inputs)
     try:
         with torch.autocast("cuda", half):
-            rounded = forward(model, inputs)[0].float()
-    except RuntimeError:  # Some operators have no kernel for it.
+            rounded = forward(model, inputs)
+        return half if relative_error(rounded, exact) < _TOLERATED_ROUNDING else None
+    except RuntimeError:  # An operator has no kernel for it, or rounding changed the number of detections.
         return None
-    return half if relative_error([rounded], [exact]) < _TOLERATED_ROUNDING else None
 
 
 def _fastest(*runs: tuple[float, torch.Tensor]) -> tuple[float, torch.Tensor]:

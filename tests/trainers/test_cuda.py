@@ -15,6 +15,7 @@ from automc.graph import analyse, apply_plan
 from automc.policies.methods import hooks_for_training
 from automc.policies.quantization import Quantizer, attach
 from automc.tasks import TASKS, relative_error
+from automc.tasks._task import call_on_any_device
 from automc.trainers import Distillation, Teacher, TrainLimits, choose_autocast_dtype, train
 from automc.trainers._cuda_graphs import CudaGraph, capture_if_static
 from automc.trainers._optimizers import Muon
@@ -72,10 +73,26 @@ def test_a_captured_step_distils_a_pruned_model_as_a_launched_one_does(changes, 
     assert max(each.abs().max() for each in launched) > 1e-5
 
 
+@pytest.mark.parametrize("name", ["steps", "mean"])
+def test_a_model_that_counts_its_steps_or_replaces_a_buffer_is_not_captured(name):
+    model, ones = nn.Identity(), torch.ones(4, device="cuda")
+    model.steps, model.mean = 0, nn.Buffer(ones.clone())
+    assert capture_if_static(lambda x: model.mean.add_(x), ones, model)
+    assert capture_if_static(lambda x: setattr(model, name, getattr(model, name) + 1) or -x, ones, model) is None
+
+
+@pytest.mark.parametrize("function", [lambda x: (x + torch.ones(4), x), lambda x: (x + 1, torch.ones(4))])
+def test_a_users_function_may_read_or_give_tensors_on_the_cpu(function):
+    ones = torch.ones(4, device="cuda")
+    assert torch.equal(torch.sub(*call_on_any_device(function, ones.device, ones)), ones)
+
+
 def test_inputs_that_need_all_their_digits_train_in_float32():
     torch.manual_seed(0)
     model, noise = nn.Sequential(nn.Linear(2, 1, bias=False)), torch.randn(32, 2)
     model[0].weight.data = torch.tensor([[1.0, -1.0]])
+    assert choose_autocast_dtype(model, noise, "cuda") is not None
+    model.register_forward_hook(lambda _, __, output: (output.argmax(1), output))
     assert choose_autocast_dtype(model, noise, "cuda") is not None
     assert choose_autocast_dtype(model, 2000 + noise, "cuda") is None
 
@@ -116,9 +133,9 @@ def test_muon_takes_the_steps_that_it_takes_on_a_cpu_even_where_a_layer_is_skipp
 )
 def test_what_a_graph_would_freeze_is_not_captured_and_leaves_the_gpu_usable(function):
     ones = torch.ones(4, device="cuda")
-    assert capture_if_static(function, ones) is None
+    assert capture_if_static(function, ones, nn.Identity()) is None
     assert torch.rand(4, device="cuda").sum() > 0
-    noisy = capture_if_static(lambda x: x + torch.rand_like(x), ones)
+    noisy = capture_if_static(lambda x: x + torch.rand_like(x), ones, nn.Identity())
     first = noisy(3 * ones).clone()
     assert (first >= 3).all()
     assert not torch.equal(first, noisy(3 * ones))

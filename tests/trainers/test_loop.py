@@ -239,6 +239,7 @@ def test_a_model_in_raw_units_wins_back_most_of_what_pruning_lost(optimizer, col
         (([1.0], [math.nan]), True),
         (([2.0], [1.0]), False),
         (([1.0, 5.0, 9.0], [1.2, 5.3, 9.2]), True),
+        (([1.0, 1.0, 1.0], [2.0, 2.0, 100.0]), True),
         (([1.0, 1.0, 1.0], [0.2, 0.3, 3.0]), False),
     ],
 )

@@ -16,6 +16,8 @@ _ONLY_IF_CHANGED = {
     *("shapes", "opset", "command", "stop", "resolution", "weight_bits", "options"),
     *("feature_weight", "label_weight", "low_rank"),
 }
+# `auto` depends on the machine, so `folding_identity` records what it came to.
+_SETTLED = {"width_folding"}
 _NORMALISATION = "model.normalisation"
 _TASK_METHODS = ("loss", "score", "divergence", "train", "evaluate", "unpack")
 
@@ -36,7 +38,7 @@ def identity_of(
     for name in ("goal", "target", "methods", "train", "space"):
         if settings := getattr(config, name):
             left_alone = _ONLY_IF_CHANGED - settings.model_dump(exclude_defaults=True).keys()
-            left_out = _MAY_CHANGE | left_alone | {"width_folding"}
+            left_out = _MAY_CHANGE | left_alone | _SETTLED
             values |= {f"{name}.{key}": value for key, value in settings.model_dump(exclude=left_out).items()}
     values |= {
         **{dimension.name: dimension for dimension in config.hyperparameters()},

@@ -40,8 +40,8 @@ _HELD_OUT_SHARE = 0.01
 # A few layers cannot match a deep encoder's every token. At the full weight, DistilBERT ended further from its answers.
 _TEXT_FEATURE_WEIGHT = 0.1
 # An encoder that has lost less than this share of its MACs has more to forget than to learn, and takes shorter steps.
-# One that has lost more has most to learn anew, and its steps grow as it shrinks.
-_DEEP_CUT, _LEAST_SHARE_OF_THE_RATE, _MOST_SHARE_OF_THE_RATE = 0.5, 0.25, 4.0
+# One that has lost more has most to learn anew, and its steps grow as it shrinks, down to an eighth.
+_DEEP_CUT, _LEAST_SHARE_OF_THE_RATE, _LEAST_MACS_LEFT = 0.5, 0.25, 0.125
 # A wide one starts from a refit so close that the full rate ruins it: halved, BERT gained at 1e-5 and lost at 3e-5.
 _DEEP_WIDE_CUT, _WIDE_RATE_POWER, _LEAST_WIDE_SHARE = 0.8, 5, 0.04
 _COARSE_BITS = 3
@@ -179,7 +179,7 @@ def _share_of_the_rate(cut: float, is_wide: bool) -> float:
         return min(max((cut / _DEEP_WIDE_CUT) ** _WIDE_RATE_POWER, _LEAST_WIDE_SHARE), 1.0)
     if cut < _DEEP_CUT:
         return max(cut / _DEEP_CUT, _LEAST_SHARE_OF_THE_RATE)
-    return 1 / max((1 - cut) / (1 - _DEEP_CUT), 1 / _MOST_SHARE_OF_THE_RATE)
+    return (1 - _DEEP_CUT) / max(1 - cut, _LEAST_MACS_LEFT)
 
 
 class _OnDevice:

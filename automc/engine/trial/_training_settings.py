@@ -2,6 +2,7 @@
 
 import math
 import socket
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from automc.config import Config
-from automc.core import InputError
+from automc.core import AutomcError, InputError
 from automc.data import Split, spread_rows, take
 from automc.models import predict
 from automc.tasks import Task
@@ -101,19 +102,22 @@ def held_out_errors(
     fewest = _FEWEST_FOR_A_SCORE if original is None else _FEWEST_FOR_A_DIVERGENCE
     rows = spread_rows(split, min(max(affordable, fewest), _MOST_TO_FEWEST * fewest))
     sign = -1 if task.higher_is_better else 1
+    wanted = take(split.targets if original is None else original, rows)
 
     def error(found: list[Tensor], places: Tensor) -> float:
         if original is None:
-            return sign * task.score(take(found, places), take(split.targets, rows[places]))
-        return float(task.divergence(take(found, places), take(original, rows[places]), _HELD_OUT_TEMPERATURE))
+            return sign * task.score(take(found, places), take(wanted, places))
+        return float(task.divergence(take(found, places), take(wanted, places), _HELD_OUT_TEMPERATURE))
 
     def errors(model: nn.Module) -> list[float]:
         if original is None and not task.can_estimate:
             return [sign * validator(task, split, device)(model)]
         found = task.statistics(partial(_predict_on, device, model), split, rows)
-        if len(rows) == len(split):
-            return [error(found, torch.arange(len(rows)))]
-        return pseudovalues(partial(error, found), len(rows))
+        if len(rows) < len(split):
+            # A user's score may be undefined without some fold, as an AUC is without the few positives.
+            with suppress(AutomcError):
+                return pseudovalues(partial(error, found), len(rows))
+        return [error(found, torch.arange(len(rows)))]
 
     return errors
 
