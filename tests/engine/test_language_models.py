@@ -69,7 +69,8 @@ def test_a_search_beats_llama_cpps_preset_and_goes_on_with_more_trials(original,
         each in report for each in ("ollama create", "llama-cli", summary["preset"], "Prompt tokens", "in place of")
     )
     assert "Size forecast" in report
-    assert "int8" not in re.sub(r"(?s)<style>.*</style>|<[^>]*>", "", report)
+    # The word alone, since a CPU may have amx_int8.
+    assert not re.search(r"\bint8", re.sub(r"(?s)<style>.*</style>|<[^>]*>", "", report))
     client = mlflow.MlflowClient(summary["mlflow"]["uri"])
     assert "best/model.gguf" in [each.path for each in client.list_artifacts(summary["mlflow"]["run_id"], "best")]
 
