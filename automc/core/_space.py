@@ -6,8 +6,11 @@ from typing import Any
 
 from automc.core._trial import Point
 
-SPACE_VERSION = 2
-"""Raised when a choice gains options, so that a resumed run keeps its own. Version 2 added widths for MLPs."""
+SPACE_VERSION = 3
+"""Raised when a choice's options change, so that a resumed run keeps its own.
+
+Version 2 added widths for MLPs. From version 3, a sentence encoder's attention blocks are not removed.
+"""
 
 
 @dataclass(frozen=True)

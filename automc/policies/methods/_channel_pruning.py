@@ -9,6 +9,7 @@ from automc.core import LEAST_DIVERGENCE, Block, Group, Structure
 from automc.policies.methods._method import UNMEASURED, CompressionMethod, Measured, MethodContext, Probe
 from automc.policies.methods._sensitivity import SensitivityMeter
 from automc.search_spaces import REMOVED, Prices, WidthChoice
+from automc.tasks import SentenceEmbedding
 
 _MOST_STEPS = 8
 # Convolution kernels, float and int8, work on 8 or 16 channels at a time. The latency table settles which.
@@ -35,8 +36,12 @@ class ChannelPruning(CompressionMethod[WidthChoice]):
             for name, group in structure.groups.items()
             if context.space.channels and context.excluded.isdisjoint(group.producers)
         }
+        keeps_attention = isinstance(context.task, SentenceEmbedding) and context.space_version >= 3
         for block in structure.blocks.values():
             if not context.space.blocks or not context.excluded.isdisjoint(block.layers):
+                continue
+            if keeps_attention and _has_heads(structure, block):
+                context.left_out["removing attention"] = "a sentence encoder's validation score understates the harm"
                 continue
             # Removal is the narrowest option of a group that lies inside the block, if there is one.
             inner = [name for name in block.layers if name in choices and _lies_within(structure, name, block)]
@@ -98,6 +103,12 @@ def _ranking_loss(meter: SensitivityMeter, choice: WidthChoice, width: int) -> f
 def _lies_within(structure: Structure, name: str, block: Block) -> bool:
     group = structure.groups[name]
     return {*group.producers, *group.readers} <= set(block.layers)
+
+
+def _has_heads(structure: Structure, block: Block) -> bool:
+    # A gated feed-forward layer may have a unit of two.
+    groups = (name for name in block.layers if name in structure.groups and _lies_within(structure, name, block))
+    return any(structure.groups[name].unit > 2 for name in groups)
 
 
 def _widths(group: Group, channel_step: int, finer: bool) -> tuple[int, ...]:
