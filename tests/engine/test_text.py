@@ -15,8 +15,9 @@ from tokenizers import Tokenizer
 
 import automc
 from automc.config import load_config
-from automc.core import UserObjects
+from automc.core import SPACE_VERSION, UserObjects
 from automc.engine.prepare._inputs import load_inputs
+from automc.engine.prepare._space import find_space
 from automc.engine.trial._fine_tune import _share_of_the_rate
 from automc.graph import analyse
 from tests import texts
@@ -127,6 +128,21 @@ def test_few_bits_and_removed_blocks_work_over_sequences(reviews):
     assert cut["best"]["macs"] < 0.3 * cut["baseline"]["macs"]
     assert not [name for name in cut["left_float"] if "layer." in name]
     assert few["best"]["score"] > 95
+
+
+@pytest.mark.parametrize(
+    ("case", "version", "removable"),
+    [("embedding", SPACE_VERSION, 0), ("embedding", 2, 2), ("reranking", SPACE_VERSION, 2)],
+)
+def test_only_a_sentence_encoder_keeps_its_attention_unless_an_earlier_release_began(project, case, version, removable):
+    config = load_config({"model": {"source": "hf:tiny"}, "data": {"train": texts.CASES[case](project)[0]}})
+    inputs = load_inputs(config, UserObjects())
+    structure = analyse(inputs.original.model, inputs.original.inputs(2))
+    widths = find_space(inputs, structure, {}, ["macs"], version).widths
+    heads = [choice for choice in widths if "attention.self" in choice.name]
+    assert [len(choice.narrower) for choice in heads] == [2, 2]
+    assert sum(choice.block is not None for choice in heads) == removable
+    assert sum(choice.block is not None for choice in widths) == removable + 2
 
 
 def test_a_sentence_encoders_folder_has_the_originals_files_and_an_unpooled_model(project):
